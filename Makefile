@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+
+.PHONY: demo test lint embedded
+
+demo: .venv/.installed
+	$(BIN)/python -m experiments.search --model resnet
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rebuilds the sample and retrains the three networks in models/embedded.
+embedded: .venv/.installed
+	$(BIN)/python -m models.embedded.split $(FASHION_MNIST) build/fashion-mnist
+	set -e; for name in resnet mobilenet vgg; do \
+		rm -f build/$$name.safetensors; \
+		$(BIN)/python -m experiments.train --model $$name --data build/fashion-mnist --out build/$$name.safetensors; \
+		mv build/$$name.safetensors models/embedded/; \
+	done
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --progress-bar off -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	touch $@

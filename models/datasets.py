@@ -1,0 +1,113 @@
+"""Labelled images from `.npz` files."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from models.errors import LoadError
+from models.preprocessing import Preprocessing
+
+CHANNEL_COUNTS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Images:
+    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices."""
+
+    x: Tensor
+    y: Tensor
+    path: Path
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Images
+    validation: Images | None = None
+    test: Images | None = None
+
+    def present(self) -> list[Images]:
+        return [part for part in (self.train, self.validation, self.test) if part is not None]
+
+
+class NormalisedImages(Dataset[tuple[Tensor, Tensor]]):
+    """Normalises on access, so that only the images in use are ever held as floats."""
+
+    def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
+        self.images = images.x
+        self.targets = images.y
+        self.preprocessing = preprocessing
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int | Tensor) -> tuple[Tensor, Tensor]:
+        return self.preprocessing(self.images[index]), self.targets[index]
+
+
+def load_splits(path: Path) -> Splits:
+    """One `.npz`, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`."""
+    if not path.exists():
+        raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
+    if not path.is_dir():
+        return Splits(read_npz(path))
+    if not (path / "train.npz").is_file():
+        raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
+    others = (path / "val.npz", path / "test.npz")
+    splits = Splits(read_npz(path / "train.npz"), *(read_npz(p) if p.exists() else None for p in others))
+    for part in splits.present():
+        if part.x.shape[1:] != splits.train.x.shape[1:]:
+            raise LoadError(
+                f"{part.path} has images of shape {tuple(part.x.shape[1:])} but train.npz has "
+                f"{tuple(splits.train.x.shape[1:])}: save every split at one size"
+            )
+    return splits
+
+
+def read_npz(path: Path) -> Images:
+    remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            names = list(arrays)
+            x, y = arrays.get("x"), arrays.get("y")
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
+    if x is None or y is None:
+        raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
+    images, labels = _as_images(x, path), _as_labels(y, path)
+    if len(images) != len(labels):
+        raise LoadError(f"{path} has {len(images)} images and {len(labels)} labels: give one label an image")
+    return Images(images, labels, path)
+
+
+def _as_images(x: np.ndarray, path: Path) -> Tensor:
+    if x.ndim not in (3, 4) or x.size == 0 or x.dtype.kind not in "uif":
+        raise LoadError(
+            f"x in {path} is {x.dtype} of shape {x.shape}: save images as numbers, "
+            "N x H x W x C, N x C x H x W or N x H x W"
+        )
+    if x.ndim == 3:
+        x = x[:, None]
+    elif x.shape[1] not in CHANNEL_COUNTS and (x.shape[3] in CHANNEL_COUNTS or x.shape[3] < x.shape[1]):
+        x = x.transpose(0, 3, 1, 2)
+    low, high = x.min(), x.max()
+    if not np.isfinite([low, high]).all():
+        raise LoadError(f"x in {path} holds NaN or infinite values: remove those images")
+    if x.dtype.kind != "f":
+        if low < 0 or high > 255:
+            raise LoadError(f"x in {path} runs from {low} to {high}: save uint8, or floats in [0, 1]")
+        return torch.from_numpy(np.ascontiguousarray(x, dtype=np.uint8))
+    return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
+
+
+def _as_labels(y: np.ndarray, path: Path) -> Tensor:
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if y.ndim != 1 or y.dtype.kind not in "uifb" or not (np.isfinite(y) & (y >= 0) & (y == y // 1)).all():
+        raise LoadError(f"y in {path} is not a list of class indices: save one whole number from 0 an image")
+    return torch.from_numpy(y.astype(np.int64))

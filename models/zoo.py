@@ -1,0 +1,72 @@
+"""The built-in networks, by name."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from models.checkpoints import Checkpoint, load_into
+from models.errors import LoadError
+from models.mobilenet import MobileNet
+from models.preprocessing import Preprocessing
+from models.resnet import ResNet
+from models.vgg import VGG
+
+EMBEDDED = Path(__file__).parent / "embedded"
+EMBEDDED_DATA = EMBEDDED / "fashion-mnist"
+FASHION_MNIST = Preprocessing((0.286,), (0.353,))
+# The public CIFAR ResNet checkpoints were trained with ImageNet's statistics, not CIFAR's own.
+CIFAR = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`build` takes the input channels and the classes. `weights` and `data` are what ships with it."""
+
+    build: Callable[[int, int], nn.Module]
+    preprocessing: Preprocessing
+    weights: Path | None = None
+    data: Path | None = None
+    first_weight: str = "conv1.weight"
+
+    def load(self, checkpoint: Checkpoint, num_classes: int | None = None) -> nn.Module:
+        """The network in evaluation mode, with the checkpoint's weights, input channels and classes."""
+        model = self.build(self.in_channels(checkpoint), num_classes or self.classes(checkpoint))
+        load_into(model, checkpoint)
+        return model.eval()
+
+    def classes(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.size("linear.weight", 0) or 10
+
+    def in_channels(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.size(self.first_weight, 1) or len(self.preprocessing.mean)
+
+
+def _embedded(name: str, build: Callable[[int, int], nn.Module], first: str = "conv1.weight") -> Architecture:
+    return Architecture(build, FASHION_MNIST, EMBEDDED / f"{name}.safetensors", EMBEDDED_DATA, first)
+
+
+ARCHITECTURES = {
+    "resnet": _embedded("resnet", partial(ResNet, blocks=2, stages=((32, 2), (64, 2)), shortcut="project")),
+    "mobilenet": _embedded("mobilenet", MobileNet),
+    "vgg": _embedded("vgg", VGG, first="features.0.weight"),
+    **{
+        f"resnet{depth}": Architecture(partial(ResNet, blocks=(depth - 2) // 6), CIFAR)
+        for depth in (20, 32, 44, 56, 110)
+    },
+    "plain20": Architecture(partial(ResNet, blocks=3, shortcut="none"), CIFAR),
+}
+
+
+def find_architecture(name: str) -> Architecture:
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name]
+    nearest = difflib.get_close_matches(name.lower(), ARCHITECTURES, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    raise LoadError(
+        f"unknown model {name!r}: {hint}Built in are {', '.join(ARCHITECTURES)}; "
+        "for your own network, call agents.search from Python"
+    )
