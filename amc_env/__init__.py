@@ -1,0 +1,14 @@
+"""The pruning problem: analyse a network, cut it, and search its widths as a Gymnasium environment."""
+
+import gymnasium
+
+from amc_env.analysis import analyze
+from amc_env.cost.budget import Budget
+from amc_env.deploy.weights import load_pruned
+from amc_env.env import PruningEnv
+from amc_env.errors import InputError, NearChanceWarning
+from amc_env.pruning import prune
+
+__all__ = ["Budget", "InputError", "NearChanceWarning", "PruningEnv", "analyze", "load_pruned", "prune"]
+
+gymnasium.register("amc_env/Pruning-v0", entry_point="amc_env.env:PruningEnv")

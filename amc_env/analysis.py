@@ -1,0 +1,83 @@
+"""`analyze`: what can be cut in a network, what cannot, and what each part costs."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from amc_env.copying import working_copy
+from amc_env.cost.counts import Cost, build_costs, count_macs
+from amc_env.errors import InputError, first_line
+from amc_env.formatting import short_count, table
+from amc_env.graph.export import Example, as_arguments, failing_line
+from amc_env.graph.groups import Group, find_groups
+from amc_env.graph.rules import follow_channels
+from amc_env.graph.trace import trace_network
+from amc_env.surgery.folded import Program
+from amc_env.surgery.trial import find_failures
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """`groups` can be cut, and are in the order of an action list. Each of `locked` has its reason in `lock`."""
+
+    groups: tuple[Group, ...]
+    locked: tuple[Group, ...]
+    macs: int
+    params: int
+    costs: dict[str, Cost] = field(repr=False)
+    program: Program = field(repr=False)
+
+    @property
+    def widths(self) -> list[int]:
+        return [group.width for group in self.groups]
+
+    def require_free_batch(self) -> None:
+        if not self.program.trace.batched:
+            raise InputError("the network fixes its batch size: let forward read it from its input, as in len(x)")
+
+    def __repr__(self) -> str:
+        shares = [self.costs[name].shares(self.widths) / max(getattr(self, name), 1) for name in ("macs", "params")]
+        rows = [
+            [group.name, str(group.width), f"{macs:.1%}", f"{params:.1%}", _some(group.layers)]
+            for group, macs, params in zip(self.groups, *shares, strict=True)
+        ]
+        parts = [
+            f"{short_count(self.macs)} MACs, {short_count(self.params)} parameters; "
+            f"groups: {len(self.groups)} to cut, {len(self.locked)} locked"
+        ]
+        if self.groups:
+            parts.append(table([["group", "width", "MACs", "parameters", "layers"], *rows], "<>>><"))
+        if self.locked:
+            locks = [[group.name, str(group.width), str(group.lock)] for group in self.locked]
+            parts.append(table([["locked", "width", "reason"], *locks], "<><"))
+        return "\n\n".join(parts)
+
+
+def analyze(model: nn.Module, example: Example) -> Analysis:
+    """Find the groups of `model`. `example` is an input batch, or a tuple of forward's arguments."""
+    model, arguments = working_copy(model), as_arguments(example)
+    try:
+        macs = count_macs(model, arguments)
+    except Exception as error:  # the user's forward can raise anything
+        raise InputError(
+            f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
+            "give a batch with the shape and type that it was trained on"
+        ) from error
+    trace = trace_network(model, arguments)
+    found, channels = find_groups(follow_channels(trace))
+    program = Program(trace, found, channels)
+    failures = find_failures(model, arguments, program)
+    found = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in found)
+    groups = tuple(group for group in found if group.lock is None)
+    return Analysis(
+        groups,
+        tuple(group for group in found if group.lock is not None),
+        macs,
+        sum(parameter.numel() for parameter in model.parameters()),
+        build_costs(model, macs, trace, channels, groups),
+        program,
+    )
+
+
+def _some(names: tuple[str, ...], shown: int = 4) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

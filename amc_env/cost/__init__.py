@@ -1,0 +1,1 @@
+"""Costs as functions of the widths, and limits on them."""

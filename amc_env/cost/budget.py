@@ -1,0 +1,74 @@
+"""Budgets: how much of the original's cost may remain."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+
+from amc_env.errors import InputError, check_choice
+
+COSTS = ("macs", "params")
+AMOUNT = re.compile(r"(\d+\.?\d*(?:e[-+]?\d{1,2})?|\.\d+)\s*([%kmg]?)")
+UNITS: dict[str, int | Fraction] = {"": 1, "%": Fraction(1, 100), "k": 10**3, "m": 10**6, "g": 10**9}
+FORMS = "give what may remain, such as 0.5, 50%, macs=20M or params=0.3"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Upper limits, each a share of the original (up to 1) or a count (above 1). All of them must hold."""
+
+    macs: float | None = None
+    params: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.given():
+            raise InputError(f"the budget sets no limit: {FORMS}")
+        for name, amount in self.given().items():
+            if not isinstance(amount, Real) or not 0 < amount < math.inf or (amount > 1 and amount % 1):
+                raise InputError(f"the budget {name}={amount!r} is neither a share nor a count: {FORMS}")
+
+    @classmethod
+    def parse(cls, budget: "BudgetLike") -> "Budget":
+        """From a share of the MACs, a text as `--budget` takes it, or a list of those."""
+        if isinstance(budget, Budget):
+            return budget
+        amounts: dict[str, float] = {}
+        for part in budget if isinstance(budget, list | tuple) else [budget]:
+            for name, amount in part.given().items() if isinstance(part, Budget) else [_parse_one(str(part))]:
+                if name in amounts:
+                    raise InputError(f"the budget limits {name} twice: give one limit for each cost")
+                amounts[name] = amount
+        return cls(**amounts)
+
+    def given(self) -> dict[str, float]:
+        return {name: amount for name in COSTS if (amount := getattr(self, name)) is not None}
+
+    def limits(self, original: Mapping[str, int]) -> dict[str, int]:
+        """The limits as counts, for a network with these costs."""
+        return {
+            name: min(math.floor(Fraction(str(amount)) * (original[name] if amount <= 1 else 1)), original[name])
+            for name, amount in self.given().items()
+        }
+
+    def texts(self) -> list[str]:
+        """What `parse` turns back into this budget."""
+        return [f"{name}={amount if amount <= 1 else int(amount)}" for name, amount in self.given().items()]
+
+
+BudgetLike = Budget | float | str | Iterable[Budget | float | str]
+
+
+def _parse_one(text: str) -> tuple[str, float]:
+    name, named, amount = text.strip().lower().rpartition("=")
+    name = name.strip() if named else "macs"
+    check_choice("cost in the budget", name, COSTS)
+    match = AMOUNT.fullmatch(amount.strip())
+    if match is None:
+        raise InputError(f"cannot read the budget {text!r}: {FORMS}")
+    number, unit = match.groups()
+    value = Fraction(number) * UNITS[unit]
+    if value > 1 and (unit == "%" or not (unit or named)):
+        raise InputError(f"the budget {text!r} is more than the whole network: {FORMS}")
+    return name, float(value if value <= 1 or not unit else math.floor(value))

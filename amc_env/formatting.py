@@ -1,0 +1,20 @@
+"""Numbers and tables for people."""
+
+from collections.abc import Sequence
+
+
+def short_count(count: float) -> str:
+    """125485696 as 125.49M."""
+    for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= unit:
+            return f"{count / unit:.2f}{suffix}"
+    return f"{count:.0f}"
+
+
+def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """Aligned columns; `alignment` has a "<" or a ">" for each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,79 @@
+"""`torch.export` with a free batch size, quietly, and with failures that name the user's line."""
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from amc_env.errors import InputError, first_line
+
+Example = Tensor | tuple[Any, ...]
+# A batch of 1 would be traced as a constant.
+TRACED_BATCH = 2
+LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__, "<")
+
+
+def as_arguments(example: Example, batch: int = TRACED_BATCH) -> tuple[Any, ...]:
+    """The example's first sample, repeated `batch` times, in fresh storage on the CPU."""
+    arguments = tuple(example) if isinstance(example, tuple | list) else (example,)
+    sizes = [len(value) for value in arguments if isinstance(value, Tensor) and value.ndim]
+    if not sizes or not sizes[0]:
+        raise InputError("the example holds no batch: give an input tensor, or a tuple of forward's arguments")
+
+    def prepare(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        value = value.detach().cpu()
+        value = torch.cat([value[:1]] * batch) if value.ndim and len(value) == sizes[0] else value.clone()
+        return value.float() if value.is_floating_point() else value
+
+    return tuple(map(prepare, arguments))
+
+
+def run_example(model: nn.Module, arguments: tuple[Any, ...]) -> Any:
+    """The network's output, on copies since a `forward` may write into its input."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return model(*(value.clone() if isinstance(value, Tensor) else value for value in arguments))
+
+
+def export_program(model: nn.Module, arguments: tuple[Any, ...]) -> ExportedProgram:
+    shapes = torch.export.ShapesCollection()
+    for value in arguments:
+        if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
+            shapes[value] = {0: Dim.AUTO}
+    try:
+        with quietly():
+            return torch.export.export(model, arguments, dynamic_shapes=shapes.dynamic_shapes(model, arguments))
+    except Exception as error:  # the user's forward can raise anything
+        raise InputError(
+            f"torch.export cannot trace the network{failing_line(error)} ({first_line(error)[:160]}): "
+            "make forward's control flow depend on shapes alone, never on the values in a tensor"
+        ) from error
+
+
+def failing_line(error: BaseException) -> str:
+    """' at FILE:LINE `code`' for the innermost frame that is the user's, or nothing."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(LIBRARY_FOLDERS):
+            return f" at {Path(frame.filename).name}:{frame.lineno} `{frame.line}`"
+    return ""
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporter prints whole graphs when it fails, and warns about its own internals."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,138 @@
+"""Layers: each convolution or Linear, taken together with the BatchNorm and residual sum that follow it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from amc_env.graph.export import TRACED_BATCH
+from amc_env.graph.rules import CONVOLUTIONS, NORM_STATE, layer_name
+from amc_env.graph.trace import Operation, Ref, Trace
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's geometry. `padding` is (before, after) for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+
+    def pad_argument(self) -> list[int]:
+        """The padding as `torch.nn.functional.pad` wants it."""
+        return [amount for pair in reversed(self.padding) for amount in pair]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The names of a BatchNorm's state."""
+
+    weight: str | None
+    bias: str | None
+    running_mean: str
+    running_var: str
+    eps: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    """output = norm(weight * input + bias) + shortcut. A Linear has no `window`; `places` is for one sample."""
+
+    name: str
+    input: str
+    output: str
+    weight: str
+    bias: str | None
+    window: Window | None
+    groups: int
+    places: int
+    norm: Norm | None = None
+    shortcut: str | None = None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.input,) if self.shortcut is None else (self.input, self.shortcut)
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether the module has somewhere to keep a fitted constant."""
+        return self.bias is not None or self.norm is not None
+
+
+Step = Layer | Operation
+
+
+def fuse_layers(trace: Trace) -> tuple[Step, ...]:
+    """The trace with each layer as one step, placed where the last of its operations was."""
+    layers = {}
+    absorbed = set()
+    candidates = [operation for operation in trace.operations if _is_layer(operation, trace)]
+    # Where two layers meet in a sum, the larger takes it: it has more freedom to repair the other's error.
+    for operation in sorted(candidates, key=lambda op: -math.prod(trace.shapes[op.argument("weight").name])):
+        layer = _bare_layer(operation, trace)
+        follower = trace.sole_reader(layer.output)
+        if follower and (norm := _norm(follower, layer, trace)):
+            absorbed.add(layer.output)
+            layer = replace(layer, norm=norm, output=follower.output)
+            follower = trace.sole_reader(layer.output)
+        if follower and follower.output not in layers and (shortcut := _shortcut(follower, layer, trace)):
+            absorbed.add(layer.output)
+            layer = replace(layer, shortcut=shortcut, output=follower.output)
+        layers[layer.output] = layer
+    return tuple(layers.get(op.output, op) for op in trace.operations if op.output not in absorbed)
+
+
+def _is_layer(operation: Operation, trace: Trace) -> bool:
+    if operation.kind not in (*CONVOLUTIONS, "linear") or not trace.owns(operation, "weight", "bias"):
+        return False
+    rank, weight_rank = (
+        len(trace.shapes[operation.output]),
+        len(trace.shapes[operation.argument("weight").name]),
+    )
+    batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
+    # A layer that reads a constant, such as a table of positions, has no samples to be fitted on.
+    return batched and operation.output in trace.batched
+
+
+def _bare_layer(operation: Operation, trace: Trace) -> Layer:
+    weight, bias = operation.argument("weight").name, operation.argument("bias")
+    outputs, _, *kernel = trace.shapes[weight]
+    return Layer(
+        layer_name(operation),
+        operation.args[0].name,
+        operation.output,
+        weight,
+        bias.name if bias else None,
+        _window(operation, kernel) if kernel else None,
+        operation.argument("groups", 1),
+        math.prod(trace.shapes[operation.output]) // (TRACED_BATCH * outputs),
+    )
+
+
+def _window(operation: Operation, kernel: list[int]) -> Window:
+    def per_axis(name: str) -> tuple[int, ...]:
+        values = tuple(operation.argument(name))
+        return values * (len(kernel) // len(values))
+
+    dilation, named = per_axis("dilation"), operation.argument("padding")
+    if isinstance(named, str):
+        totals = [step * (size - 1) * (named == "same") for step, size in zip(dilation, kernel, strict=True)]
+    else:
+        totals = [2 * amount for amount in per_axis("padding")]
+    return Window(tuple(kernel), per_axis("stride"), tuple((t // 2, t - t // 2) for t in totals), dilation)
+
+
+def _norm(operation: Operation, layer: Layer, trace: Trace) -> Norm | None:
+    if operation.kind != "batch_norm" or operation.argument("training") or not trace.owns(operation, *NORM_STATE):
+        return None
+    if layer.window is None and len(trace.shapes[layer.output]) != 2:
+        return None
+    weight, bias, mean, variance = (operation.argument(name) for name in NORM_STATE)
+    return Norm(weight and weight.name, bias and bias.name, mean.name, variance.name, operation.argument("eps"))
+
+
+def _shortcut(operation: Operation, layer: Layer, trace: Trace) -> str | None:
+    if operation.kind != "add" or not all(isinstance(value, Ref) for value in operation.args[:2]):
+        return None
+    other = next(name for name in operation.inputs if name != layer.output)
+    same_shape = trace.shapes.get(other) == trace.shapes[layer.output] and other in trace.batched
+    return other if same_shape and operation.argument("alpha") == 1 else None

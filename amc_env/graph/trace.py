@@ -1,0 +1,166 @@
+"""The network as a flat list of operations: the one intermediate form that every pass reads."""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from amc_env.graph.export import LIBRARY_FOLDERS, export_program
+from amc_env.graph.purity import without_mutation
+
+aten = torch.ops.aten
+FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another value of the trace."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Operation:
+    output: str
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: tuple[str, ...]
+    source: str
+
+    @property
+    def kind(self) -> str:
+        """The operator without its overload: `conv2d`, `add`, `getitem`."""
+        return self.target.__name__.split(".")[0]
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """An argument by its name in the operator's schema."""
+        for position, declared in enumerate(self.target._schema.arguments):  # type: ignore[attr-defined]
+            if declared.name == name:
+                if position < len(self.args):
+                    return self.args[position]
+                return self.kwargs.get(name, declared.default_value)
+        return default
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.source}" if self.source else self.kind
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Parameters and buffers are values under their `state_dict` names. Shapes are the example's.
+
+    `batched` names the values that grow with the batch. It is empty if the network fixes its batch size.
+    """
+
+    operations: tuple[Operation, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    state: dict[str, Tensor]
+    constants: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+    batched: frozenset[str]
+
+    @cached_property
+    def readers(self) -> dict[str, list[Operation]]:
+        readers = defaultdict(list)
+        for operation in self.operations:
+            for name in operation.inputs:
+                readers[name].append(operation)
+        return readers
+
+    def sole_reader(self, name: str) -> Operation | None:
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def owns(self, operation: Operation, *arguments: str) -> bool:
+        """Whether each of these arguments is absent, or is stored state that nothing else reads."""
+        given = [value for value in map(operation.argument, arguments) if value is not None]
+        return all(ref.name in self.state and self.sole_reader(ref.name) is operation for ref in given)
+
+
+def trace_network(model: nn.Module, arguments: tuple[Any, ...]) -> Trace:
+    program = without_mutation(export_program(model, arguments))
+    graph = program.graph
+    stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    first_name = {id(tensor): name for name, tensor in reversed(stored.items())}
+
+    # The "%" keeps the names of computed values apart from those of the state.
+    names = {node: f"%{node.name}" for node in graph.nodes}
+    inputs, constants = [], {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs.append(names[node])
+        elif spec.target in stored:
+            names[node] = first_name[id(stored[spec.target])]
+        else:
+            constants[names[node]] = program.constants[str(spec.target)]
+
+    operations = []
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            constants[names[node]] = operator.attrgetter(node.target)(program.graph_module)
+        elif node.op == "call_function" and "_assert" not in str(node.target):
+            operations += _operations(node, names)
+
+    results = zip(graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    return Trace(
+        tuple(operations),
+        tuple(inputs),
+        tuple(names[n] for n, spec in results if spec.kind is OutputKind.USER_OUTPUT and isinstance(n, Node)),
+        {name: stored[name].detach() for name in reversed(first_name.values())},
+        constants,
+        {names[node]: shape for node in graph.nodes if (shape := _shape(node)) is not None},
+        frozenset(names[node] for node in graph.nodes if _is_batched(node)),
+    )
+
+
+def _operations(node: Any, names: dict[Node, str]) -> list[Operation]:
+    """The node as an operation, with the two spellings of BatchNorm made one."""
+    fused_norm = aten._native_batch_norm_legit_no_training.default
+    target, args = node.target, node.args
+    if target is fused_norm:
+        return []
+    if target is operator.getitem and args[0].target is fused_norm:
+        *tensors, momentum, eps = args[0].args
+        target, args = aten.batch_norm.default, (*tensors, False, momentum, eps, False)
+    inputs: list[str] = []
+
+    def refer(value: Node) -> Any:
+        inputs.append(names[value])
+        return Ref(names[value])
+
+    args, kwargs = map_arg(args, refer), map_arg(node.kwargs, refer)
+    return [Operation(names[node], target, tuple(args), dict(kwargs), tuple(inputs), _source(node))]
+
+
+def _source(node: Node) -> str:
+    for path, line in reversed(FRAME.findall(node.meta.get("stack_trace") or "")):
+        if not path.startswith(LIBRARY_FOLDERS):
+            return f"{Path(path).name}:{line}"
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f"module {modules[-1]}" if modules else ""
+
+
+def _shape(node: Node) -> tuple[int, ...] | None:
+    """Of the value, or of the first where there are several. A size that depends on the data is 0."""
+    tensors = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+    if not tensors:
+        return None
+    return tuple((size.node.hint or 0) if isinstance(size, torch.SymInt) else size for size in tensors[0].shape)
+
+
+def _is_batched(node: Node) -> bool:
+    sizes = getattr(node.meta.get("val"), "shape", ())
+    return any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in sizes)

@@ -1,0 +1,34 @@
+"""From a budget and the allowed widths to a wall, or to the reason why there is none."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from amc_env.analysis import Analysis
+from amc_env.cost.budget import Budget
+from amc_env.errors import InputError
+from amc_env.wall import Limit, Wall
+
+
+def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:
+    """The least budget that can be met, as `--budget` takes it, and its count."""
+    least = int(analysis.costs[cost]([options[0] for options in choices]))
+    share = math.ceil(1000 * least / max(getattr(analysis, cost), 1)) / 1000
+    return f"{cost}={share:g} ({least:,})"
+
+
+def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget) -> Wall:
+    if not analysis.groups:
+        why = f" ({analysis.locked[0].name}: {analysis.locked[0].lock})" if analysis.locked else ""
+        raise InputError(f"nothing in this network can be cut{why}: print analyze(model, example) for each reason")
+    original = {"macs": analysis.macs, "params": analysis.params}
+    limits = []
+    for cost, most in budget.limits(original).items():
+        if analysis.costs[cost]([options[0] for options in choices]) > most:
+            raise InputError(
+                f"the budget of {most:,} {cost} is out of reach: the least reachable is "
+                f"{least_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
+            )
+        limits.append(Limit(analysis.costs[cost], most, original[cost]))
+    return Wall(choices, limits)

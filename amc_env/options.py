@@ -1,0 +1,9 @@
+"""One definition of a setting serves its Python keyword, its flag, `--help` and `config.json`."""
+
+from dataclasses import MISSING, field
+from typing import Any
+
+
+def option(help: str, default: Any = MISSING, **flag: Any) -> Any:
+    """A dataclass field with its line of help, and what `argparse` needs to read it as a flag."""
+    return field(default=default, metadata={"help": help, **flag})

@@ -1,0 +1,128 @@
+"""A network, its data and its budget: everything that episodes share."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from amc_env.analysis import analyze
+from amc_env.cost.budget import Budget
+from amc_env.data import Data, draw_split
+from amc_env.errors import InputError
+from amc_env.limits import build_wall
+from amc_env.prior import sensitivity_widths, uniform_widths
+from amc_env.recovery.pruner import Pruner
+from amc_env.recovery.recovered import Recovered
+from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_near_chance
+from amc_env.settings import ProblemSettings
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.widths import allowed_widths
+
+Metric = Callable[[nn.Module], float]
+PROBE_IMAGES = 128
+
+
+class Problem:
+    """Construction makes every check of the input. The slow preparation waits until it is first needed."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        settings: ProblemSettings,
+        validation: Data | None = None,
+        evaluate: Metric | None = None,
+    ) -> None:
+        self.model, self.settings, self.evaluate = model, settings, evaluate
+        self.calibration, samples = draw_split(
+            data, validation, settings.calibration_images, settings.validation_images, settings.seed
+        )
+        self.analysis = analysis = analyze(model, self.calibration.x)
+        analysis.require_free_batch()
+        self.choices = allowed_widths(
+            analysis.groups, analysis.locked, settings.bounds, settings.exclude, settings.round_to
+        )
+        self.wall = build_wall(analysis, self.choices, Budget.parse(settings.budget))
+
+        if samples.x.shape[1:] != self.calibration.x.shape[1:]:
+            raise InputError("the validation inputs have another shape than the data's: give both at one size")
+        reference = FoldedNetwork(analysis.program)(samples.x)
+        if reference.ndim != 2 or reference.shape[1] < 2 or len(reference) != len(samples):
+            raise InputError(f"the network's output has shape {tuple(reference.shape)}: it must be N x classes")
+        if not reference.isfinite().all():
+            raise InputError("the network's outputs are not finite: check the data and the weights for NaN")
+        check_labels(samples.y, reference.shape[1])
+        self.exam = Exam(samples, reference)
+        if evaluate is None:
+            warn_if_near_chance(self.exam)
+        seen = max(min(settings.episode_images, len(samples) // 2), 1)
+        self.episode_exam = self.exam[:seen]
+        self.final_exam = self.exam[seen:] if len(samples) > seen else self.exam
+        self._scores: dict[tuple[int, ...], Score] = {}
+
+    @cached_property
+    def pruner(self) -> Pruner:
+        return Pruner(self.analysis, self.calibration.x, self.settings.criterion)
+
+    @cached_property
+    def harm(self) -> list[np.ndarray]:
+        """For each group and width, the divergence expected from cutting that group alone.
+
+        The loss of fit gives each curve its shape, and one trial at half width its height.
+        """
+        exam, curves = self.exam[:PROBE_IMAGES], []
+        for index, ranking in enumerate(self.pruner.rankings.values()):
+            widths, losses = self.analysis.widths, ranking.losses.numpy()
+            widths[index] = probed = _probe_width(losses)
+            measured = exam.score(self.pruner.quick(widths).network(exam.samples.x)).divergence
+            curves.append(losses * measured / max(losses[probed], 1e-12))
+        return curves
+
+    @cached_property
+    def sensitivity_widths(self) -> list[int]:
+        return sensitivity_widths(self.wall, self.harm)
+
+    @cached_property
+    def uniform_widths(self) -> list[int]:
+        return uniform_widths(self.wall, self.analysis.widths)
+
+    def ratios(self, widths: Sequence[int]) -> list[float]:
+        return [width / group.width for width, group in zip(widths, self.analysis.groups, strict=False)]
+
+    def outcome(self, widths: Sequence[int]) -> tuple[float, dict[str, Any]]:
+        """An episode's reward and its last `info`, from the quick recovery."""
+        key = tuple(widths)
+        if key not in self._scores:
+            self._scores[key] = self.score(self.pruner.quick(widths), self.episode_exam)
+        score, macs = self._scores[key], int(self.analysis.costs["macs"](widths))
+        return reward_of(self.settings.reward, score, macs), {
+            "action_list": self.ratios(widths),
+            "widths": list(widths),
+            "accuracy": score.accuracy,
+            "divergence": score.divergence,
+            "macs": macs,
+            "params": int(self.analysis.costs["params"](widths)),
+            "pruning_ratio": 1 - macs / self.analysis.macs,
+        }
+
+    def score(self, recovered: Recovered, exam: Exam) -> Score:
+        score = exam.score(recovered.network(exam.samples.x))
+        return (
+            score if self.evaluate is None else Score(self.measure(recovered.as_module(self.model)), score.divergence)
+        )
+
+    def measure(self, model: nn.Module) -> float:
+        """The user's metric of a module that it is free to change."""
+        assert self.evaluate is not None
+        value = float(self.evaluate(model.eval()))
+        if not np.isfinite(value):
+            raise InputError(f"evaluate returned {value}: return a finite number, higher for a better network")
+        return value
+
+
+def _probe_width(losses: np.ndarray) -> int:
+    """Half the width, or less where half the channels are so redundant that nothing could be measured."""
+    noticeable = np.flatnonzero(losses >= 0.02 * losses[0])
+    return max(min((len(losses) - 1) // 2, int(noticeable[-1])), 1)

@@ -1,0 +1,87 @@
+"""`prune`: cut a network to given preserve ratios, with no search."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from amc_env.analysis import Analysis, analyze
+from amc_env.copying import Module
+from amc_env.data import Data, draw
+from amc_env.errors import InputError, check_choice, suggest
+from amc_env.graph.export import Example
+from amc_env.plan import Plan
+from amc_env.recovery.pruner import Pruner
+from amc_env.recovery.ranking import CRITERIA, rank_by_magnitude
+from amc_env.settings import RecoverySettings
+from amc_env.surgery.module import narrow_state, with_state
+
+Keep = float | Sequence[float] | Mapping[str, float]
+
+
+def prune(
+    model: Module,
+    example: Example,
+    keep: Keep,
+    *,
+    data: Data | None = None,
+    criterion: str | None = None,
+    calibration_images: int = RecoverySettings.calibration_images,
+    seed: int = 0,
+) -> Module:
+    """A narrower copy of `model`.
+
+    `keep` is one preserve ratio for every group, an action list, or ratios by group name. Given `data`,
+    channels go by backward elimination and the rest is refitted; without, they go by their L1 norm.
+    """
+    criterion = criterion or ("l1" if data is None else "elimination")
+    check_choice("criterion", criterion, CRITERIA)
+    if data is None and criterion == "elimination":
+        raise InputError("backward elimination needs samples: give data=, or use criterion='l1' or 'bn'")
+    analysis = analyze(model, example)
+    widths, program = widths_for(analysis, keep), analysis.program
+    if data is not None:
+        analysis.require_free_batch()
+        samples = draw(data, calibration_images, seed).x
+        if samples.shape[1:] != program.trace.shapes[program.trace.inputs[0]][1:]:
+            raise InputError("the data's inputs have another shape than the example: give both at one size")
+        return Pruner(analysis, samples, criterion).refit(widths).as_module(model)
+    orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
+    plan = Plan.from_orders(orders, dict(zip(orders, widths, strict=True)))
+    return with_state(model, narrow_state(model.state_dict(), program.select(plan)))
+
+
+def widths_for(analysis: Analysis, keep: Any) -> list[int]:
+    """Each group's width: the nearest whole number of channels, and at least one."""
+    names = [group.name for group in analysis.groups]
+    keep = keep.tolist() if hasattr(keep, "tolist") else keep
+    if isinstance(keep, Mapping):
+        ratios = _ratios_by_name(analysis, keep)
+    else:
+        ratios = list(keep) if isinstance(keep, list | tuple) else [keep] * len(names)
+    if len(ratios) != len(names):
+        raise InputError(
+            f"the action list has {len(ratios)} ratios but the network has {len(names)} groups: "
+            "give one for each, or name them; `amc inspect` or analyze() lists them"
+        )
+    for name, ratio in zip(names, ratios, strict=True):
+        if not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
+            raise InputError(
+                f"the preserve ratio of {name} is {ratio!r}: give the share to keep, above 0 and at most 1"
+            )
+    return [max(int(ratio * width + 0.5), 1) for ratio, width in zip(ratios, analysis.widths, strict=True)]
+
+
+def _ratios_by_name(analysis: Analysis, keep: Mapping[str, Any]) -> list[Any]:
+    names, locks = (
+        [group.name for group in analysis.groups],
+        {group.name: group.lock for group in analysis.locked},
+    )
+    for name, ratio in keep.items():
+        if name in locks and ratio != 1:
+            raise InputError(f"{name} is locked ({locks[name]}): leave it out of the action list")
+        if name not in locks and name not in names:
+            raise InputError(
+                f"the network has no group {name!r}{suggest(str(name), names)}: check that the action list "
+                "is for this model; `amc inspect` or analyze() lists its groups"
+            )
+    return [keep.get(name, 1.0) for name in names]

@@ -1,0 +1,1 @@
+"""Which channels to keep, and how to win back what the others did."""

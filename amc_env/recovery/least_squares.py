@@ -1,0 +1,85 @@
+"""Damped least squares from running sums. Every matrix has a leading axis for a convolution's groups."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Beyond this many unknowns an output, X'X takes too much memory and time, and a layer is only rescaled.
+MAX_UNKNOWNS = 4608
+LEAST_DAMPING = 1e-4
+# More damping for each unknown per row, so that a fit on few samples stays near the original weights.
+SCARCITY_DAMPING = 0.1
+GRAM_BLOCK = 192
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`gram` is E[x x'] and `cross` is E[x y'], about the means if `centred`, else about zero."""
+
+    gram: Tensor
+    cross: Tensor
+    x_mean: Tensor
+    y_mean: Tensor
+    rows: int
+    centred: bool
+
+
+class RunningSums:
+    """Sums in float32, taken about the first rows' mean so that centring them later cancels little."""
+
+    def __init__(self, centred: bool) -> None:
+        self._centred = centred
+        self._rows = 0
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        """`x` is groups x rows x unknowns, and is overwritten; `y` is groups x rows x outputs."""
+        groups, rows, unknowns = x.shape
+        if not self._rows:
+            self._origin = x.mean(1, keepdim=True) * self._centred
+            self._xx = x.new_zeros(groups, unknowns, unknowns)
+            self._xy = x.new_zeros(groups, unknowns, y.shape[2])
+            self._x, self._y = x.new_zeros(groups, 1, unknowns), x.new_zeros(groups, 1, y.shape[2])
+        x -= self._origin
+        # X'X is symmetric, so only the blocks on and above the diagonal are computed.
+        for start in range(0, unknowns, GRAM_BLOCK):
+            stop = start + GRAM_BLOCK
+            self._xx[:, start:stop, start:] += x[:, :, start:stop].mT @ x[:, :, start:]
+        self._xy += x.mT @ y
+        self._x += x.sum(1, keepdim=True)
+        self._y += y.sum(1, keepdim=True)
+        self._rows += rows
+
+    def statistics(self) -> Statistics:
+        x_mean, y_mean = self._x / self._rows, self._y / self._rows
+        gram = (self._xx.triu() + self._xx.triu(1).mT) / self._rows
+        cross = self._xy / self._rows
+        if self._centred:
+            gram -= x_mean.mT @ x_mean
+            cross -= x_mean.mT @ y_mean
+        return Statistics(gram, cross, x_mean + self._origin, y_mean, self._rows, self._centred)
+
+
+def damped_cholesky(gram: Tensor, rows: int) -> Tensor:
+    """The float64 factor of G + d I, with d in proportion to G's mean diagonal."""
+    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).double()
+    level = torch.where(level > 1e-20, level, 1.0)  # a constant input: any damping keeps the old weights
+    share = LEAST_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows
+    for growth in (1, 1e2, 1e4):  # rounding in float32 can leave G slightly indefinite
+        damped = gram.to(torch.float64, copy=True)
+        damped.diagonal(dim1=-2, dim2=-1).add_(growth * share * level)
+        factor, failed = torch.linalg.cholesky_ex(damped)
+        if not failed.any():
+            return factor
+    raise FloatingPointError("a layer's input statistics are not finite")
+
+
+def solve(statistics: Statistics, start: Tensor) -> tuple[Tensor, Tensor]:
+    """The W and b that minimise E|W'x + b - y|^2 + d |W - start|^2. Unless `centred`, b is 0.
+
+    W = start + (G + d I)^-1 (C - G start), and b = E[y] - W' E[x].
+    """
+    shortfall = (statistics.cross - statistics.gram @ start).double()
+    matrix = start + torch.cholesky_solve(shortfall, damped_cholesky(statistics.gram, statistics.rows)).float()
+    bias = (statistics.y_mean - statistics.x_mean @ matrix) * statistics.centred
+    return matrix, bias.flatten()

@@ -1,0 +1,73 @@
+"""A layer as a matrix product: its input as rows of patches, at a sample of its output's places."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amc_env.graph.layers import Layer
+
+# Neighbouring places say much the same, so a few dozen an image are enough ...
+PLACES_PER_SAMPLE = 48
+# ... unless the samples are so few that the fit would lack rows.
+ROWS_PER_UNKNOWN = 16
+
+
+def choose_places(layer: Layer, unknowns: int, samples: int, generator: torch.Generator) -> Tensor:
+    """For each sample, some of the layer's output places: a shared shuffle, entered at a random point."""
+    count = min(layer.places, max(PLACES_PER_SAMPLE, math.ceil(ROWS_PER_UNKNOWN * unknowns / samples)))
+    shuffled = torch.randperm(layer.places, generator=generator)
+    entries = torch.randint(layer.places, (samples, 1), generator=generator)
+    return shuffled[(entries + torch.arange(count)) % layer.places]
+
+
+def all_rows(layer: Layer, activation: Tensor) -> Tensor:
+    """One row for each sample and place, one column for each channel."""
+    channels_last = activation.movedim(1, -1) if layer.window else activation
+    return channels_last.reshape(-1, channels_last.shape[-1])
+
+
+def rows_at(layer: Layer, activation: Tensor, places: Tensor) -> Tensor:
+    """The rows of a tensor shaped like the layer's output, at `places`."""
+    rows = all_rows(layer, activation)
+    if places.shape[1] == layer.places:
+        return rows.clone()
+    return rows.index_select(0, (places + layer.places * torch.arange(len(places))[:, None]).flatten())
+
+
+def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
+    """What the layer reads to compute `rows_at`, as rows x kernel taps x channels."""
+    window = layer.window
+    if window is None:
+        return rows_at(layer, x, places)[:, None]
+    if any(window.pad_argument()):
+        x = F.pad(x, window.pad_argument())
+    corners = taps = torch.zeros(1, dtype=torch.long)
+    for size, kernel, stride, dilation in zip(x.shape[2:], window.kernel, window.stride, window.dilation, strict=True):
+        corners = (corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)).flatten()
+        taps = (taps[:, None] * size + dilation * torch.arange(kernel)).flatten()
+    if places.shape[1] < layer.places:
+        corners = corners[places]
+    corners = corners + math.prod(x.shape[2:]) * torch.arange(len(x))[:, None]
+    return all_rows(layer, x).index_select(0, (corners[..., None] + taps).flatten()).view(-1, len(taps), x.shape[1])
+
+
+def by_group(patches: Tensor, groups: int) -> Tensor:
+    """Patches as groups x rows x unknowns, the unknowns in the order of `as_matrix`."""
+    return patches.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2)
+
+
+def as_matrix(weight: Tensor, groups: int = 1) -> Tensor:
+    """A weight as groups x unknowns x outputs, the unknowns by tap and then by channel."""
+    return weight.movedim(1, -1).reshape(groups, len(weight) // groups, -1).mT
+
+
+def as_weight(matrix: Tensor, shape: torch.Size) -> Tensor:
+    """The inverse of `as_matrix`."""
+    return matrix.mT.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1).float()
+
+
+def columns_of(positions: Tensor, channels: int, unknowns: int) -> Tensor:
+    """The unknowns that read the input `positions`, with the taps on a new first axis."""
+    return torch.arange(0, unknowns, channels).view(-1, *[1] * positions.ndim) + positions

@@ -1,0 +1,25 @@
+"""What every kind of recovery returns."""
+
+from dataclasses import dataclass
+
+from amc_env.copying import Module
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.surgery.folding import Moments, unfold
+from amc_env.surgery.module import narrow_state, with_state
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """A network in its fast form, and the output moments of each layer whose weights were changed."""
+
+    network: FoldedNetwork
+    moments: dict[str, Moments]
+
+    def as_module(self, original: Module) -> Module:
+        """The same network as a narrower copy of the user's module, its norms back in place."""
+        program = self.network.program
+        state = narrow_state(program.trace.state, self.network.selection)
+        for layer in program.layers:
+            if layer.name in self.moments:
+                state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
+        return with_state(original, state)

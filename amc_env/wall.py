@@ -1,0 +1,109 @@
+"""The action wall: the widths from which the budget can still be met, and not wasted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from amc_env.cost.counts import Cost
+from amc_env.widths import nearest
+
+# How far below its limit a plan may end, as a share of the original's cost.
+SLACK = 0.02
+# Past this many trials for one width, the look-ahead assumes that the budget can be filled.
+MAX_TRIALS = 400
+
+
+@dataclass(frozen=True)
+class Limit:
+    cost: Cost
+    most: int
+    original: int
+
+
+class Wall:
+    """Costs rise with every width, so the least and the most that the undecided groups allow bracket a plan.
+
+    The upper side is a promise: with the rest at their least, every limit holds. The lower side asks that
+    some choice of the rest ends within the slack of one limit. A *fine* group, whose every step costs less
+    than the slack, cannot jump over that window, so only the few coarse groups need to be enumerated.
+    """
+
+    def __init__(self, choices: Sequence[np.ndarray], limits: Sequence[Limit]) -> None:
+        self.choices = list(choices)
+        self._costs = [limit.cost for limit in limits]
+        self._most = np.array([limit.most for limit in limits])
+        self.least_widths = np.array([options[0] for options in choices], dtype=np.int64)
+        self.most_widths = np.array([options[-1] for options in choices], dtype=np.int64)
+        if not self.fits(self.least_widths):
+            raise ValueError("no plan meets the limits")
+
+        self._jumps = np.array([self._largest_jump(index) for index in range(len(choices))]).reshape(-1, len(limits))
+        allowed = SLACK * np.array([limit.original for limit in limits])
+        # Where every group is fine enough, a tighter window wastes less and forbids nothing more.
+        self._set_slack(np.clip(self._jumps.max(0, initial=0), SLACK * self._most, allowed))
+        while not self._can_fill(self.least_widths, self.most_widths, [MAX_TRIALS]):
+            self._set_slack(np.maximum(1.5 * self._slack, 1))
+
+    def costs(self, widths: np.ndarray) -> np.ndarray:
+        """Each limit's cost, on a new last axis."""
+        return np.stack([cost(widths) for cost in self._costs], axis=-1)
+
+    def exceeded(self, widths: np.ndarray) -> np.ndarray:
+        return self.costs(widths) > self._most
+
+    def fits(self, widths: np.ndarray) -> np.ndarray:
+        return np.asarray(~self.exceeded(widths).any(-1))
+
+    def feasible(self, chosen: Sequence[int]) -> np.ndarray:
+        """The widths that the next group may take, after the widths `chosen` for those before it."""
+        index, options = len(chosen), self.choices[len(chosen)]
+        least, most = self.least_widths.copy(), self.most_widths.copy()
+        least[:index] = most[:index] = chosen
+        lows, highs = _vary(least, index, options), _vary(most, index, options)
+        fits = self.fits(lows)
+        fills = fits & self._is_full(highs)
+        if max(self._coarse, default=-1) > index:
+            for row in np.flatnonzero(fills):
+                fills[row] = self._can_fill(lows[row], highs[row], [MAX_TRIALS])
+        return options[fills] if fills.any() else options[fits][-1:]
+
+    def admit(self, wanted: Sequence[float]) -> list[int]:
+        """The widths that an episode ends with when it asks for `wanted`."""
+        chosen: list[int] = []
+        for width in wanted:
+            chosen.append(nearest(self.feasible(chosen), width))
+        return chosen
+
+    def _set_slack(self, slack: np.ndarray) -> None:
+        self._slack = slack
+        coarseness = (self._jumps / np.maximum(slack, 1e-9)).max(1)
+        self._coarse = [int(index) for index in np.argsort(-coarseness, kind="stable") if coarseness[index] > 1]
+
+    def _largest_jump(self, index: int) -> np.ndarray:
+        costs = self.costs(_vary(self.most_widths, index, self.choices[index]))
+        return np.asarray(np.diff(costs, axis=0).max(0, initial=0))
+
+    def _is_full(self, widths: np.ndarray) -> np.ndarray:
+        return np.asarray((self.costs(widths) >= self._most - self._slack).any(-1))
+
+    def _can_fill(self, least: np.ndarray, most: np.ndarray, trials: list[int]) -> bool:
+        """Whether some plan between `least`, which fits, and `most` ends in the window."""
+        if not self._is_full(most):
+            return False
+        index = next((index for index in self._coarse if least[index] < most[index]), None)
+        trials[0] -= 1
+        if index is None or trials[0] < 0:
+            return True
+        lows, highs = _vary(least, index, self.choices[index]), _vary(most, index, self.choices[index])
+        rows = np.flatnonzero(self.fits(lows) & self._is_full(highs))
+        # The middle leaves the most room on both sides, so it is the likeliest to succeed.
+        rows = rows[np.argsort(np.abs(np.arange(len(rows)) - len(rows) // 2), kind="stable")]
+        return any(self._can_fill(lows[row], highs[row], trials) for row in rows)
+
+
+def _vary(widths: np.ndarray, index: int, options: np.ndarray) -> np.ndarray:
+    """One copy of `widths` for each option of one group."""
+    rows = np.tile(widths, (len(options), 1))
+    rows[:, index] = options
+    return rows
