@@ -1,0 +1,83 @@
+"""From the finalists to the network that the user gets, with its figures before and after."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from amc_env.copying import copy_module, working_copy
+from amc_env.cost.latency import measure_latencies
+from amc_env.data import Data, measure_accuracy
+from amc_env.graph.export import as_arguments
+from amc_env.problem import Problem
+from amc_env.recovery.recovered import Recovered
+from amc_env.scoring import reward_of
+
+# Latency is timed at batch 1 and at the largest of these batches that stays within this many MACs.
+LARGER_BATCHES = (64, 16, 4)
+TIMED_MACS = 10**10
+
+
+@dataclass(frozen=True)
+class Result:
+    """`model` is the pruned network, an instance of the original's class.
+
+    `action_list` has a preserve ratio for each of `groups`. `groups`, `before` and `after` are as in
+    `best.json`, and `out` is the run folder if one was written.
+    """
+
+    model: nn.Module = field(repr=False)
+    action_list: list[float]
+    groups: list[dict[str, Any]] = field(repr=False)
+    before: dict[str, Any]
+    after: dict[str, Any]
+    out: Path | None = None
+
+
+def judge(problem: Problem, finalists: Iterable[Sequence[int]]) -> tuple[Recovered, list[dict[str, Any]]]:
+    """Refit each plan and score it on images that no episode saw. Returns the winner, and all from best to worst."""
+    table: list[dict[str, Any]] = []
+    for widths in finalists:
+        recovered = problem.pruner.refit(widths)
+        score = problem.score(recovered, problem.final_exam)
+        reward = reward_of(problem.settings.reward, score, int(problem.analysis.costs["macs"](widths)))
+        row = {
+            "widths": list(widths),
+            "reward": reward,
+            "accuracy": score.accuracy,
+            "divergence": score.divergence,
+        }
+        table = sorted([*table, row], key=lambda row: (-row["reward"], row["divergence"]))
+        if table[0] is row:
+            winner = recovered
+    return winner, table
+
+
+def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test: Data | None) -> Result:
+    """Every figure of `after` is measured on the module that is returned. Only here is `test` read."""
+    analysis = problem.analysis
+    pruned = recovered.as_module(problem.model)
+    models = [working_copy(problem.model), working_copy(pruned)]
+    figures: list[dict[str, Any]] = [
+        {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
+    ]
+    before, after = figures
+    if problem.evaluate is None:
+        before["validation_accuracy"] = problem.exam.score(problem.exam.reference).accuracy
+        after["validation_accuracy"] = measure_accuracy(models[1], (problem.exam.samples.x, problem.exam.samples.y))
+    else:
+        for row, model in zip(figures, (problem.model, pruned), strict=True):
+            row["validation_accuracy"] = problem.measure(copy_module(model))
+    if test is not None:
+        for row, model in zip(figures, models, strict=True):
+            row["test_accuracy"] = measure_accuracy(model, test)
+    for batch in [1, *[size for size in LARGER_BATCHES if size * analysis.macs <= TIMED_MACS][:1]]:
+        times = measure_latencies(models, *as_arguments(problem.calibration.x, batch))
+        for row, milliseconds in zip(figures, times, strict=True):
+            row.setdefault("latencies", []).append(
+                {"runtime": "torch", "threads": 1, "batch": batch, "ms": milliseconds}
+            )
+    groups = problem.pruner.plan(widths).describe(analysis.groups)
+    return Result(pruned, problem.ratios(widths), groups, before, after)

@@ -1,0 +1,27 @@
+"""Stable-Baselines3 draws from the global generators. This lends it private ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+class PrivateRandomness:
+    def __init__(self, seed: int) -> None:
+        self._torch = torch.Generator().manual_seed(seed).get_state()
+        self._numpy = np.random.RandomState(seed).get_state()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        theirs = torch.get_rng_state(), np.random.get_state()
+        torch.set_rng_state(self._torch)
+        np.random.set_state(self._numpy)
+        self._torch, self._numpy = theirs

@@ -1,0 +1,55 @@
+"""A run's curves in TensorBoard."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from numpy import asarray
+from torch.utils.tensorboard import SummaryWriter
+
+from agents.episodes import Episode
+
+MOST_LABELS = 60
+
+
+class Board:
+    def __init__(self, folder: Path, group_names: Sequence[str]) -> None:
+        self._writer = SummaryWriter(str(folder))
+        self._names = group_names
+        self._best: Episode | None = None
+
+    def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
+        if self._best is None or episode.merit > self._best.merit:
+            self._best = episode
+            self.draw("ratios/best", episode.action_list, episode.episode)
+        scalars = {
+            "reward/episode": episode.reward,
+            "reward/best": self._best.reward,
+            "accuracy/episode": episode.accuracy,
+            "accuracy/divergence": episode.divergence,
+            "cost/macs": episode.macs,
+            "cost/params": episode.params,
+            "wall/hits": episode.wall_hits,
+            **figures,
+        }
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, episode.episode)
+        self._writer.flush()
+
+    def draw(self, tag: str, action_list: Sequence[float], step: int) -> None:
+        # A bare canvas, since pyplot would touch the user's own figures and backend.
+        figure = Figure(figsize=(8, 3.5), dpi=90, layout="tight")
+        axes = figure.subplots()
+        axes.bar(range(len(action_list)), action_list)
+        axes.set(ylim=(0, 1.02), ylabel="preserve ratio")
+        stride = -(-len(self._names) // MOST_LABELS)
+        axes.set_xticks(
+            range(0, len(self._names), stride), self._names[::stride], rotation=90, size=8, parse_math=False
+        )
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        self._writer.add_image(tag, asarray(canvas.buffer_rgba())[..., :3], step, dataformats="HWC")
+
+    def close(self) -> None:
+        self._writer.close()

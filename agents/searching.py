@@ -1,0 +1,92 @@
+"""The search: episodes, then the finalists' refit, then the delivery."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from torch import nn
+
+from agents.delivery import Result, deliver, judge
+from agents.episodes import Episode, choose_finalists, play
+from agents.interrupt import Interrupt
+from agents.progress import Progress
+from agents.run.folder import RunFolder, check_unused
+from agents.settings import AGENTS, SearchSettings
+from amc_env.cost.budget import BudgetLike
+from amc_env.data import Data
+from amc_env.env import PruningEnv
+from amc_env.problem import Metric, Problem
+
+
+def search(
+    model: nn.Module,
+    data: Data,
+    budget: BudgetLike = 0.5,
+    *,
+    validation: Data | None = None,
+    test: Data | None = None,
+    evaluate: Metric | None = None,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Result:
+    """Search the widths of `model` within `budget`, and return the best network found.
+
+    `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`,
+    its images are drawn from `data`; `test` is only reported on. `evaluate(model) -> float` replaces the
+    accuracy. A run folder is written only if `out` is given. The other keywords are `agent`, `episodes`,
+    `finalists` and those of `PruningEnv`. Ctrl-C returns the best found so far.
+    """
+    checked = SearchSettings.from_keywords(budget=budget, **settings)
+    if out is not None:
+        check_unused(out)
+    problem = Problem(model, data, checked, validation, evaluate)
+    with nullcontext() if out is None else RunFolder(out, problem) as folder:
+        return run_search(problem, checked, folder, test, Progress(quiet))
+
+
+def run_search(
+    problem: Problem,
+    settings: SearchSettings,
+    folder: RunFolder | None,
+    test: Data | None,
+    progress: Progress,
+) -> Result:
+    progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
+    env = PruningEnv._of(problem)
+    agent = AGENTS[settings.agent](problem, settings.episode_count, settings.seed)
+    episodes: list[Episode] = []
+    with Interrupt(announce=not progress.quiet) as interrupt:
+        with progress.bar(f"Searching with {settings.agent}", settings.episode_count) as bar:
+            while len(episodes) < settings.episode_count and not (episodes and interrupt.requested):
+                episode = play(env, agent, len(episodes))
+                figures = agent.learn(episode.reward)
+                episodes.append(episode)
+                if folder:
+                    folder.record(episode, figures)
+                bar.set_postfix_str(f"best reward {max(played.reward for played in episodes):.4f}", refresh=False)
+                bar.update()
+        finalists = [episode.widths for episode in choose_finalists(episodes, settings.finalists)]
+        return finish(problem, finalists, folder, test, progress, interrupt)
+
+
+def finish(
+    problem: Problem,
+    finalists: Sequence[Sequence[int]],
+    folder: RunFolder | None,
+    test: Data | None,
+    progress: Progress,
+    interrupt: Interrupt,
+) -> Result:
+    """Refit the finalists, and deliver the best. After Ctrl-C, no more are started than the first."""
+    with progress.bar("Refitting the finalists", len(finalists), finalists) as bar:
+        winner, table = judge(problem, takewhile(lambda plan: plan is finalists[0] or not interrupt.requested, bar))
+    progress.say("Measuring the result")
+    result = deliver(problem, table[0]["widths"], winner, test)
+    if folder is None:
+        return result
+    folder.deliver(result, table, interrupt.requested)
+    return replace(result, out=folder.path)

@@ -1,0 +1,3 @@
+"""The commands. Their flags are public; their modules are not."""
+
+__all__: list[str] = []

@@ -1,0 +1,194 @@
+"""Action lists as files: what `export` writes, and what `apply` reads, also when a person typed it."""
+
+import codecs
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from agents.episodes import Episode
+from agents.run.folder import to_json
+from amc_env.analysis import Analysis
+from amc_env.deploy.files import FORMAT, check_format
+from amc_env.errors import InputError
+from amc_env.pruning import widths_for
+from amc_env.settings import RecoverySettings
+from experiments import sheets
+from experiments.source import Source
+
+# What `apply` needs besides the ratios to arrive at the same weights.
+CARRIED = [setting.name for part in (Source, RecoverySettings) for setting in fields(part)]
+COLUMNS = ["rank", "group", "original_width", "width", "preserve_ratio", "reward", "macs", "format", *CARRIED]
+SYNONYMS = {
+    "layer": "group",
+    "name": "group",
+    "ratio": "preserve_ratio",
+    "action": "preserve_ratio",
+    "keep": "preserve_ratio",
+}
+MOST_BYTES = 64 * 2**20
+FORMS = "give a file from `amc export`, rows of `group,ratio`, or one ratio for each group"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One group's line. It has a ratio, a width or both."""
+
+    name: str | None
+    ratio: Any = None
+    width: float | None = None
+    original_width: float | None = None
+
+
+@dataclass(frozen=True)
+class ActionList:
+    """`settings` are those of the run that it came from, by flag name."""
+
+    entries: list[Entry]
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def widths(self, analysis: Analysis) -> list[int]:
+        if all(entry.name is None and entry.width is None for entry in self.entries):
+            return widths_for(analysis, [entry.ratio for entry in self.entries])
+        original = {group.name: group.width for group in (*analysis.groups, *analysis.locked)}
+        ratios: dict[str | None, Any] = {}
+        for entry in self.entries:
+            if entry.name in ratios:
+                raise InputError(f"the action list has {entry.name} twice: keep one line for each group")
+            ratios[entry.name] = _ratio(entry, original.get(str(entry.name)))
+        return widths_for(analysis, ratios)
+
+
+def as_json(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
+    lists = [
+        {
+            "rank": rank,
+            **{key: getattr(e, key) for key in ("episode", "reward", "macs", "params", "action_list")},
+        }
+        for rank, e in enumerate(episodes, 1)
+    ]
+    return to_json({"format": FORMAT, "settings": _carried(config), "groups": config["groups"], "action_lists": lists})
+
+
+def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
+    """A row for each rank and group. What holds for a whole list stands in its first row."""
+    rows = []
+    for rank, episode in enumerate(episodes, 1):
+        shared = {"reward": episode.reward, "macs": episode.macs, "format": FORMAT, **_carried(config)}
+        for group, width, ratio in zip(config["groups"], episode.widths, episode.action_list, strict=True):
+            row = {
+                "rank": rank,
+                "group": group["name"],
+                "width": width,
+                "preserve_ratio": ratio,
+                **group,
+                **shared,
+            }
+            rows.append([row.get(column) for column in COLUMNS])
+            shared = {}
+    return sheets.write([COLUMNS, *rows])
+
+
+def read_action_list(path: Path, rank: int | None = None) -> ActionList:
+    """The list with this rank; by default the best in the file."""
+    if not path.is_file() or path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is not a file of action lists: {FORMS}")
+    text = _decode(path.read_bytes()).strip()
+    try:
+        lists = _from_json(json.loads(text), path) if text.startswith(("{", "[")) else _from_sheet(text, path)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"has no {error}" if isinstance(error, KeyError) else f"cannot be read ({str(error)[:100]})"
+        raise InputError(f"{path} {cause}: {FORMS}") from error
+    if not lists:
+        raise InputError(f"{path} holds no action list: {FORMS}")
+    if rank is not None and rank not in lists:
+        raise InputError(f"{path} has no rank {rank}: give --rank one of {', '.join(map(str, sorted(lists)))}")
+    return lists[min(lists) if rank is None else rank]
+
+
+def _carried(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: config[name] for name in CARRIED if config.get(name) is not None}
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
+    def ratio(value: Any) -> Any:
+        return sheets.number(value) if isinstance(value, str) else value
+
+    if isinstance(content, dict) and "format" in content:
+        check_format(content.pop("format"), path)
+    if not isinstance(content, dict) or not {"action_list", "action_lists"} & set(content):
+        content = {"action_list": content}
+    lists = {}
+    for position, record in enumerate(content.get("action_lists", [content]), 1):
+        ratios = record["action_list"]
+        if isinstance(ratios, dict):
+            entries = [Entry(name, ratio(value)) for name, value in ratios.items()]
+        else:
+            groups = content.get("groups") or [{}] * len(ratios)
+            if len(groups) != len(ratios):
+                raise ValueError(f"{len(ratios)} ratios for {len(groups)} groups")
+            entries = [
+                Entry(group.get("name"), ratio(value), group.get("width"), group.get("original_width"))
+                for group, value in zip(groups, ratios, strict=True)
+            ]
+        if entries:
+            lists[int(record.get("rank", position))] = ActionList(entries, _carried(content.get("settings", {})))
+    return lists
+
+
+def _from_sheet(text: str, path: Path) -> dict[int, ActionList]:
+    records = sheets.read_records(text, SYNONYMS, {"group", "preserve_ratio", "width"})
+    if records is None:
+        records = sheets.read_pairs(text, "group", "preserve_ratio")
+    lists: dict[int, ActionList] = {}
+    rank = 1
+    for line, record in records:
+        try:
+            numbers = {
+                key: sheets.number(record[key]) for key in COLUMNS[:1] + COLUMNS[2:5] + ["format"] if key in record
+            }
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}; write a ratio as 0.5 or 50%") from error
+        if not {"preserve_ratio", "width"} & set(numbers):
+            raise InputError(f"{path}, line {line} has no preserve ratio or width: give one, or remove the line")
+        check_format(int(numbers.get("format", FORMAT)), path)
+        rank = int(numbers.get("rank", rank))
+        action_list = lists.setdefault(rank, ActionList([]))
+        sizes = (numbers.get(key) for key in ("width", "original_width"))
+        action_list.entries.append(Entry(record.get("group"), numbers.get("preserve_ratio"), *sizes))
+        action_list.settings.update(_carried(record))
+    return lists
+
+
+def _ratio(entry: Entry, original: int | None) -> Any:
+    if entry.name is None:
+        raise InputError("a line of the action list names no group: name the group on every line")
+    if original is None:  # an unknown name, which `widths_for` reports
+        return entry.ratio
+    if entry.original_width not in (None, original):
+        raise InputError(
+            f"the action list gives {entry.name} an original width of {entry.original_width} but it has {original}: "
+            "give the --model that the list was made for"
+        )
+    if entry.width is None:
+        return entry.ratio
+    if isinstance(entry.ratio, float | int) and abs(entry.ratio * original - entry.width) > max(0.5, 0.005 * original):
+        raise InputError(
+            f"{entry.name} has width {entry.width:g} of {original} but preserve ratio {entry.ratio:g}: "
+            "clear the one that you did not mean"
+        )
+    if entry.width % 1:
+        raise InputError(f"the width of {entry.name} is {entry.width}: give a whole number of channels")
+    return entry.width / original

@@ -1,0 +1,26 @@
+"""List a network's groups and their costs, what is locked and why, and the least reachable budget."""
+
+import sys
+from collections.abc import Sequence
+
+from amc_env.analysis import analyze
+from amc_env.cost.budget import COSTS
+from amc_env.limits import least_reachable
+from amc_env.settings import WidthSettings
+from amc_env.widths import allowed_widths
+from experiments.command import Parser, fill, run_command
+from experiments.source import Source, load
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = Parser("inspect", __doc__, Source, WidthSettings).given(arguments)
+    widths = fill(WidthSettings, given)
+    loaded = load(fill(Source, given))
+    analysis = analyze(loaded.model, loaded.train[0][0][None])
+    choices = allowed_widths(analysis.groups, analysis.locked, widths.bounds, widths.exclude, widths.round_to)
+    print(analysis)
+    print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,97 @@
+"""Tables as text, to and from spreadsheets and people."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+Records = list[tuple[int, dict[str, str]]]
+# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+DELIMITERS = ",;\t|"
+NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)")
+
+
+def write(rows: Iterable[Sequence[Any]]) -> str:
+    """CSV in which text stays text. A list becomes its items with spaces between."""
+
+    def cell(value: Any) -> Any:
+        value = " ".join(map(str, value)) if isinstance(value, list) else value
+        return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+def number(text: str) -> float:
+    """0.5, 0,5 or 50%."""
+    match = NUMBER.fullmatch(text.strip())
+    if match is None:
+        raise ValueError(f"{text[:40]!r} is not a number")
+    return float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+
+
+def read_records(text: str, synonyms: Mapping[str, str], known: Set[str]) -> Records | None:
+    """The numbered rows below the first that has a `known` column name, without their empty cells.
+
+    None where there is no such header.
+    """
+    headers = []
+    for delimiter in DELIMITERS:
+        for line, cells in _rows(text, delimiter):
+            names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
+            names = [synonyms.get(name, name) for name in names]
+            if found := len(known & set(names)):
+                headers.append((found, delimiter, line, names))
+                break
+    if not headers:
+        return None
+    _, delimiter, header_line, names = max(headers, key=lambda header: header[0])
+    rows = dict(_rows(text, delimiter))
+    records = []
+    for line, cells in rows.items():
+        if line > header_line and cells != rows[header_line]:
+            if any(cells[len(names) :]):
+                raise ValueError(f"line {line} has more cells than the header; quote a decimal comma")
+            records.append((line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}))
+    return records
+
+
+def read_pairs(text: str, name: str, value: str) -> Records:
+    """Text with no header: a name and a value on each line, or values alone."""
+    records: Records = []
+    lines = [(number, _clean(line.partition("#")[0])) for number, line in enumerate(text.splitlines(), 1)]
+    lines = [(number, line.replace('"', "").strip(",;| \t")) for number, line in lines]
+    for line_number, line in (pair for pair in lines if pair[1]):
+        first, *rest = re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1)
+        if not NUMBER.fullmatch(first) or (rest and _names_a_number(first, line)):
+            records.append((line_number, {name: first} | ({value: rest[0]} if rest else {})))
+        else:
+            # Commas separate values, unless one stands in every value and so is their decimal mark.
+            separator = r"[;|\s]+" if re.fullmatch(r"((0,\d+|1|1,0+)([;|\s]+|$))+", line) else r",?[;|\s]+|,"
+            records += [(line_number, {value: cell}) for cell in re.split(separator, re.sub(r"\s+%", "%", line))]
+    return records
+
+
+def _names_a_number(first: str, line: str) -> bool:
+    """Whether a line such as `3: 0.5` starts with a layer's name: those of a Sequential are numbers."""
+    return re.match(rf"{re.escape(first)}\s*[:=]", line) is not None
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [_clean(cell).removeprefix("'") for cell in row]
+            if any(cells) and not cells[0].startswith("#"):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(str(error)) from error
+
+
+def _clean(cell: str) -> str:
+    """Without the invisible characters that pasting leaves, and the end-of-file mark of old editors."""
+    return "".join(c for c in cell if unicodedata.category(c) != "Cf" and c != "\x1a").strip()
