@@ -17,13 +17,18 @@ from agents.randomness import PrivateRandomness
 HIDDEN_LAYERS = [64, 64]
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
+# The critic has few, noisy rewards to go on: it is kept smooth, and the actor follows it slowly, as in AMC.
+ACTOR_LEARNING_RATE = 1e-4
+CRITIC_WEIGHT_DECAY = 1e-3
 UPDATES_PER_EPISODE = 20
+BASELINE_SPAN = 10
 # AMC explores for 100 of its 800 episodes before it learns, with noise that starts at 0.5 and decays.
 WARM_UP_SHARE = 1 / 8
 FIRST_NOISE = 0.5
-LAST_NOISE = 0.1
+LAST_NOISE = 0.2
 # SAC's usual start of 1 would drown rewards that have been standardised.
-FIRST_ENTROPY_WEIGHT = 0.05
+FIRST_ENTROPY_WEIGHT = 0.3
+TARGET_ENTROPY = 0.0
 
 
 def truncated_normal(mean: float, deviation: float, generator: np.random.Generator) -> float:
@@ -31,6 +36,17 @@ def truncated_normal(mean: float, deviation: float, generator: np.random.Generat
     while abs(draw := generator.normal(mean, deviation)) > 1:
         pass
     return draw
+
+
+def advantages(rewards: Sequence[float]) -> np.ndarray:
+    """Each reward less the mean of the episodes around it, standardised.
+
+    Without this baseline, which AMC also has, a step is credited with all that the other steps have learnt.
+    """
+    totals, positions = np.cumsum([0, *rewards]), np.arange(len(rewards))
+    first, last = np.maximum(positions - BASELINE_SPAN, 0), np.minimum(positions + BASELINE_SPAN + 1, len(rewards))
+    gains = rewards - (totals[last] - totals[first]) / (last - first)
+    return np.asarray(gains / (gains.std() + 1e-9))
 
 
 class Spaces(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -65,6 +81,10 @@ class OffPolicyAgent(ABC):
                 device="cpu",
             )
         self._algorithm.set_logger(Logger(None, []))
+        # SB3 would set one rate for both networks before every update.
+        self._algorithm._update_learning_rate = lambda optimizers: None
+        self._algorithm.actor.optimizer.param_groups[0]["lr"] = ACTOR_LEARNING_RATE
+        self._algorithm.critic.optimizer.param_groups[0]["weight_decay"] = CRITIC_WEIGHT_DECAY
 
     @abstractmethod
     def _build(self, **arguments: Any) -> Any:
@@ -89,10 +109,8 @@ class OffPolicyAgent(ABC):
         figures = {"exploration/offset": float(np.mean([abs(offset) for _, offset in self._steps]))}
         self._steps.clear()
         self._rewards.append(reward)
-        rewards = np.array(self._rewards)
-        standardised = (rewards - rewards.mean()) / (rewards.std() + 1e-12)
-        buffer.rewards[: len(rewards) * steps, 0] = standardised.repeat(steps)
-        if self._warm_up <= len(rewards) < self._episodes:
+        buffer.rewards[: len(self._rewards) * steps, 0] = advantages(self._rewards).repeat(steps)
+        if self._warm_up <= len(self._rewards) < self._episodes:
             with self._randomness.in_use(), torch.enable_grad():
                 self._algorithm.train(gradient_steps=UPDATES_PER_EPISODE, batch_size=BATCH_SIZE)
             logged = self._algorithm.logger.name_to_value
@@ -122,7 +140,7 @@ class DDPGAgent(OffPolicyAgent):
 
 class SACAgent(OffPolicyAgent):
     def _build(self, **arguments: Any) -> SAC:
-        algorithm = SAC(ent_coef=f"auto_{FIRST_ENTROPY_WEIGHT}", **arguments)
+        algorithm = SAC(ent_coef=f"auto_{FIRST_ENTROPY_WEIGHT}", target_entropy=TARGET_ENTROPY, **arguments)
         _start_at(algorithm.actor.mu, 0.0)
         _start_at(algorithm.actor.log_std, np.log(FIRST_NOISE))
         return algorithm

@@ -44,6 +44,8 @@ def search(
     if out is not None:
         check_unused(out)
     problem = Problem(model, data, checked, validation, evaluate)
+    if test is not None:
+        problem.check_test(test)
     with nullcontext() if out is None else RunFolder(out, problem) as folder:
         return run_search(problem, checked, folder, test, Progress(quiet))
 

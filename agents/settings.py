@@ -11,7 +11,7 @@ from amc_env.options import option
 from amc_env.problem import Problem
 from amc_env.settings import ProblemSettings
 
-DEFAULT_EPISODES = 200
+DEFAULT_EPISODES = 160
 MOST_EPISODES = 100_000
 
 
@@ -38,7 +38,7 @@ class SearchSettings(ProblemSettings):
         None,
         type=int,
     )
-    finalists: int = option("plans that get the full refit", 4)
+    finalists: int = option("plans that get the full refit", 3)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -75,10 +75,8 @@ def batches(data: Data) -> Iterator[Samples]:
     if _is_pair(data):
         samples = _as_samples(data)
         yield from (samples[start : start + BATCH] for start in range(0, len(samples), BATCH))
-    elif isinstance(data, DataLoader):
-        yield from map(_as_samples, data)
-    elif isinstance(data, Dataset) or _is_indexed(data):
-        loader: DataLoader[Any] = DataLoader(data, BATCH, generator=torch.Generator())  # type: ignore[arg-type]
+    elif isinstance(data, DataLoader | Dataset) or _is_indexed(data):
+        loader = data if isinstance(data, DataLoader) else DataLoader(data, BATCH)  # type: ignore[arg-type]
         yield from map(_as_samples, loader)
     else:
         raise InputError(f"the data is a {type(data).__name__}: {ACCEPTED}")
@@ -87,9 +85,10 @@ def batches(data: Data) -> Iterator[Samples]:
 @torch.no_grad()
 def measure_accuracy(model: nn.Module, data: Data) -> float:
     correct = total = 0
-    for batch in batches(data):
-        correct += int((model(batch.x).argmax(1) == batch.y).sum())
-        total += len(batch)
+    with torch.random.fork_rng(devices=[]):
+        for batch in batches(data):
+            correct += int((model(batch.x.clone()).argmax(1) == batch.y).sum())
+            total += len(batch)
     return correct / total
 
 

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from amc_env.analysis import analyze
 from amc_env.cost.budget import Budget
-from amc_env.data import Data, draw_split
+from amc_env.data import Data, batches, draw_split
 from amc_env.errors import InputError
 from amc_env.limits import build_wall
 from amc_env.prior import sensitivity_widths, uniform_widths
@@ -22,6 +23,9 @@ from amc_env.widths import allowed_widths
 
 Metric = Callable[[nn.Module], float]
 PROBE_IMAGES = 128
+# An episode is scored on as many images as this much work allows, within this range.
+EPISODE_MACS = 16 * 10**9
+EPISODE_IMAGES = (256, 1000)
 
 
 class Problem:
@@ -57,10 +61,18 @@ class Problem:
         self.exam = Exam(samples, reference)
         if evaluate is None:
             warn_if_near_chance(self.exam)
-        seen = max(min(settings.episode_images, len(samples) // 2), 1)
+        affordable = int(np.clip(EPISODE_MACS // analysis.macs, *EPISODE_IMAGES))
+        seen = max(min(settings.episode_images or min(affordable, len(samples) // 2), len(samples)), 1)
         self.episode_exam = self.exam[:seen]
         self.final_exam = self.exam[seen:] if len(samples) > seen else self.exam
         self._scores: dict[tuple[int, ...], Score] = {}
+
+    def check_test(self, test: Data) -> None:
+        """Refuse now what would otherwise fail after the search. Only a batch's shapes are looked at."""
+        with torch.random.fork_rng(devices=[]):
+            batch = next(batches(test), None)
+        if batch is None or batch.x.shape[1:] != self.calibration.x.shape[1:]:
+            raise InputError("the test data is empty or has another shape than the data: give both at one size")
 
     @cached_property
     def pruner(self) -> Pruner:

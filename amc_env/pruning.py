@@ -47,7 +47,8 @@ def prune(
         return Pruner(analysis, samples, criterion).refit(widths).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
     plan = Plan.from_orders(orders, dict(zip(orders, widths, strict=True)))
-    return with_state(model, narrow_state(model.state_dict(), program.select(plan)))
+    state = model.state_dict()  # not the trace's, which is in float32
+    return with_state(model, narrow_state({name: state[name] for name in program.channels.cuts}, program.select(plan)))
 
 
 def widths_for(analysis: Analysis, keep: Any) -> list[int]:

@@ -4,14 +4,10 @@ import math
 import warnings
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from amc_env.data import Samples
 from amc_env.errors import InputError, NearChanceWarning
-
-# Softened scores say how near a wrong answer was, also on images that the network was trained on.
-TEMPERATURE = 4.0
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,13 @@ class Exam:
 
 
 def divergence(outputs: Tensor, reference: Tensor) -> float:
-    """The mean Kullback-Leibler divergence between softened class scores."""
-    ours, theirs = ((scores.double() / TEMPERATURE).log_softmax(1) for scores in (outputs, reference))
-    return max(float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True)), 0.0)
+    """The squared error of the class scores, as a share of the original's variance.
+
+    A constant added to all of a sample's scores changes no probability, so it is left out. On images that the
+    network was trained on this ranks plans better than the Kullback-Leibler divergence, which few images rule.
+    """
+    error, whole = ((scores.double()).var(1).sum() for scores in (outputs - reference, reference))
+    return float(error / whole.clamp_min(1e-30))
 
 
 def reward_of(kind: str, score: Score, macs: int) -> float:

@@ -63,12 +63,17 @@ class GoalSettings:
         action="append",
     )
     reward: str = option(", ".join(REWARDS), "accuracy")
-    episode_images: int = option("validation images that score an episode; the rest judge the finalists", 500)
+    episode_images: int | None = option(
+        "validation images that score an episode; the rest judge the finalists (default: 256 to 1000, by size)",
+        None,
+        type=int,
+    )
 
     def __post_init__(self) -> None:
         Budget.parse(self.budget)
         check_choice("reward", self.reward, REWARDS)
-        check_whole_number("episode_images", self.episode_images, 1)
+        if self.episode_images is not None:
+            check_whole_number("episode_images", self.episode_images, 1)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -96,7 +97,8 @@ def read_action_list(path: Path, rank: int | None = None) -> ActionList:
         raise InputError(f"{path} is not a file of action lists: {FORMS}")
     text = _decode(path.read_bytes()).strip()
     try:
-        lists = _from_json(json.loads(text), path) if text.startswith(("{", "[")) else _from_sheet(text, path)
+        is_json = text.startswith(("{", "["))
+        lists = _from_json(json.loads(text, object_pairs_hook=_unique), path) if is_json else _from_sheet(text, path)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -120,6 +122,13 @@ def _decode(raw: bytes) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
         return raw.decode("cp1252", errors="replace")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it has {key!r} twice")
+    return dict(pairs)
 
 
 def _from_json(content: Any, path: Path) -> dict[int, ActionList]:

@@ -62,23 +62,15 @@ def read_records(text: str, synonyms: Mapping[str, str], known: Set[str]) -> Rec
 
 def read_pairs(text: str, name: str, value: str) -> Records:
     """Text with no header: a name and a value on each line, or values alone."""
-    records: Records = []
-    lines = [(number, _clean(line.partition("#")[0])) for number, line in enumerate(text.splitlines(), 1)]
-    lines = [(number, line.replace('"', "").strip(",;| \t")) for number, line in lines]
-    for line_number, line in (pair for pair in lines if pair[1]):
-        first, *rest = re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1)
-        if not NUMBER.fullmatch(first) or (rest and _names_a_number(first, line)):
-            records.append((line_number, {name: first} | ({value: rest[0]} if rest else {})))
-        else:
-            # Commas separate values, unless one stands in every value and so is their decimal mark.
-            separator = r"[;|\s]+" if re.fullmatch(r"((0,\d+|1|1,0+)([;|\s]+|$))+", line) else r",?[;|\s]+|,"
-            records += [(line_number, {value: cell}) for cell in re.split(separator, re.sub(r"\s+%", "%", line))]
-    return records
-
-
-def _names_a_number(first: str, line: str) -> bool:
-    """Whether a line such as `3: 0.5` starts with a layer's name: those of a Sequential are numbers."""
-    return re.match(rf"{re.escape(first)}\s*[:=]", line) is not None
+    cleaned = (_clean(line.partition("#")[0]).replace('"', "").strip(",;| \t") for line in text.splitlines())
+    lines = {number: re.sub(r"\s+%", "%", line) for number, line in enumerate(cleaned, 1) if line}
+    if all(re.fullmatch(r"[-+.,;|%eE\d\s]+", line) for line in lines.values()):
+        # Commas separate values, unless each stands where a ratio's decimal mark would.
+        decimal = all(re.fullmatch(r"((0,\d+|1|1,0+)([;|\s]+|$))+", line) for line in lines.values())
+        separator = r"[;|\s]+" if decimal else r"\s*,?[;|\s]+|,"
+        return [(number, {value: cell}) for number, line in lines.items() for cell in re.split(separator, line)]
+    pairs = {number: re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1) for number, line in lines.items()}
+    return [(number, dict(zip((name, value), pair, strict=False))) for number, pair in pairs.items()]
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -15,7 +15,7 @@ from amc_env.surgery.folding import Moments
 
 # A sweep holds every sample's live activations, and a refit holds two sweeps.
 SWEEP_BYTES = 2**30
-MATCHING_SAMPLES = 128
+MATCHING_SAMPLES = 64
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 MAX_UNKNOWNS = 4608
 LEAST_DAMPING = 1e-4
 # More damping for each unknown per row, so that a fit on few samples stays near the original weights.
-SCARCITY_DAMPING = 0.1
+SCARCITY_DAMPING = 0.5
 GRAM_BLOCK = 192
 
 

@@ -1,0 +1,98 @@
+import copy
+import json
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from agents import search
+from amc_env import InputError, load_pruned
+from tests.networks import blobs, counted_macs, counted_params, small_resnet
+
+QUICK = {"quiet": True, "finalists": 2}
+
+
+def log(run):
+    return [json.loads(line) for line in (run / "episodes.jsonl").read_text().splitlines()]
+
+
+def global_state():
+    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate(), torch.get_num_threads()
+
+
+@pytest.mark.parametrize("agent", ["ddpg", "sac", "random"])
+def test_one_seed_gives_one_log_whatever_the_global_generators_hold(agent, trained, data, tmp_path):
+    logs = []
+    for number, seed in enumerate([3, 3, 4]):
+        torch.manual_seed(number), np.random.seed(number)
+        before = global_state()
+        result = search(trained, data, agent=agent, episodes=8, seed=seed, out=tmp_path / str(number), **QUICK)
+        assert global_state() == before
+        logs.append((result.out / "episodes.jsonl").read_bytes())
+    assert logs[0] == logs[1] != logs[2] and logs[0].count(b"\n") == 8
+
+
+@pytest.mark.parametrize("agent", ["uniform", "sensitivity", "ddpg"])
+def test_the_result_is_what_it_says_and_reloads(agent, trained, data, tmp_path):
+    before, (x, y) = copy.deepcopy(trained.state_dict()), blobs(300, seed=5)
+    episodes = 10 if agent == "ddpg" else None
+    result = search(
+        trained, data, ["0.5", "params=0.4"], agent=agent, episodes=episodes, test=(x, y), out=tmp_path, **QUICK
+    )
+    torch.testing.assert_close(trained.state_dict(), before, atol=0, rtol=0)
+    assert type(result.model) is type(trained) and len(log(tmp_path)) == (episodes or 1)
+    assert result.after["macs"] == counted_macs(result.model, x) <= 0.5 * counted_macs(trained, x)
+    assert result.after["params"] == counted_params(result.model) <= 0.4 * counted_params(trained)
+    outputs = result.model(x)
+    assert result.after["test_accuracy"] == pytest.approx((outputs.argmax(1) == y).float().mean().item())
+    assert result.after["test_accuracy"] > result.before["test_accuracy"] - 0.05
+    assert torch.equal(load_pruned(small_resnet().eval(), tmp_path / "pruned.safetensors")(x), outputs)
+    program = torch.export.load(tmp_path / "model.pt2")
+    assert not program.example_inputs[0][0].any()
+    for batch in (1, 2, 300):
+        torch.testing.assert_close(program.module()(x[:batch]), outputs[:batch], atol=1e-4, rtol=1e-4)
+    best = json.loads((tmp_path / "best.json").read_text())
+    assert best["action_list"] == result.action_list == log(tmp_path)[best["episode"]]["action_list"]
+    assert [len(group["kept"]) / group["original_width"] for group in best["groups"]] == result.action_list
+
+
+def test_the_test_split_guides_nothing(trained, data):
+    x, y = blobs(100, seed=5)
+    first, second = (search(trained, data, episodes=6, test=(x, labels), **QUICK) for labels in (y, y.roll(1)))
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
+    assert first.after["test_accuracy"] > second.after["test_accuracy"]
+
+
+def test_the_best_finalist_by_the_users_metric_is_delivered(trained, data, tmp_path):
+    result = search(
+        trained, data, agent="random", episodes=12, evaluate=lambda m: m[1].conv1.out_channels, out=tmp_path, **QUICK
+    )
+    widths = [line["widths"][1] for line in log(tmp_path)]
+    assert result.model[1].conv1.out_channels == result.after["validation_accuracy"] == max(widths) > widths[0]
+
+
+def test_ctrl_c_returns_the_best_so_far_and_restores_the_handler(trained, data, tmp_path):
+    calls, handler = [], signal.getsignal(signal.SIGINT)
+
+    def evaluate(model):
+        calls.append(model[1].conv1.out_channels)
+        if len(calls) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return calls[-1]
+
+    result = search(trained, data, episodes=500, evaluate=evaluate, out=tmp_path, **QUICK)
+    assert len(log(tmp_path)) < 10 and result.model[1].conv1.out_channels == max(calls[:4])
+    assert json.loads((tmp_path / "best.json").read_text())["interrupted"]
+    assert signal.getsignal(signal.SIGINT) == handler
+
+
+def test_nothing_is_written_unless_asked_or_after_bad_input(trained, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert search(trained, data, agent="uniform", **QUICK).out is None
+    x, y = data
+    for bad in ({"budget": 0.0001}, {"agent": "dpg"}, {"episodes": 0}, {"test": (x, y[:3])}, {"test": (x[:, :2], y)}):
+        with pytest.raises(InputError):
+            search(trained, data, out="run", **bad)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,34 @@
+import pytest
+
+from amc_env import Budget, InputError
+
+ORIGINAL = {"macs": 100_000_000, "params": 1000}
+
+
+@pytest.mark.parametrize(
+    ("budget", "limits"),
+    [
+        (0.5, {"macs": 50_000_000}),
+        (0.29, {"macs": 29_000_000}),
+        ("50%", {"macs": 50_000_000}),
+        (1, {"macs": 100_000_000}),
+        ("MACs = 20M", {"macs": 20_000_000}),
+        ("macs=2e7", {"macs": 20_000_000}),
+        ("macs=1G", {"macs": 100_000_000}),
+        (["0.5", "params=0.3"], {"macs": 50_000_000, "params": 300}),
+        (Budget(params=250), {"params": 250}),
+    ],
+)
+def test_forms(budget, limits):
+    parsed = Budget.parse(budget)
+    assert parsed.limits(ORIGINAL) == limits
+    assert Budget.parse(parsed.texts()) == parsed
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [0, -0.5, 50, "150%", "half", "nan", "macs=1.5", "macs=", "mac=0.5", "latency=4ms", [], ["0.5", "0.4"], None],
+)
+def test_refusals(budget):
+    with pytest.raises(InputError):
+        Budget.parse(budget)

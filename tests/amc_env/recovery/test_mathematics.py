@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch import nn
+
+from amc_env import analyze
+from amc_env.recovery.elimination import Reader, eliminate
+from amc_env.recovery.least_squares import LEAST_DAMPING, SCARCITY_DAMPING, RunningSums, solve
+from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
+
+
+def test_running_sums_solve_as_lstsq_does():
+    x = torch.randn(20_000, 200) + 30  # wider than one block of the Gram matrix, and far from zero
+    y = x @ torch.randn(200, 3) + torch.randn(20_000, 3)
+    sums = RunningSums(centred=True)
+    for rows, targets in zip(x.split(3000), y.split(3000), strict=True):
+        sums.add(rows[None].clone(), targets[None])
+    matrix, bias = solve(sums.statistics(), torch.zeros(1, 200, 3))
+    # Ridge regression is least squares with a row of sqrt(damping) for each weight.
+    damping = len(x) * (LEAST_DAMPING + SCARCITY_DAMPING * 200 / len(x)) * x.var(0).mean()
+    design = torch.cat([torch.cat([x, torch.ones(len(x), 1)], 1), damping.sqrt() * torch.eye(200, 201)]).double()
+    expected = torch.linalg.lstsq(design, torch.cat([y, torch.zeros(200, 3)]).double()).solution.float()
+    torch.testing.assert_close(matrix[0], expected[:-1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(bias, expected[-1], atol=0.02, rtol=0)
+
+
+def test_what_the_samples_say_nothing_about_keeps_its_weight():
+    x = torch.cat([torch.randn(1, 500, 1), torch.zeros(1, 500, 1)], 2)
+    sums = RunningSums(centred=False)
+    sums.add(x.clone(), 2 * x[:, :, :1])
+    matrix, bias = solve(sums.statistics(), torch.full((1, 2, 1), 7.0))
+    torch.testing.assert_close(matrix.flatten(), torch.tensor([2.0, 7.0]), atol=0.01, rtol=0)
+    assert bias == 0
+
+
+def test_elimination_equals_refitting_every_candidate():
+    width, taps = 7, 3
+    problems = []
+    for _ in range(2):
+        x = (torch.randn(300, width * taps) @ torch.randn(width * taps, width * taps)).double()
+        problems.append((x, torch.randn(width * taps, 5).double()))
+    columns = torch.randperm(width * taps).view(width, taps)
+
+    def lost(channels):
+        fits = [(x[:, columns[channels].flatten()], x @ w) for x, w in problems]
+        return sum(float((a @ torch.linalg.lstsq(a, y).solution - y).square().sum()) for a, y in fits)
+
+    order, losses = eliminate([Reader(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
+    left = list(range(width))
+    while len(left) > 1:
+        left = min(([c for c in left if c != going] for going in left), key=lost)
+        assert sorted(order[: len(left)].tolist()) == left
+        assert losses[len(left)] == pytest.approx(lost(left), rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (lambda: nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0), (1, 2), bias=False), (4, 19, 13)),
+        (lambda: nn.Conv2d(4, 6, 4, padding="same", groups=2, bias=False), (4, 9, 9)),
+        (lambda: nn.Conv2d(4, 4, 3, padding="valid", groups=4, bias=False), (4, 5, 5)),
+        (lambda: nn.Conv1d(4, 6, 5, 2, 2, bias=False), (4, 150)),
+        (lambda: nn.Conv3d(2, 3, 3, 1, 1, bias=False), (2, 4, 5, 6)),
+        (lambda: nn.Linear(5, 3, bias=False), (70, 5)),
+    ],
+)
+def test_patches_times_weights_are_the_layers_outputs(module, shape):
+    module, x = module(), torch.randn(3, *shape)
+    (layer,) = analyze(module, x).program.layers
+    places = choose_places(layer, 1, 3, torch.Generator())
+    matrix = as_matrix(module.weight, layer.groups)
+    products = by_group(patches_at(layer, x, places), layer.groups) @ matrix
+    torch.testing.assert_close(products.transpose(0, 1).flatten(1), rows_at(layer, module(x), places))
+    assert torch.equal(as_weight(matrix, module.weight.shape), module.weight)

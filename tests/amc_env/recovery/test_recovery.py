@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from amc_env import analyze, prune
+from amc_env.recovery import calibration, refit
+from amc_env.recovery.pruner import Pruner
+from models.resnet import BasicBlock
+from tests.networks import blobs, conv, head, images, random_network, settle, unit
+
+
+def error(pruned, model, x):
+    with torch.no_grad():
+        expected = model(x)
+        return float((pruned(x) - expected).norm() / (expected - expected.mean(0)).norm())
+
+
+def labelled(x):
+    return x, torch.zeros(len(x))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda n: nn.BatchNorm2d(n, affine=False), nn.Identity])
+@pytest.mark.parametrize("bias", [True, False])
+def test_duplicate_channels_are_found_and_their_loss_is_fully_repaired(norm, bias):
+    model = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 6, bias=bias), norm(6))
+    model[0].weight.data[1::2], model[0].bias.data[1::2] = 2 * model[0].weight[::2], 2 * model[0].bias[::2]
+    model, x = settle(model, images()), images(seed=1)
+    assert error(prune(model, x, 0.5), model, x) > 0.3
+    assert error(prune(model, x, 0.5, data=labelled(images(256))), model, x) < 0.01
+    quick = Pruner(analyze(model, x), images(256), "elimination").quick([4])
+    assert error(quick.network, model, x) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_module_equals_the_fast_form_that_was_scored(seed):
+    model, x = random_network(seed), images(16, seed=1)
+    analysis = analyze(model, x)
+    pruner, widths = Pruner(analysis, images(200), "elimination"), [w * 2 // 3 for w in analysis.widths]
+    for recovered in (pruner.quick(widths), pruner.refit(widths)):
+        torch.testing.assert_close(recovered.as_module(model)(x), recovered.network(x), atol=2e-4, rtol=1e-3)
+    assert error(pruner.refit(widths).network, model, x) < error(prune(model, x, 2 / 3), model, x)
+
+
+def test_each_recovery_beats_the_cheaper_one(trained, data):
+    x = blobs(200, seed=3)[0]
+    analysis = analyze(trained, x)
+    pruner, widths = Pruner(analysis, data[0], "elimination"), [width // 2 for width in analysis.widths]
+    networks = [pruner.refit(widths).network, pruner.quick(widths).network, prune(trained, x, 0.5)]
+    full, quick, none = (error(network, trained, x) for network in networks)
+    assert full < quick < 0.7 * none
+
+
+def test_keeping_everything_changes_no_weight(trained, data):
+    torch.testing.assert_close(
+        prune(trained, data[0], 1.0, data=data).state_dict(), trained.state_dict(), atol=0, rtol=0
+    )
+
+
+def test_the_refitted_norms_hold_true_statistics_so_training_starts_from_the_same_network(trained, data):
+    pruned = prune(trained, data[0], {"2.conv1": 0.25, "2.conv2": 0.5}, data=data)
+    seen = []
+    pruned[2].bn2.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    pruned(data[0])
+    torch.testing.assert_close(pruned[2].bn2.running_mean, seen[0].mean((0, 2, 3)), atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(pruned[2].bn2.running_var, seen[0].var((0, 2, 3)), atol=1e-3, rtol=1e-2)
+
+
+def test_a_block_repairs_the_error_in_its_shortcut():
+    """The last block adds nothing in the original, so any gain from refitting it is a repair."""
+    model = settle(nn.Sequential(unit(3, 4), BasicBlock(4, 4, 1, "project"), BasicBlock(4, 4, 1, "project")), images())
+    model[2].bn2.weight.data.zero_()
+    model[2].bn2.bias.data.zero_()
+    x = images(seed=1)
+    pruned = prune(model, x, {"1.conv1": 0.25}, data=labelled(images(512)))
+    assert error(pruned, model, x) < 0.99 * error(pruned[:2], model, x)
+
+
+def test_dead_scales_and_subnormal_weights_do_not_reach_the_result(trained, data):
+    model = copy.deepcopy(trained)
+    model[2].bn2.weight.data[:3] = torch.tensor([0, 1e-42, -1e-20])
+    model[2].conv2.weight.data[:, 0] = 1e-41
+    model[2].bn1.weight.data[:2] = 0
+    pruned = prune(model, data[0], 0.75, data=data)
+    weight = pruned[2].conv2.weight
+    assert weight.abs().max() < 100 and not ((weight != 0) & (weight.abs() < 1e-37)).any()
+    assert error(pruned, model, data[0]) < 0.3
+
+
+def test_a_layer_too_large_to_solve_is_rescaled(monkeypatch):
+    for module in (calibration, refit):
+        monkeypatch.setattr(module, "MAX_UNKNOWNS", 20)
+    model, x = settle(nn.Sequential(unit(3, 16), conv(16, 8), nn.BatchNorm2d(8)), images()), images(256)
+    outputs, expected = prune(model, x, 0.5, data=labelled(x))(x), model(x)
+    for moment in (torch.mean, torch.var):
+        torch.testing.assert_close(moment(outputs, (0, 2, 3)), moment(expected, (0, 2, 3)), atol=1e-3, rtol=1e-2)
+
+
+def test_a_handful_of_samples_is_no_worse_than_none():
+    model, x = settle(nn.Sequential(unit(3, 32), unit(32, 32), head(32)), images()), images(seed=1)
+    assert error(prune(model, x, 0.75, data=labelled(images(4))), model, x) < error(prune(model, x, 0.75), model, x)

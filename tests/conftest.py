@@ -1,0 +1,32 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import settings
+
+from tests.networks import blobs, small_resnet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    return blobs(400, seed=1)
+
+
+@pytest.fixture(scope="session")
+def trained():
+    torch.manual_seed(0)
+    model, (x, y) = small_resnet(), blobs(1024, seed=2)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in torch.arange(3 * 1024).remainder(1024).split(64):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return model.eval()
