@@ -18,7 +18,7 @@ HIDDEN_LAYERS = [64, 64]
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
 # The critic has few, noisy rewards to go on: it is kept smooth, and the actor follows it slowly, as in AMC.
-ACTOR_LEARNING_RATE = 1e-4
+ACTOR_LEARNING_RATE = 3e-4
 CRITIC_WEIGHT_DECAY = 1e-3
 UPDATES_PER_EPISODE = 20
 BASELINE_SPAN = 10

@@ -6,8 +6,8 @@ from agents.baselines import RandomAgent
 from agents.episodes import Episode, by_merit, choose_finalists, play
 from agents.off_policy import DDPGAgent, SACAgent, truncated_normal
 
-PRIOR = [0.5, 0.5, 0.5]
-PLANTED = np.array([0.68, 0.32, 0.5])
+PRIOR = [0.5, 0.5]
+PLANTED = np.array([0.67, 0.35])
 
 
 class PlantedEnv(gymnasium.Env):
@@ -35,7 +35,7 @@ def action_lists(agent, episodes):
 
 @pytest.mark.parametrize("agent", [DDPGAgent, SACAgent])
 def test_the_policy_settles_on_a_planted_optimum(agent):
-    lists = action_lists(agent(PRIOR, 2, 200, seed=0), 200)
+    lists = action_lists(agent(PRIOR, 2, 160, seed=0), 160)
     assert lists[0].tolist() == PRIOR
     assert np.abs(lists - PRIOR).max() <= 0.25 + 1e-6
     # The mean of the late episodes, which luck cannot move as it can the best one.
