@@ -106,7 +106,7 @@ class OffPolicyAgent(ABC):
         buffer, steps = self._algorithm.replay_buffer, len(self._steps)
         for state, offset in self._steps:  # stored as final, so that the critic's target is the reward itself
             buffer.add(state, state, np.array([offset]), np.zeros(1), np.ones(1), [{}])
-        figures = {"exploration/offset": float(np.mean([abs(offset) for _, offset in self._steps]))}
+        figures = {"train/exploration_offset": float(np.mean([abs(offset) for _, offset in self._steps]))}
         self._steps.clear()
         self._rewards.append(reward)
         buffer.rewards[: len(self._rewards) * steps, 0] = advantages(self._rewards).repeat(steps)
@@ -114,7 +114,7 @@ class OffPolicyAgent(ABC):
             with self._randomness.in_use(), torch.enable_grad():
                 self._algorithm.train(gradient_steps=UPDATES_PER_EPISODE, batch_size=BATCH_SIZE)
             logged = self._algorithm.logger.name_to_value
-            figures |= {f"agent/{name}": float(logged[f"train/{name}"]) for name in ("actor_loss", "critic_loss")}
+            figures |= {f"train/{name}": float(logged[f"train/{name}"]) for name in ("actor_loss", "critic_loss")}
         return figures
 
 
@@ -135,7 +135,7 @@ class DDPGAgent(OffPolicyAgent):
         return truncated_normal(offset, self._noise(), self._generator)
 
     def learn(self, reward: float) -> dict[str, float]:
-        return {"exploration/noise": self._noise()} | super().learn(reward)
+        return {"train/exploration_noise": self._noise()} | super().learn(reward)
 
 
 class SACAgent(OffPolicyAgent):
@@ -149,7 +149,7 @@ class SACAgent(OffPolicyAgent):
         return float(self._algorithm.predict(state, deterministic=False)[0][0])
 
     def learn(self, reward: float) -> dict[str, float]:
-        return super().learn(reward) | {"exploration/entropy_weight": self._algorithm.log_ent_coef.exp().item()}
+        return super().learn(reward) | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
 
 
 def _start_at(layer: Any, value: float) -> None:

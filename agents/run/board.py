@@ -26,10 +26,11 @@ class Board:
         scalars = {
             "reward/episode": episode.reward,
             "reward/best": self._best.reward,
-            "accuracy/episode": episode.accuracy,
-            "accuracy/divergence": episode.divergence,
-            "cost/macs": episode.macs,
-            "cost/params": episode.params,
+            # TensorBoard sorts by name and unfolds the first two sections, so the others sort after "reward".
+            "score/accuracy": episode.accuracy,
+            "score/divergence": episode.divergence,
+            "size/cost_macs": episode.macs,
+            "size/cost_params": episode.params,
             "wall/hits": episode.wall_hits,
             **figures,
         }
