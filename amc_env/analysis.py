@@ -12,7 +12,7 @@ from amc_env.graph.export import Example, as_arguments, failing_line
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
 from amc_env.graph.trace import trace_network
-from amc_env.surgery.folded import Program
+from amc_env.surgery.program import Program
 from amc_env.surgery.trial import find_failures
 
 

@@ -4,35 +4,61 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from amc_env.errors import InputError, first_line
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None) -> Module:
-    """A deep copy, with the named parameters and buffers replaced wherever the network refers to them."""
+def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None, share: bool = False) -> Module:
+    """A deep copy, with the named parameters and buffers replaced wherever the network refers to them.
+
+    With `share`, the parameters are not copied, so the copy must not be trained or handed to anyone.
+    """
+    model = without_masks(model)
+    memo: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters() if share}
+    tensors = model.state_dict(keep_vars=True)
+    for name, values in (replacements or {}).items():
+        old = tensors[name]
+        new = values.detach().to(old.device, old.dtype)
+        if not (share and isinstance(old, nn.Parameter)):
+            new = new.clone(memory_format=torch.contiguous_format)
+        memo[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+    return _deep_copy(model, memo)
+
+
+def working_copy(model: Module) -> Module:
+    """A copy to run and read, on the CPU, in float32 and evaluation mode."""
+    return copy_module(model, share=True).cpu().float().eval().requires_grad_(False)
+
+
+def without_masks(model: Module) -> Module:
+    """`model` itself or, if `torch.nn.utils.prune` has masked it, a copy with those zeros made permanent."""
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}: give a torch.nn.Module with its weights loaded")
-    memo: dict[int, Any] = {}
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise InputError("the network has lazy layers that were never run: load its weights first")
+    if not prune.is_pruned(model):
+        return model
+    model = _deep_copy(model, {})
+    for module in model.modules():
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(module, hook._tensor_name)
+    return model
+
+
+def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:  # `deepcopy` refuses computed weights
                 memo[id(value)] = value.detach().clone()
-    tensors = model.state_dict(keep_vars=True)
-    for name, values in (replacements or {}).items():
-        old = tensors[name]
-        new = values.detach().to(old.device, old.dtype).contiguous().clone()
-        memo[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
     try:
         return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"the network cannot be copied ({first_line(error)}): remove what copy.deepcopy refuses"
         ) from error
-
-
-def working_copy(model: Module) -> Module:
-    """A copy on the CPU, in float32 and evaluation mode."""
-    return copy_module(model).cpu().float().eval()

@@ -2,30 +2,36 @@
 
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from amc_env.errors import InputError
+from amc_env.errors import InputError, first_line
+from amc_env.graph.export import output_tensors
+from amc_env.inputs import Inputs, as_tuple, count, sample_shapes, split, take
 
-Data = Sequence[Any] | Dataset[Any] | DataLoader[Any]
+Data = Tensor | Sequence[Any] | Dataset[Any] | DataLoader[Any]
 BATCH = 125
-ACCEPTED = "give an (x, y) pair of tensors, or a Dataset or DataLoader of such pairs"
+# Larger samples come in smaller batches: a network's activations are many times its input.
+BATCH_BYTES = 8 * 2**20
+ACCEPTED = "give tensors as x, (x, y) or ((x1, x2), y), or a Dataset or DataLoader of those"
 
 
 @dataclass(frozen=True)
 class Samples:
-    x: Tensor
-    y: Tensor
+    """`y` is None unless the labels are one class index a sample."""
+
+    x: Inputs
+    y: Tensor | None
 
     def __len__(self) -> int:
-        return len(self.y)
+        return count(self.x)
 
     def __getitem__(self, index: slice | Tensor) -> "Samples":
-        return Samples(self.x[index], self.y[index])
+        return Samples(take(self.x, index), None if self.y is None else self.y[index])
 
 
 def balanced_order(labels: Tensor, generator: torch.Generator) -> Tensor:
@@ -37,22 +43,30 @@ def balanced_order(labels: Tensor, generator: torch.Generator) -> Tensor:
     return shuffled[turn.argsort(stable=True)]
 
 
-def draw(data: Data, count: int, seed: int) -> Samples:
-    """At most `count` samples in a balanced order. Where `data` can be indexed, only those are read."""
+def draw(data: Data, most: int, seed: int) -> Samples:
+    """At most `most` samples in a balanced order. Where `data` can be indexed, only those are read."""
     generator = torch.Generator().manual_seed(seed)
-    if _is_pair(data):
+
+    def order(labels: Tensor | None, size: int) -> Tensor:
+        return balanced_order(torch.zeros(size) if labels is None else labels, generator)[:most]
+
+    if _is_batch(data):
         samples = _as_samples(data)
-        return samples[balanced_order(samples.y, generator)[:count]]
+        return samples[order(samples.y, len(samples))]
+    dataset: Any = data
+    collate: Any = default_collate
+    if isinstance(data, DataLoader) and _visits_whole_dataset(data):
+        dataset, collate = data.dataset, data.collate_fn
     # A loader's shuffling and a data set's random transforms use the global generator.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if _is_indexed(data):
-            samples = _read_indexed(data, count, generator)
-        elif isinstance(data, DataLoader) and _visits_whole_dataset(data):
-            samples = _read_indexed(data.dataset, count, generator, data.collate_fn)
+        if _is_indexed(dataset):
+            labels = _known_labels(dataset)
+            indices = order(labels, len(dataset))
+            samples = _gather(_read(dataset, indices, collate), len(indices))
         else:
-            samples = _read_stream(data, count)
-    return samples[balanced_order(samples.y, generator)[:count]]
+            labels, samples = None, _gather(batches(data), most)
+    return samples if labels is not None else samples[order(samples.y, len(samples))]
 
 
 def draw_split(
@@ -72,7 +86,7 @@ def draw_split(
 
 def batches(data: Data) -> Iterator[Samples]:
     """Every sample, a batch at a time."""
-    if _is_pair(data):
+    if _is_batch(data):
         samples = _as_samples(data)
         yield from (samples[start : start + BATCH] for start in range(0, len(samples), BATCH))
     elif isinstance(data, DataLoader | Dataset) or _is_indexed(data):
@@ -87,13 +101,22 @@ def measure_accuracy(model: nn.Module, data: Data) -> float:
     correct = total = 0
     with torch.random.fork_rng(devices=[]):
         for batch in batches(data):
-            correct += int((model(batch.x.clone()).argmax(1) == batch.y).sum())
+            size = max(BATCH_BYTES // sum(part[0].nbytes for part in as_tuple(batch.x)), 1)
+            scores = [output_tensors(model(*map(Tensor.clone, arguments)))[0] for arguments in split(batch.x, size)]
+            correct += int(torch.cat(scores).argmax(1).eq(cast(Tensor, batch.y)).sum())
             total += len(batch)
     return correct / total
 
 
-def _is_pair(data: Any) -> bool:
-    return isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray)
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def _is_batch(data: Any) -> bool:
+    if not isinstance(data, tuple | list) or len(data) not in (1, 2):
+        return _is_array(data)
+    several = isinstance(data[0], tuple | list) and len(data[0]) > 0 and all(map(_is_array, data[0]))
+    return _is_array(data[0]) or several
 
 
 def _is_indexed(data: Any) -> bool:
@@ -108,50 +131,70 @@ def _visits_whole_dataset(loader: DataLoader[Any]) -> bool:
     return plain and loader.batch_size is not None and _is_indexed(loader.dataset)
 
 
-def _read_indexed(dataset: Any, count: int, generator: torch.Generator, collate: Any = default_collate) -> Samples:
-    if len(dataset) == 0:
+def _read(dataset: Any, indices: Tensor, collate: Any) -> Iterator[Samples]:
+    for some in indices.split(BATCH) if len(indices) else ():
+        items = [dataset[index] for index in some.tolist()]
+        try:
+            batch = collate(items)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(
+                f"the samples cannot be stacked ({first_line(error)[:80]}): make each a tensor of one size"
+            ) from error
+        yield _as_samples(batch)
+
+
+def _gather(stream: Iterator[Samples], most: int) -> Samples:
+    """The first `most` samples, copied straight to their place so that they are never held twice."""
+    parts: list[Tensor] = []
+    labels, filled = [], 0
+    for whole in stream:
+        batch = whole[: most - filled]
+        parts = parts or [part.new_empty(most, *part.shape[1:]) for part in as_tuple(batch.x)]
+        if sample_shapes(batch.x) != sample_shapes(tuple(parts)):
+            raise InputError("the samples have different sizes: resize or crop them to one")
+        for part, values in zip(parts, as_tuple(batch.x), strict=True):
+            part[filled : filled + len(batch)] = values
+        labels.append(batch.y)
+        filled += len(batch)
+        if filled == most:
+            break
+    if not filled:
         raise InputError(f"the data is empty: {ACCEPTED}")
-    labels = _known_labels(dataset)
-    order = torch.randperm(len(dataset), generator=generator) if labels is None else balanced_order(labels, generator)
-    items = [dataset[index] for index in order[:count].tolist()]
-    try:
-        batch = collate(items)
-    except (TypeError, RuntimeError) as error:
-        raise InputError("the samples cannot be stacked: make each a tensor of one size, with a label") from error
-    return _as_samples(batch)
+    known = [y for y in labels if y is not None]
+    x = tuple(parts) if len(parts) > 1 else parts[0]
+    return Samples(take(x, slice(filled)), torch.cat(known) if len(known) == len(labels) else None)
 
 
 def _known_labels(dataset: Any) -> Tensor | None:
     """The labels, where the data set offers them without reading its images."""
-    labels = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", None)
+    if isinstance(dataset, Subset):
+        labels = _known_labels(dataset.dataset)
+        return None if labels is None else labels[torch.as_tensor(dataset.indices, dtype=torch.long)]
+    is_labelled_tensors = isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2
+    return _class_indices(
+        dataset.tensors[1] if is_labelled_tensors else getattr(dataset, "targets", None), len(dataset)
+    )
+
+
+def _class_indices(labels: Any, size: int) -> Tensor | None:
     try:
-        labels = torch.as_tensor(labels)
+        y = torch.as_tensor(labels).detach().cpu()
     except (TypeError, ValueError, RuntimeError):
         return None
-    return labels.cpu().long() if labels.shape == (len(dataset),) else None
+    return y.long().flatten() if y.shape in ((size,), (size, 1)) and (y == y.long()).all() else None
 
 
-def _read_stream(data: Data, count: int) -> Samples:
-    read: list[Samples] = []
-    for batch in batches(data):
-        read.append(batch)
-        count -= len(batch)
-        if count <= 0:
-            break
-    if not read:
+def _as_samples(batch: Any) -> Samples:
+    if not _is_batch(batch):
+        raise InputError(f"the data yields a {type(batch).__name__} that is not inputs and labels: {ACCEPTED}")
+    inputs: Any
+    labels: Any
+    inputs, labels = (batch, None) if _is_array(batch) else (*batch, None)[:2]
+    parts = [torch.as_tensor(part).detach().cpu() for part in ([inputs] if _is_array(inputs) else inputs)]
+    sizes = [len(part) if part.ndim else 0 for part in (*parts, *([labels] if _is_array(labels) else []))]
+    if not sizes[0]:
         raise InputError(f"the data is empty: {ACCEPTED}")
-    return Samples(torch.cat([batch.x for batch in read]), torch.cat([batch.y for batch in read]))
-
-
-def _as_samples(pair: Any) -> Samples:
-    if not _is_pair(pair) or not isinstance(pair[1], Tensor | np.ndarray | list):
-        raise InputError(f"the data does not yield inputs with labels: {ACCEPTED}")
-    x, y = (torch.as_tensor(part).detach().cpu() for part in pair)
-    if x.ndim == 0 or len(x) == 0:
-        raise InputError(f"the data is empty: {ACCEPTED}")
-    if y.shape != (len(x),) or (y != y.long()).any():
-        raise InputError(
-            f"the data has {len(x)} inputs and {y.dtype} labels of shape {tuple(y.shape)}: "
-            "give one class index for each input"
-        )
-    return Samples(x.float() if x.is_floating_point() else x, y.long())
+    if len(set(sizes)) > 1:
+        raise InputError(f"the data's inputs and labels have the lengths {sizes}: give one of each for every sample")
+    x = tuple(part.float() if part.is_floating_point() else part for part in parts)
+    return Samples(x if len(x) > 1 else x[0], _class_indices(labels, sizes[0]))

@@ -35,7 +35,7 @@ def embed_groups(analysis: Analysis, sensitivities: Sequence[float]) -> np.ndarr
     for index, group in enumerate(analysis.groups):
         inputs = stride = kernel = 1
         if first := layers.get(group.producers[0]):
-            inputs = analysis.program.trace.shapes[first.weight][1] * first.groups
+            inputs = len(analysis.program.sides(first).inputs)
             if first.window:
                 stride, kernel = max(first.window.stride), math.prod(first.window.kernel)
         kind = KINDS[_kind(analysis, group, layers)]
@@ -61,7 +61,11 @@ def embed_groups(analysis: Analysis, sensitivities: Sequence[float]) -> np.ndarr
 def _kind(analysis: Analysis, group: Group, layers: dict[str, Layer]) -> str:
     if len(group.producers) > 1:
         return "residual"
-    if any(layers[name].groups > 1 for name in group.layers if name in layers):
+    if any(
+        1 < layers[name].groups == len(analysis.program.sides(layers[name]).inputs)
+        for name in group.layers
+        if name in layers
+    ):
         return "depthwise"
-    inside = any(layer.shortcut for layer, _ in reading_layers(analysis.program, group))
+    inside = any(layer.shortcut for layer in reading_layers(analysis.program, group))
     return "inside a residual block" if inside else "plain"

@@ -37,6 +37,8 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     step adds `action_list`, `widths`, `accuracy`, `divergence`, `macs`, `params` and `pruning_ratio` (the share
     of the MACs removed).
 
+    Without class labels or `evaluate`, the reward must be `"divergence"`, and `accuracy` is None.
+
     `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders; without `validation`, its
     images are drawn from `data`. `evaluate(model) -> float` replaces the accuracy. The other keywords are
     `reward`, `criterion`, `bounds`, `exclude`, `round_to`, `calibration_images`, `validation_images`,

@@ -10,6 +10,18 @@ class InputError(ValueError):
     """The input cannot be used. The message is one line: the cause, then the remedy."""
 
 
+class MaskShapeError(InputError):
+    """A mask fits neither its layer's output channels nor its weight."""
+
+
+class EmptyMaskError(InputError):
+    """A mask leaves a layer no channel."""
+
+
+class UnbalancedMaskError(InputError):
+    """A mask leaves the groups of a convolution unequal."""
+
+
 class NearChanceWarning(UserWarning):
     """The unpruned network is no better than guessing, so a search has nothing to preserve."""
 

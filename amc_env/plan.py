@@ -36,32 +36,70 @@ class Plan:
         ]
 
 
-class Selection:
-    """A plan applied to the tensors of a network."""
+def interleave(order: Tensor, parts: Tensor, units: int) -> Tensor:
+    """`order` rearranged into `units` equal runs, each of which takes the same share of every part, in its order."""
+    labels, by_part = parts[order].sort(stable=True)
+    first = torch.searchsorted(labels, labels)
+    sizes = torch.searchsorted(labels, labels, right=True) - first
+    turn = torch.empty_like(order)
+    turn[by_part] = (torch.arange(len(order)) - first) * units // sizes
+    return order[turn.argsort(stable=True)]
 
-    def __init__(self, plan: Plan, groups: tuple[Group, ...], channels: ChannelMap) -> None:
-        self._channels = channels
-        self._keeps = np.ones(channels.count, dtype=bool)
+
+class Selection:
+    """Which channels stay, applied to the tensors of a network."""
+
+    def __init__(self, keeps: np.ndarray, channels: ChannelMap) -> None:
+        self._keeps, self._channels = keeps, channels
+
+    @classmethod
+    def of(cls, plan: Plan, groups: tuple[Group, ...], channels: ChannelMap) -> "Selection":
+        keeps = np.ones(channels.count, dtype=bool)
         for group in groups:
             if group.name in plan.kept:
-                start = channels.starts[group.name]
-                self._keeps[start : start + group.width] = False
-                self._keeps[start + np.array(plan.kept[group.name])] = True
+                keeps[channels.span(group)] = np.isin(np.arange(group.width), plan.kept[group.name])
+        return cls(keeps, channels)
 
-    def positions(self, tensor: str, axis: int) -> Tensor | None:
-        """What stays along one axis of a parameter or buffer; None where all of it does."""
-        for cut in self._channels.cuts.get(tensor, ()):
-            if cut.axis == axis and not (keeps := self._keeps[cut.ids]).all():
-                return torch.from_numpy(np.flatnonzero(keeps))
-        return None
+    def size(self, ids: np.ndarray) -> int:
+        return int(self._keeps[ids].sum())
 
-    def narrow(self, tensor: str, values: Tensor, axes: tuple[int, ...] = (0, 1)) -> Tensor:
-        """`values`, which are laid out as `tensor` is along `axes`, without what goes."""
-        for axis in axes:
-            if axis < values.ndim and (positions := self.positions(tensor, axis)) is not None:
-                values = values.index_select(axis, positions.to(values.device))
+    def positions(self, ids: np.ndarray) -> Tensor | None:
+        """Which of `ids` stay; None where all of them do."""
+        keeps = self._keeps[ids]
+        return None if keeps.all() else torch.from_numpy(np.flatnonzero(keeps))
+
+    def take(self, ids: np.ndarray, values: Tensor, axis: int = 0) -> Tensor:
+        """`values`, which have `ids` along `axis`, without what goes."""
+        positions = self.positions(ids)
+        return values if positions is None else values.index_select(axis, positions.to(values.device))
+
+    def narrow(self, tensor: str, values: Tensor) -> Tensor:
+        """A parameter or buffer without what goes."""
+        cuts = self._channels.cuts.get(tensor, {})
+        for cut in cuts.values():
+            if cut.blocks > 1:
+                blocks = zip(
+                    cuts[0].ids.reshape(cut.blocks, -1),
+                    cut.ids.reshape(cut.blocks, -1),
+                    values.chunk(cut.blocks),
+                    strict=True,
+                )
+                return torch.cat(
+                    [
+                        self.take(columns, self.take(rows, block), 1)
+                        for rows, columns, block in blocks
+                        if self.size(rows)
+                    ]
+                )
+        for axis, cut in cuts.items():
+            values = self.take(cut.ids, values, axis)
         return values
 
-    def size(self, value: str) -> int:
-        """The length that is left of an activation's channel axis."""
-        return int(self._keeps[self._channels.values[value].ids].sum())
+    def convolution_groups(self) -> dict[str, int]:
+        """For the weight of each grouped convolution, how many of its groups stay."""
+        return {
+            name: int(self._keeps[cut.ids].reshape(cut.blocks, -1).any(1).sum())
+            for name, cuts in self._channels.cuts.items()
+            for cut in cuts.values()
+            if cut.blocks > 1
+        }

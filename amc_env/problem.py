@@ -1,7 +1,9 @@
 """A network, its data and its budget: everything that episodes share."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,23 +11,22 @@ import torch
 from torch import nn
 
 from amc_env.analysis import analyze
+from amc_env.copying import copy_module
 from amc_env.cost.budget import Budget
-from amc_env.data import Data, batches, draw_split
+from amc_env.data import Data, Samples, batches, draw_split
+from amc_env.effort import Effort
 from amc_env.errors import InputError
+from amc_env.inputs import sample_shapes
 from amc_env.limits import build_wall
 from amc_env.prior import sensitivity_widths, uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
-from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_near_chance
+from amc_env.scoring import Exam, Score, reward_of, warn_if_near_chance
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.widths import allowed_widths
 
 Metric = Callable[[nn.Module], float]
-PROBE_IMAGES = 128
-# An episode is scored on as many images as this much work allows, within this range.
-EPISODE_MACS = 16 * 10**9
-EPISODE_IMAGES = (256, 1000)
 
 
 class Problem:
@@ -50,19 +51,14 @@ class Problem:
         )
         self.wall = build_wall(analysis, self.choices, Budget.parse(settings.budget))
 
-        if samples.x.shape[1:] != self.calibration.x.shape[1:]:
-            raise InputError("the validation inputs have another shape than the data's: give both at one size")
-        reference = FoldedNetwork(analysis.program)(samples.x)
-        if reference.ndim != 2 or reference.shape[1] < 2 or len(reference) != len(samples):
-            raise InputError(f"the network's output has shape {tuple(reference.shape)}: it must be N x classes")
-        if not reference.isfinite().all():
-            raise InputError("the network's outputs are not finite: check the data and the weights for NaN")
-        check_labels(samples.y, reference.shape[1])
-        self.exam = Exam(samples, reference)
+        self._check_shape(samples, "validation")
+        original, needs_accuracy = FoldedNetwork(analysis.program), evaluate is None and settings.reward != "divergence"
+        self.exam = Exam.set_by(original.outputs, samples, analysis.program.chunk, needs_accuracy)
         if evaluate is None:
             warn_if_near_chance(self.exam)
-        affordable = int(np.clip(EPISODE_MACS // analysis.macs, *EPISODE_IMAGES))
-        seen = max(min(settings.episode_images or min(affordable, len(samples) // 2), len(samples)), 1)
+        self.original_metric = None if evaluate is None else self.measure(copy_module(model))
+        self.effort = Effort.for_network(analysis.macs)
+        seen = max(min(settings.episode_images or min(self.effort.episode_images, len(samples) // 2), len(samples)), 1)
         self.episode_exam = self.exam[:seen]
         self.final_exam = self.exam[seen:] if len(samples) > seen else self.exam
         self._scores: dict[tuple[int, ...], Score] = {}
@@ -71,12 +67,20 @@ class Problem:
         """Refuse now what would otherwise fail after the search. Only a batch's shapes are looked at."""
         with torch.random.fork_rng(devices=[]):
             batch = next(batches(test), None)
-        if batch is None or batch.x.shape[1:] != self.calibration.x.shape[1:]:
-            raise InputError("the test data is empty or has another shape than the data: give both at one size")
+        if batch is None or (batch.y is None and self.exam.samples.y is not None):
+            raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
+        self._check_shape(batch, "test")
+
+    def _check_shape(self, samples: Samples, name: str) -> None:
+        found, expected = sample_shapes(samples.x), sample_shapes(self.calibration.x)
+        if found != expected:
+            raise InputError(
+                f"the {name} inputs have the shape {found} and the others {expected}: give all at one size"
+            )
 
     @cached_property
     def pruner(self) -> Pruner:
-        return Pruner(self.analysis, self.calibration.x, self.settings.criterion)
+        return Pruner(self.analysis, self.calibration.x, self.settings.criterion, self.effort.matching_images)
 
     @cached_property
     def harm(self) -> list[np.ndarray]:
@@ -84,11 +88,14 @@ class Problem:
 
         The loss of fit gives each curve its shape, and one trial at half width its height.
         """
-        exam, curves = self.exam[:PROBE_IMAGES], []
+        exam, curves = self.exam[: self.effort.probe_images], []
         for index, ranking in enumerate(self.pruner.rankings.values()):
             widths, losses = self.analysis.widths, ranking.losses.numpy()
-            widths[index] = probed = _probe_width(losses)
-            measured = exam.score(self.pruner.quick(widths).network(exam.samples.x)).divergence
+            if len(self.choices[index]) == 1:
+                curves.append(0 * losses)
+                continue
+            widths[index] = probed = _probe_width(losses, self.analysis.groups[index].step)
+            measured = exam.score(self.pruner.quick(widths).network.outputs).divergence
             curves.append(losses * measured / max(losses[probed], 1e-12))
         return curves
 
@@ -120,7 +127,7 @@ class Problem:
         }
 
     def score(self, recovered: Recovered, exam: Exam) -> Score:
-        score = exam.score(recovered.network(exam.samples.x))
+        score = exam.score(recovered.network.outputs)
         return (
             score if self.evaluate is None else Score(self.measure(recovered.as_module(self.model)), score.divergence)
         )
@@ -128,13 +135,17 @@ class Problem:
     def measure(self, model: nn.Module) -> float:
         """The user's metric of a module that it is free to change."""
         assert self.evaluate is not None
-        value = float(self.evaluate(model.eval()))
-        if not np.isfinite(value):
-            raise InputError(f"evaluate returned {value}: return a finite number, higher for a better network")
-        return value
+        with torch.random.fork_rng(devices=[]):
+            value = self.evaluate(model.eval())
+        value = value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InputError(
+                f"the metric returned {value!r:.60}: return one finite number, higher for a better network"
+            )
+        return float(value)
 
 
-def _probe_width(losses: np.ndarray) -> int:
+def _probe_width(losses: np.ndarray, step: int) -> int:
     """Half the width, or less where half the channels are so redundant that nothing could be measured."""
     noticeable = np.flatnonzero(losses >= 0.02 * losses[0])
-    return max(min((len(losses) - 1) // 2, int(noticeable[-1])), 1)
+    return max(min((len(losses) - 1) // 2, int(noticeable[-1])) // step, 1) * step

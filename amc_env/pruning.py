@@ -9,11 +9,12 @@ from amc_env.copying import Module
 from amc_env.data import Data, draw
 from amc_env.errors import InputError, check_choice, suggest
 from amc_env.graph.export import Example
+from amc_env.inputs import sample_shapes
 from amc_env.plan import Plan
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.ranking import CRITERIA, rank_by_magnitude
 from amc_env.settings import RecoverySettings
-from amc_env.surgery.module import narrow_state, with_state
+from amc_env.surgery.module import cut_module
 
 Keep = float | Sequence[float] | Mapping[str, float]
 
@@ -42,17 +43,16 @@ def prune(
     if data is not None:
         analysis.require_free_batch()
         samples = draw(data, calibration_images, seed).x
-        if samples.shape[1:] != program.trace.shapes[program.trace.inputs[0]][1:]:
+        if sample_shapes(samples) != [program.trace.shapes.get(name, ())[1:] for name in program.trace.inputs]:
             raise InputError("the data's inputs have another shape than the example: give both at one size")
         return Pruner(analysis, samples, criterion).refit(widths).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
     plan = Plan.from_orders(orders, dict(zip(orders, widths, strict=True)))
-    state = model.state_dict()  # not the trace's, which is in float32
-    return with_state(model, narrow_state({name: state[name] for name in program.channels.cuts}, program.select(plan)))
+    return cut_module(model, program, program.select(plan))
 
 
 def widths_for(analysis: Analysis, keep: Any) -> list[int]:
-    """Each group's width: the nearest whole number of channels, and at least one."""
+    """Each group's width: the nearest that it can take, and never nothing."""
     names = [group.name for group in analysis.groups]
     keep = keep.tolist() if hasattr(keep, "tolist") else keep
     if isinstance(keep, Mapping):
@@ -69,7 +69,9 @@ def widths_for(analysis: Analysis, keep: Any) -> list[int]:
             raise InputError(
                 f"the preserve ratio of {name} is {ratio!r}: give the share to keep, above 0 and at most 1"
             )
-    return [max(int(ratio * width + 0.5), 1) for ratio, width in zip(ratios, analysis.widths, strict=True)]
+    return [
+        g.step * max(int(ratio * g.width / g.step + 0.5), 1) for ratio, g in zip(ratios, analysis.groups, strict=True)
+    ]
 
 
 def _ratios_by_name(analysis: Analysis, keep: Mapping[str, Any]) -> list[Any]:

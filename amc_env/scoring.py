@@ -2,53 +2,93 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from amc_env.data import Samples
 from amc_env.errors import InputError, NearChanceWarning
+from amc_env.graph.export import output_tensors
+from amc_env.inputs import split
+
+# Of a larger output, such as a segmentation map, a fixed sample of this many values is compared.
+COMPARED_VALUES = 4096
+NO_LABELS = "use --reward divergence, which needs none, or a metric of your own (--metric, evaluate=)"
 
 
 @dataclass(frozen=True)
 class Score:
-    accuracy: float
+    """Without class labels there is no `accuracy`."""
+
+    accuracy: float | None
     divergence: float
 
 
 @dataclass(frozen=True)
 class Exam:
-    """Validation samples, with the original network's class scores for them."""
+    """Validation samples, and the original's outputs for them, each as samples x values.
+
+    The samples have labels only if the first output is their class scores.
+    """
 
     samples: Samples
-    reference: Tensor
+    reference: list[Tensor]
+    batch: int
+
+    @classmethod
+    def set_by(cls, original: Callable[..., Any], samples: Samples, batch: int, needs_accuracy: bool) -> "Exam":
+        first = output_tensors(original(*split(samples.x, 2)[0]))[0]
+        try:
+            _check_classifier(samples.y, first)
+        except InputError:
+            if needs_accuracy:
+                raise
+            samples = replace(samples, y=None)
+        reference = _answers(original, samples, batch)
+        if not all(output.isfinite().all() for output in reference):
+            raise InputError("the network's outputs are not finite: check the data and the weights for NaN")
+        return cls(samples, reference, batch)
 
     def __getitem__(self, part: slice) -> "Exam":
-        return Exam(self.samples[part], self.reference[part])
+        return Exam(self.samples[part], [output[part] for output in self.reference], self.batch)
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def score(self, outputs: Tensor) -> Score:
-        correct = int((outputs.argmax(1) == self.samples.y).sum())
-        return Score(correct / len(self), divergence(outputs, self.reference))
+    def score(self, network: Callable[..., Any] | None = None) -> Score:
+        """Of `network`, or of the original."""
+        outputs = self.reference if network is None else _answers(network, self.samples, self.batch)
+        labels = self.samples.y
+        divergences = [
+            divergence(ours, theirs, class_scores=index == 0 and labels is not None)
+            for index, (ours, theirs) in enumerate(zip(outputs, self.reference, strict=True))
+        ]
+        accuracy = None if labels is None else int((outputs[0].argmax(1) == labels).sum()) / len(self)
+        return Score(accuracy, sum(divergences) / len(divergences))
 
 
-def divergence(outputs: Tensor, reference: Tensor) -> float:
-    """The squared error of the class scores, as a share of the original's variance.
+def divergence(outputs: Tensor, reference: Tensor, class_scores: bool) -> float:
+    """The squared error, as a share of the original's variance.
 
-    A constant added to all of a sample's scores changes no probability, so it is left out. On images that the
+    A constant added to all of a sample's class scores changes no probability, so it is left out. On images that the
     network was trained on this ranks plans better than the Kullback-Leibler divergence, which few images rule.
     """
-    error, whole = ((scores.double()).var(1).sum() for scores in (outputs - reference, reference))
-    return float(error / whole.clamp_min(1e-30))
+    error, reference = (outputs - reference).double(), reference.double()
+    if class_scores:
+        lost, whole = error.var(1).sum(), reference.var(1).sum()
+    else:
+        lost, whole = error.square().sum(), (reference - reference.mean()).square().sum()
+    return float((lost / whole.clamp_min(1e-30)).nan_to_num(1e30, 1e30))
 
 
 def reward_of(kind: str, score: Score, macs: int) -> float:
     """`flops` is He et al.'s (2018) reward for accuracy-guaranteed compression: -error * log(MACs)."""
-    if kind == "flops":
-        return -(1 - score.accuracy) * math.log(macs)
-    return score.accuracy if kind == "accuracy" else -score.divergence
+    if kind == "divergence" or score.accuracy is None:
+        return -score.divergence
+    return score.accuracy if kind == "accuracy" else -(1 - score.accuracy) * math.log(macs)
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
@@ -61,12 +101,39 @@ def check_labels(labels: Tensor, classes: int) -> None:
 
 
 def warn_if_near_chance(exam: Exam) -> None:
-    accuracy, chance = exam.score(exam.reference).accuracy, 1 / exam.reference.shape[1]
+    accuracy, chance = exam.score().accuracy, 1 / exam.reference[0].shape[1]
     sampling_error = 2 * math.sqrt(chance * (1 - chance) / len(exam))
-    if accuracy <= min(2 * chance, chance + 0.1) + min(sampling_error, 0.1):
+    if accuracy is not None and accuracy <= min(2 * chance, chance + 0.1) + min(sampling_error, 0.1):
         warnings.warn(
             f"the unpruned network scores {accuracy:.1%}, near chance ({chance:.1%}): check the normalisation "
             "(--mean, --std), that the weights are trained ones, and that the label order is the network's",
             NearChanceWarning,
             stacklevel=2,
         )
+
+
+def _check_classifier(labels: Tensor | None, output: Tensor) -> None:
+    if labels is None:
+        raise InputError(f"accuracy needs one class index for each sample, and the data has none: {NO_LABELS}")
+    if output.ndim != 2 or output.shape[1] < 2:
+        raise InputError(
+            f"accuracy needs class scores, and one sample's output is {tuple(output.shape[1:])}: {NO_LABELS}"
+        )
+    check_labels(labels, output.shape[1])
+
+
+@torch.no_grad()
+def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
+    batches, picks = [], {}
+    for arguments in split(samples.x, batch):
+        size, outputs = len(arguments[0]), output_tensors(network(*(part.clone() for part in arguments)))
+        rows = [out.reshape(size, -1) for out in outputs if out.is_floating_point() and out.shape[:1] == (size,)]
+        if not rows:
+            raise InputError("no output of the network is a batch of floats: return scores, not only decisions")
+        for index, output in enumerate(rows):
+            if output.shape[1] > COMPARED_VALUES and (index or samples.y is None):
+                if index not in picks:
+                    picks[index] = torch.randperm(output.shape[1], generator=torch.Generator().manual_seed(0))
+                rows[index] = output[:, picks[index][:COMPARED_VALUES]]
+        batches.append(rows)
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]

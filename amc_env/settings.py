@@ -64,7 +64,7 @@ class GoalSettings:
     )
     reward: str = option(", ".join(REWARDS), "accuracy")
     episode_images: int | None = option(
-        "validation images that score an episode; the rest judge the finalists (default: 256 to 1000, by size)",
+        "validation images that score an episode; the rest judge the finalists (default: 64 to 1000, by size)",
         None,
         type=int,
     )

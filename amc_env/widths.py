@@ -75,7 +75,9 @@ def _matches(group: Group, pattern: str) -> bool:
 
 def _choices(group: Group, low: float, high: float, round_to: int | None) -> np.ndarray:
     least, most = max(math.ceil(low * group.width - 1e-9), 1), math.floor(high * group.width + 1e-9)
-    for step in [round_to] if round_to else [default_step(group.width), 1]:
+    rounded = math.lcm(round_to or default_step(group.width), group.step)
+    steps = [rounded] if round_to else [rounded, group.step] if 4 * rounded <= group.width else [group.step]
+    for step in steps:
         choices = [width for width in range(least, most + 1) if width % step == 0 or width == group.width]
         if choices:
             return np.array(choices)

@@ -37,7 +37,7 @@ def head(inputs, classes=4):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
-def settle(model, x):
+def settle(model, *inputs):
     """Give the norms random scales and true statistics, and switch to evaluation mode."""
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -46,7 +46,7 @@ def settle(model, x):
                 nn.init.uniform_(module.weight, 0.5, 1.5)
                 nn.init.normal_(module.bias, 0, 0.3)
     with torch.no_grad():
-        model.train()(x)
+        model.train()(*inputs)
     return model.eval()
 
 
@@ -94,10 +94,10 @@ def blobs(count, seed):
     return patterns[y] + 1.5 * images(count, seed=seed), y
 
 
-def counted_macs(model, x):
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model(x)
-    return counter.get_total_flops() // (2 * len(x))
+def counted_macs(model, *inputs):
+    with FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    return counter.get_total_flops() // (2 * len(inputs[0]))
 
 
 def counted_params(model):

@@ -14,21 +14,21 @@ SECONDS = 1.0
 
 
 @torch.inference_mode()
-def measure_latencies(models: Sequence[nn.Module], x: Tensor) -> list[float]:
-    """Each model's median milliseconds for `x` on one thread. They take turns, so noise falls on all alike."""
+def measure_latencies(models: Sequence[nn.Module], *inputs: Tensor) -> list[float]:
+    """Each model's median milliseconds for `inputs` on one thread. They take turns, so noise falls on all alike."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         rounds: list[list[float]] = []
         deadline = time.perf_counter() + SECONDS
         while len(rounds) < WARM_UP + LEAST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < MOST_ROUNDS):
-            rounds.append([_milliseconds(model, x.clone()) for model in models])
+            rounds.append([_milliseconds(model, [x.clone() for x in inputs]) for model in models])
     finally:
         torch.set_num_threads(threads)
     return [statistics.median(times) for times in zip(*rounds[WARM_UP:], strict=True)]
 
 
-def _milliseconds(model: nn.Module, x: Tensor) -> float:
+def _milliseconds(model: nn.Module, inputs: list[Tensor]) -> float:
     start = time.perf_counter()
-    model(x)
+    model(*inputs)
     return 1000 * (time.perf_counter() - start)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from amc_env.copying import Module
+from amc_env.copying import Module, without_masks
 from amc_env.deploy.files import FORMAT, check_format, write_whole
 from amc_env.errors import InputError
 from amc_env.surgery.module import with_state
@@ -52,4 +52,4 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
+    return {name: value for name, value in without_masks(model).state_dict().items() if torch.is_tensor(value)}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc_env.errors import InputError, first_line
 
@@ -24,29 +25,31 @@ LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[
 def as_arguments(example: Example, batch: int = TRACED_BATCH) -> tuple[Any, ...]:
     """The example's first sample, repeated `batch` times, in fresh storage on the CPU."""
     arguments = tuple(example) if isinstance(example, tuple | list) else (example,)
-    sizes = [len(value) for value in arguments if isinstance(value, Tensor) and value.ndim]
+    sizes = [len(value) for value in tree_leaves(arguments) if isinstance(value, Tensor) and value.ndim]
     if not sizes or not sizes[0]:
         raise InputError("the example holds no batch: give an input tensor, or a tuple of forward's arguments")
 
-    def prepare(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
+    def prepare(value: Tensor) -> Tensor:
         value = value.detach().cpu()
         value = torch.cat([value[:1]] * batch) if value.ndim and len(value) == sizes[0] else value.clone()
         return value.float() if value.is_floating_point() else value
 
-    return tuple(map(prepare, arguments))
+    return tuple(tree_map_only(Tensor, prepare, arguments))
 
 
 def run_example(model: nn.Module, arguments: tuple[Any, ...]) -> Any:
     """The network's output, on copies since a `forward` may write into its input."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return model(*(value.clone() if isinstance(value, Tensor) else value for value in arguments))
+        return model(*tree_map_only(Tensor, Tensor.clone, arguments))
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
 def export_program(model: nn.Module, arguments: tuple[Any, ...]) -> ExportedProgram:
     shapes = torch.export.ShapesCollection()
-    for value in arguments:
+    for value in tree_leaves(arguments):
         if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
             shapes[value] = {0: Dim.AUTO}
     try:

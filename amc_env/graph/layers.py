@@ -4,18 +4,24 @@ import math
 from dataclasses import dataclass, replace
 
 from amc_env.graph.export import TRACED_BATCH
-from amc_env.graph.rules import CONVOLUTIONS, NORM_STATE, layer_name
+from amc_env.graph.operators import CONVOLUTIONS, NORM_STATE, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation, Ref, Trace
+from amc_env.graph.weight_rules import layer_name
 
 
 @dataclass(frozen=True)
 class Window:
-    """A convolution's geometry. `padding` is (before, after) for each spatial axis."""
+    """A convolution's geometry. `padding` is (before, after) for each spatial axis.
+
+    A transposed convolution is described as the plain one that it equals: its input is spread out by `stride`,
+    with zeros between, and then padded.
+    """
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
+    transposed: bool = False
 
     def pad_argument(self) -> list[int]:
         """The padding as `torch.nn.functional.pad` wants it."""
@@ -35,9 +41,13 @@ class Norm:
 
 @dataclass(frozen=True)
 class Layer:
-    """output = norm(weight * input + bias) + shortcut. A Linear has no `window`; `places` is for one sample."""
+    """output = norm(weight * input + bias) + shortcut. A Linear has no `window`.
+
+    `origin` is the convolution's or Linear's own operation, and `places` counts its outputs a channel and sample.
+    """
 
     name: str
+    origin: Operation
     input: str
     output: str
     weight: str
@@ -64,7 +74,7 @@ Step = Layer | Operation
 def fuse_layers(trace: Trace) -> tuple[Step, ...]:
     """The trace with each layer as one step, placed where the last of its operations was."""
     layers = {}
-    absorbed = set()
+    absorbed: set[str] = set()
     candidates = [operation for operation in trace.operations if _is_layer(operation, trace)]
     # Where two layers meet in a sum, the larger takes it: it has more freedom to repair the other's error.
     for operation in sorted(candidates, key=lambda op: -math.prod(trace.shapes[op.argument("weight").name])):
@@ -90,14 +100,16 @@ def _is_layer(operation: Operation, trace: Trace) -> bool:
     )
     batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
     # A layer that reads a constant, such as a table of positions, has no samples to be fitted on.
-    return batched and operation.output in trace.batched
+    return batched and operation.output not in trace.static
 
 
 def _bare_layer(operation: Operation, trace: Trace) -> Layer:
     weight, bias = operation.argument("weight").name, operation.argument("bias")
-    outputs, _, *kernel = trace.shapes[weight]
+    kernel = list(trace.shapes[weight][2:])
+    outputs = trace.shapes[operation.output][1 if kernel else -1]
     return Layer(
-        layer_name(operation),
+        layer_name(operation, trace),
+        operation,
         operation.args[0].name,
         operation.output,
         weight,
@@ -114,6 +126,10 @@ def _window(operation: Operation, kernel: list[int]) -> Window:
         return values * (len(kernel) // len(values))
 
     dilation, named = per_axis("dilation"), operation.argument("padding")
+    if operation.kind in TRANSPOSED_CONVOLUTIONS:
+        before = [d * (k - 1) - p for d, k, p in zip(dilation, kernel, per_axis("padding"), strict=True)]
+        padding = tuple((b, b + extra) for b, extra in zip(before, per_axis("output_padding"), strict=True))
+        return Window(tuple(kernel), per_axis("stride"), padding, dilation, transposed=True)
     if isinstance(named, str):
         totals = [step * (size - 1) * (named == "same") for step, size in zip(dilation, kernel, strict=True)]
     else:
@@ -134,5 +150,5 @@ def _shortcut(operation: Operation, layer: Layer, trace: Trace) -> str | None:
     if operation.kind != "add" or not all(isinstance(value, Ref) for value in operation.args[:2]):
         return None
     other = next(name for name in operation.inputs if name != layer.output)
-    same_shape = trace.shapes.get(other) == trace.shapes[layer.output] and other in trace.batched
+    same_shape = trace.shapes.get(other) == trace.shapes[layer.output] and other not in trace.static
     return other if same_shape and operation.argument("alpha") == 1 else None

@@ -38,20 +38,29 @@ class Operation:
     kwargs: dict[str, Any]
     inputs: tuple[str, ...]
     source: str
+    module: str
 
     @property
     def kind(self) -> str:
         """The operator without its overload: `conv2d`, `add`, `getitem`."""
         return self.target.__name__.split(".")[0]
 
+    def position(self, name: str) -> int:
+        """Where the operator's schema has this argument, or -1."""
+        names = [declared.name for declared in self._declared]
+        return names.index(name) if name in names else -1
+
     def argument(self, name: str, default: Any = None) -> Any:
-        """An argument by its name in the operator's schema."""
-        for position, declared in enumerate(self.target._schema.arguments):  # type: ignore[attr-defined]
-            if declared.name == name:
-                if position < len(self.args):
-                    return self.args[position]
-                return self.kwargs.get(name, declared.default_value)
-        return default
+        """An argument by its name in the operator's schema; `default` if it has no such argument."""
+        position = self.position(name)
+        if position < 0:
+            return default
+        given = position < len(self.args)
+        return self.args[position] if given else self.kwargs.get(name, self._declared[position].default_value)
+
+    @property
+    def _declared(self) -> Any:
+        return self.target._schema.arguments  # type: ignore[attr-defined]
 
     def __str__(self) -> str:
         return f"{self.kind} at {self.source}" if self.source else self.kind
@@ -79,6 +88,19 @@ class Trace:
             for name in operation.inputs:
                 readers[name].append(operation)
         return readers
+
+    @cached_property
+    def writers(self) -> dict[str, Operation]:
+        return {operation.output: operation for operation in self.operations}
+
+    @cached_property
+    def static(self) -> set[str]:
+        """The values that no input changes, but for its batch size."""
+        static = {*self.state, *self.constants}
+        for operation in self.operations:
+            if operation.kind == "sym_size" or static.issuperset(operation.inputs):
+                static.add(operation.output)
+        return static
 
     def sole_reader(self, name: str) -> Operation | None:
         readers = self.readers[name]
@@ -142,15 +164,18 @@ def _operations(node: Any, names: dict[Node, str]) -> list[Operation]:
         return Ref(names[value])
 
     args, kwargs = map_arg(args, refer), map_arg(node.kwargs, refer)
-    return [Operation(names[node], target, tuple(args), dict(kwargs), tuple(inputs), _source(node))]
+    return [Operation(names[node], target, tuple(args), dict(kwargs), tuple(inputs), _source(node), _module(node))]
 
 
 def _source(node: Node) -> str:
     for path, line in reversed(FRAME.findall(node.meta.get("stack_trace") or "")):
         if not path.startswith(LIBRARY_FOLDERS):
             return f"{Path(path).name}:{line}"
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return f"module {modules[-1]}" if modules else ""
+    return f"module {_module(node)}" if _module(node) else ""
+
+
+def _module(node: Node) -> str:
+    return next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
 
 
 def _shape(node: Node) -> tuple[int, ...] | None:

@@ -1,18 +1,51 @@
-"""The bookkeeping of the analysis: which channels exist, which are tied, which are locked."""
+"""The bookkeeping of the analysis: which channels exist, and which are tied, balanced or locked."""
 
-from collections.abc import Iterable
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from amc_env.graph.operators import ELEMENTWISE, RESHAPES, SIZED_RESHAPES
 from amc_env.graph.trace import Operation, Ref, Trace
 
 
 @dataclass(frozen=True, eq=False)
 class Channels:
-    """Position i along `axis` of a tensor belongs to channel `ids[i]`. A channel may fill several positions."""
+    """Position i along `axis` of a tensor belongs to channel `ids[i]`. A channel may fill several positions.
 
+    In a grouped convolution's weight, each of the `blocks` along axis 0 has its own run of `ids`.
+    """
+
+    axis: int
+    ids: np.ndarray
+    blocks: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Size:
+    """An operation's argument, or one `item` of it, is the number of `ids` that are kept."""
+
+    argument: int
+    item: int | None
+    ids: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """What a convolution or Linear reads and writes, in `groups` separate runs."""
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class Producer:
+    """A layer whose `weight` has one filter along `axis` for each of `ids`."""
+
+    weight: str
     axis: int
     ids: np.ndarray
 
@@ -25,41 +58,109 @@ class Tracker:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.values: dict[str, Channels] = {}
-        self.cuts: dict[str, list[Channels]] = {}
-        self.producers: dict[str, np.ndarray] = {}
+        self.pieces: dict[str, list[Channels]] = {}
+        # The axes that narrow in the stored tensors, and in what is computed from those alone.
+        self.cuts: dict[str, dict[int, Channels]] = defaultdict(dict)
+        self.sizes: dict[str, list[Size]] = defaultdict(list)
+        self.sides: dict[str, Sides] = {}
+        self.producers: dict[str, Producer] = {}
         self.locks: list[tuple[np.ndarray, str]] = []
+        # By operation: matrices whose rows must keep equal numbers of channels.
+        self.balances: dict[str, list[np.ndarray]] = defaultdict(list)
+        # Channels that enter a statistic together, so that removing even a silent one changes the others.
+        self.mixed: list[np.ndarray] = []
         # Why a value has no channels that could be cut.
         self.origins = dict.fromkeys(trace.inputs, "the network's input")
+        # By operation: the (tensor, axis) pairs of `cuts` that it can do with less of.
+        self.consent: dict[str, set[tuple[str, int]]] = defaultdict(set)
         self._parents: list[int] = []
 
-    def of(self, argument: Any) -> Channels | None:
+    def of(self, argument: object) -> Channels | None:
         return self.values.get(argument.name) if isinstance(argument, Ref) else None
 
     def shape(self, value: Ref | Operation) -> tuple[int, ...]:
         return self.trace.shapes.get(value.name if isinstance(value, Ref) else value.output, ())
 
-    def create(self, layer: str, count: int) -> np.ndarray:
-        ids = np.arange(len(self._parents), len(self._parents) + count)
-        self._parents += ids.tolist()
-        self.producers[layer] = ids
+    def along(self, reader: Operation, value: Ref, axis: int) -> np.ndarray:
+        """The channels along one axis of an operand: its own, a stored tensor's, or else locked ones."""
+        count = self.shape(value)[axis]
+        if channels := self.of(value):
+            if channels.axis == axis:
+                return channels.ids
+            self.lock([value.name], f"{reader} works along another axis")
+        elif value.name in self.trace.static:
+            cut = self.cuts[value.name].get(axis) or self._narrow_stored(value, axis)
+            if cut and cut.blocks == 1:
+                self.cuts[value.name][axis] = cut
+                self.consent[reader.output].add((value.name, axis))
+                return cut.ids
+        origin = self.origins.get(value.name, f"the tensor {value.name.lstrip('%')}")
+        ids = self.create(count)
+        self.locks.append((ids, f"{reader} combines it with {origin}, whose width is fixed"))
         return ids
 
-    def cut(self, tensor: Ref | None, axis: int, ids: np.ndarray) -> None:
-        """Record that a parameter or buffer loses the positions of the channels that go."""
-        if tensor is not None:
-            self.cuts.setdefault(tensor.name, []).append(Channels(axis, ids))
+    def join(self, reader: Operation, ids: np.ndarray, operands: Iterable[Ref | None], axis: int) -> None:
+        """Tie `ids` to one axis of each operand that is given."""
+        for operand in filter(None, operands):
+            self.tie(ids, self.along(reader, operand, axis))
+
+    def join_broadcast(self, operation: Operation, ids: np.ndarray, axis: int) -> None:
+        """Tie `ids`, along `axis` of the result, to every operand that is not broadcast along it."""
+        for operand in map(Ref, operation.inputs):
+            own_axis = axis + len(self.shape(operand)) - len(self.shape(operation))
+            if own_axis >= 0 and self.shape(operand)[own_axis] > 1:
+                self.join(operation, ids, [operand], own_axis)
+
+    def create(self, count: int) -> np.ndarray:
+        ids = np.arange(len(self._parents), len(self._parents) + count)
+        self._parents += ids.tolist()
+        return ids
 
     def tie(self, first: np.ndarray, second: np.ndarray) -> None:
         for pair in zip(first.tolist(), second.tolist(), strict=True):
             low, high = sorted(map(self._root, pair))
             self._parents[high] = low
 
-    def lock(self, values: Iterable[str], reason: str) -> None:
+    def tie_runs(self, ids: np.ndarray, length: int) -> np.ndarray:
+        """Make each run of `length` positions one channel, and return those channels."""
+        self.tie(ids, ids[::length].repeat(length))
+        return ids[::length]
+
+    def balance(self, operation: Operation, ids: np.ndarray, runs: int) -> None:
+        if runs > 1:
+            self.balances[operation.output].append(ids.reshape(runs, -1))
+
+    def resize(self, operation: Operation, argument: int, item: int | None, ids: np.ndarray) -> None:
+        self.sizes[operation.output].append(Size(argument, item, ids))
+
+    def lock(self, values: Sequence[str], reason: str) -> None:
         self.locks += [(self.values[name].ids, reason) for name in values if name in self.values]
 
     def roots(self) -> np.ndarray:
         """For every channel, the earliest of those tied to it."""
         return np.array([self._root(channel) for channel in range(len(self._parents))], dtype=np.int64)
+
+    def _narrow_stored(self, value: Ref, axis: int) -> Channels | None:
+        """New channels for a stored tensor, or for one like `scale.view(1, -1, 1, 1)` and so for its sources."""
+        shape = self.shape(value)
+        if value.name in self.trace.state:
+            return Channels(axis, self.create(shape[axis]))
+        writer = self.trace.writers.get(value.name)
+        if writer is None or writer.kind not in (*ELEMENTWISE, *RESHAPES, "expand") or writer.kind == "unflatten":
+            return None
+        ids = self.create(shape[axis])
+        if writer.kind in RESHAPES:
+            source = self.shape(writer.args[0])
+            same = (a for a, size in enumerate(source) if size == shape[axis])
+            source_axis = next((a for a in same if math.prod(source[:a]) == math.prod(shape[:axis])), None)
+            if source_axis is None:
+                return None
+            self.join(writer, ids, writer.args[:1], source_axis)
+        else:
+            self.join_broadcast(writer, ids, axis)
+        if writer.kind in (*SIZED_RESHAPES, "expand"):
+            self.resize(writer, 1, axis, ids)
+        return Channels(axis, ids)
 
     def _root(self, channel: int) -> int:
         while (parent := self._parents[channel]) != channel:

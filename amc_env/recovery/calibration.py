@@ -7,24 +7,31 @@ import torch
 from torch import Tensor
 
 from amc_env.graph.layers import Layer
+from amc_env.inputs import Inputs, count, take
 from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
 from amc_env.recovery.patches import by_group, choose_places, patches_at
-from amc_env.surgery.folded import FoldedNetwork, Program
+from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
+from amc_env.surgery.program import Program
 
 # A sweep holds every sample's live activations, and a refit holds two sweeps.
-SWEEP_BYTES = 2**30
+SWEEP_BYTES = 3 * 2**29
 MATCHING_SAMPLES = 64
+LEAST_SAMPLES = 8
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`inputs` describes what each layer that can lose inputs reads; `moments` is over `matching_samples`."""
+    """`inputs` describes what each layer reads, if it is ungrouped and small enough.
 
-    samples: Tensor
-    matching_samples: Tensor
+    `input_variances` and the outputs' `moments` are over `matching_samples`.
+    """
+
+    samples: Inputs
+    matching_samples: Inputs
     inputs: dict[str, Statistics]
+    input_variances: dict[str, Tensor]
     moments: dict[str, Moments]
 
 
@@ -33,18 +40,20 @@ def unknowns(layer: Layer, network: FoldedNetwork) -> int:
 
 
 @torch.no_grad()
-def calibrate(program: Program, samples: Tensor, readers: Collection[str]) -> Calibration:
+def calibrate(
+    program: Program, samples: Inputs, readers: Collection[str], matching: int = MATCHING_SAMPLES
+) -> Calibration:
     """`readers` names the layers whose inputs are to be described."""
-    samples = samples[: max(SWEEP_BYTES // program.peak_sample_bytes(), 8)]
+    samples = take(samples, slice(max(SWEEP_BYTES // program.peak_sample_bytes(), LEAST_SAMPLES)))
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
 
     inputs = {}
     chunks = original.chunks(samples)
     for layer in original.sweep(chunks):
-        if layer.name in readers and unknowns(layer, original) <= MAX_UNKNOWNS:
+        if layer.name in readers and layer.groups == 1 and unknowns(layer, original) <= MAX_UNKNOWNS:
             sums = RunningSums(layer.has_offset)
-            places = choose_places(layer, unknowns(layer, original), len(samples), generator)
+            places = choose_places(layer, unknowns(layer, original), count(samples), generator)
             for values, here in zip(chunks, places.split(program.chunk), strict=True):
                 x = by_group(patches_at(layer, values[layer.input], here), 1)
                 sums.add(x, x[:, :, :0])
@@ -52,12 +61,14 @@ def calibrate(program: Program, samples: Tensor, readers: Collection[str]) -> Ca
         for values in chunks:
             original.advance(layer, values)
 
-    moments = {}
-    matching_samples = samples[:MATCHING_SAMPLES]
+    input_variances, moments = {}, {}
+    matching_samples = take(samples, slice(matching))
     chunks = original.chunks(matching_samples)
     for layer in original.sweep(chunks):
+        if layer.name in readers:
+            input_variances[layer.name] = measure_moments(layer, [values[layer.input] for values in chunks]).variance
         branches = [original.branch(layer, values) for values in chunks]
         moments[layer.name] = measure_moments(layer, branches)
         for values, branch in zip(chunks, branches, strict=True):
             original.advance(layer, values, branch)
-    return Calibration(samples, matching_samples, inputs, moments)
+    return Calibration(samples, matching_samples, inputs, input_variances, moments)

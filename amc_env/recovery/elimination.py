@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from amc_env.plan import interleave
+
 # A group wider than this loses several channels a round, so that the rounds stay this few.
 MAX_ROUNDS = 64
 
@@ -42,17 +44,39 @@ class Reader:
         return float((rows * correction).sum())
 
 
-def eliminate(readers: Sequence[Reader], width: int, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+@dataclass
+class PlainReader:
+    """A reader whose Gram matrix is not at hand, so that no channel is taken to stand in for another."""
+
+    energies: Tensor
+
+    def losses(self, channels: Tensor) -> Tensor:
+        return self.energies[channels]
+
+    def remove(self, channels: Tensor) -> float:
+        return float(self.energies[channels].sum())
+
+
+def eliminate(
+    readers: Sequence[Reader | PlainReader],
+    width: int,
+    scores: Tensor | None = None,
+    parts: Tensor | None = None,
+    step: int = 1,
+) -> tuple[Tensor, Tensor]:
     """The channels from best to worst, and `losses[w]`, the fit lost by keeping only the first w.
 
     Each round removes what the readers miss least or, given `scores`, what scores lowest.
+    At every multiple of `step`, each of the `parts` has lost the same share.
     """
     left = torch.arange(width)
     removed, increments = [], []
-    per_round = -(-width // MAX_ROUNDS)
+    per_round = step * -(-width // (step * MAX_ROUNDS))
     while len(left):
         values = torch.stack([r.losses(left) for r in readers]).sum(0) if scores is None else scores[left]
         ranked = left[values.argsort(stable=True)]
+        if parts is not None:
+            ranked = interleave(ranked, parts, len(left) // step)
         going, left = ranked[:per_round], ranked[per_round:]
         loss = sum(reader.remove(going) for reader in readers)
         removed.append(going)

@@ -24,7 +24,9 @@ def match_moments(network: FoldedNetwork, layer: Layer, chunks: list[Values], or
     """Scale and shift the layer's outputs to the original's moments, run it, and return its new moments."""
     branches = [network.branch(layer, values) for values in chunks]
     now = measure_moments(layer, branches)
-    mean, variance = (network.selection.narrow(layer.weight, t) for t in (original.mean, original.variance))
+    mean, variance = (
+        network.selection.take(network.program.sides(layer).outputs, t) for t in (original.mean, original.variance)
+    )
     gain = ((variance + 1e-12) / (now.variance + 1e-12)).sqrt().clamp(max=MAX_GAIN)
     shift = mean - gain * now.mean
     if not layer.has_offset:

@@ -41,15 +41,20 @@ def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
     window = layer.window
     if window is None:
         return rows_at(layer, x, places)[:, None]
+    strides = window.stride
+    if window.transposed:
+        spread = x.new_zeros(*x.shape[:2], *((size - 1) * s + 1 for size, s in zip(x.shape[2:], strides, strict=True)))
+        spread[tuple(slice(None, None, stride) for stride in (1, 1, *strides))] = x
+        x, strides = spread, (1,) * len(strides)
     if any(window.pad_argument()):
         x = F.pad(x, window.pad_argument())
     corners = taps = torch.zeros(1, dtype=torch.long)
-    for size, kernel, stride, dilation in zip(x.shape[2:], window.kernel, window.stride, window.dilation, strict=True):
+    for size, kernel, stride, dilation in zip(x.shape[2:], window.kernel, strides, window.dilation, strict=True):
         corners = (corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)).flatten()
         taps = (taps[:, None] * size + dilation * torch.arange(kernel)).flatten()
-    if places.shape[1] < layer.places:
-        corners = corners[places]
     corners = corners + math.prod(x.shape[2:]) * torch.arange(len(x))[:, None]
+    if places.shape[1] < layer.places:
+        corners = corners.view(len(places), -1).gather(1, places)
     return all_rows(layer, x).index_select(0, (corners[..., None] + taps).flatten()).view(-1, len(taps), x.shape[1])
 
 

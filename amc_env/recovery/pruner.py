@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from amc_env.analysis import Analysis
 from amc_env.errors import InputError
+from amc_env.inputs import Inputs, as_tuple
 from amc_env.plan import Plan
-from amc_env.recovery.calibration import calibrate
+from amc_env.recovery.calibration import MATCHING_SAMPLES, calibrate
 from amc_env.recovery.quick import QuickRecovery
-from amc_env.recovery.ranking import rank, reading_layers
+from amc_env.recovery.ranking import Ranker, reading_layers
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import refit
 
 
 class Pruner:
-    def __init__(self, analysis: Analysis, samples: Tensor, criterion: str) -> None:
-        if not samples.isfinite().all():
+    def __init__(self, analysis: Analysis, samples: Inputs, criterion: str, matching: int = MATCHING_SAMPLES) -> None:
+        if not all(chunk.isfinite().all() for part in as_tuple(samples) for chunk in part.split(64)):
             raise InputError("the data holds NaN or infinite values: remove those samples")
         self._program = program = analysis.program
-        readers = {layer.name for group in analysis.groups for layer, _ in reading_layers(program, group)}
-        calibration = calibrate(program, samples, readers)
-        self.rankings = {group.name: rank(program, group, criterion, calibration) for group in analysis.groups}
+        readers = {layer.name for group in analysis.groups for layer in reading_layers(program, group)}
+        calibration = calibrate(program, samples, readers, matching)
+        rank = Ranker(program, calibration, criterion)
+        self.rankings = {group.name: rank(group) for group in analysis.groups}
         self._samples = calibration.samples
         self._quick = QuickRecovery(program, calibration)
 

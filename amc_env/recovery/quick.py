@@ -13,8 +13,9 @@ from amc_env.recovery.least_squares import solve
 from amc_env.recovery.moments import match_moments
 from amc_env.recovery.patches import as_matrix, as_weight, columns_of
 from amc_env.recovery.recovered import Recovered
-from amc_env.surgery.folded import FoldedNetwork, Program
+from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Affine
+from amc_env.surgery.program import Program
 
 CACHE_BYTES = 256 * 2**20
 
@@ -32,11 +33,12 @@ class QuickRecovery:
         changed = network.changed_layers()
         chunks = network.chunks(self._calibration.matching_samples)
         for layer in network.sweep(chunks):
-            kept = network.selection.positions(layer.weight, 1)
+            sides = self._program.sides(layer)
+            kept = network.selection.positions(sides.inputs)
             if kept is not None and layer.name in self._calibration.inputs:
                 whole = self._solution(layer, kept)
-                outputs = (network.selection.narrow(layer.weight, t, (0,)) for t in (whole.weight, whole.bias))
-                network.assign(layer, Affine(*outputs))
+                narrowed = (network.selection.take(sides.outputs, part) for part in (whole.weight, whole.bias))
+                network.assign(layer, Affine(*narrowed))
             if layer.name in changed:
                 moments[layer.name] = match_moments(network, layer, chunks, self._calibration.moments[layer.name])
             else:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
+from amc_env.plan import interleave
 from amc_env.recovery.calibration import Calibration
-from amc_env.recovery.elimination import Reader, eliminate
+from amc_env.recovery.elimination import PlainReader, Reader, eliminate
 from amc_env.recovery.least_squares import damped_cholesky
 from amc_env.recovery.patches import as_matrix, columns_of
-from amc_env.surgery.folded import Program
+from amc_env.surgery.program import Program
 
 CRITERIA = ("elimination", "l1", "bn")
 
@@ -26,57 +27,92 @@ class Ranking:
     losses: Tensor
 
 
-def positions_in(program: Program, group: Group, tensor: str, axis: int) -> Tensor | None:
-    """Where the group lies along a tensor's axis: a row of positions for each channel."""
-    start = program.channels.starts[group.name]
-    for cut in program.channels.cuts.get(tensor, ()):
-        if cut.axis == axis and (inside := np.flatnonzero((cut.ids >= start) & (cut.ids < start + group.width))).size:
-            return torch.from_numpy(inside[cut.ids[inside].argsort(kind="stable")]).view(group.width, -1)
-    return None
+def positions_in(program: Program, group: Group, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Which of the group's channels are among `ids`, and for each of those a row of its positions.
+
+    A channel that fills fewer positions than another repeats its last.
+    """
+    span = program.channels.span(group)
+    inside = np.flatnonzero((ids >= span.start) & (ids < span.stop))
+    inside = inside[ids[inside].argsort(kind="stable")]
+    channels, first, counts = np.unique(ids[inside], return_index=True, return_counts=True)
+    rows = inside[first[:, None] + np.minimum(np.arange(counts.max(initial=0)), counts[:, None] - 1)]
+    return torch.from_numpy(channels - span.start), torch.from_numpy(rows)
 
 
-def reading_layers(program: Program, group: Group) -> Iterator[tuple[Layer, Tensor]]:
+def reading_layers(program: Program, group: Group) -> Iterator[Layer]:
+    """The layers that mix the group's channels into others. A depthwise layer only passes them on."""
+    span = program.channels.span(group)
     for layer in program.layers:
-        if layer.name in group.layers and (positions := positions_in(program, group, layer.weight, 1)) is not None:
-            yield layer, positions
+        inputs = program.sides(layer).inputs
+        if layer.groups < len(inputs) and ((inputs >= span.start) & (inputs < span.stop)).any():
+            yield layer
 
 
 def magnitudes(program: Program, group: Group, criterion: str) -> Tensor:
     """Each channel's BatchNorm scales for "bn", where it has any; else the L1 norms of its filters."""
-    trace = program.trace
-    norms = [op.argument("weight") for op in trace.operations if criterion == "bn" and op.kind == "batch_norm"]
-    scales = [ref.name for ref in norms if ref is not None]
-    filters = [name if name in trace.state else f"{name}.weight" for name in group.producers]
+    state, cuts = program.trace.state, program.channels.cuts
+    norms = [op for op in program.trace.operations if criterion == "bn" and op.kind == "batch_norm"]
+    scales = [(ref.name, 0) for op in norms if (ref := op.argument("weight"))]
+    filters = [
+        (producer.weight, producer.axis)
+        for producer in map(program.channels.producers.get, group.producers)
+        if producer
+    ]
     for tensors in (scales, filters):
-        found = [
-            trace.state[name].abs().reshape(len(trace.state[name]), -1).sum(1)[positions].sum(1)
-            for name in tensors
-            if (positions := positions_in(program, group, name, 0)) is not None
-        ]
-        if found:
+        totals = torch.zeros(program.channels.count)
+        for name, axis in tensors:
+            if name in state and (cut := cuts.get(name, {}).get(axis)):
+                blocks = state[name].abs().unflatten(0, (cut.blocks, -1)).transpose(1, axis + 1)
+                totals.index_add_(0, torch.from_numpy(cut.ids), blocks.reshape(len(cut.ids), -1).sum(1))
+        if totals[program.channels.span(group)].any():
             break
-    return torch.stack(found).sum(0)
+    return totals[program.channels.span(group)]
 
 
 def rank_by_magnitude(program: Program, group: Group, criterion: str) -> Ranking:
-    scores, order = magnitudes(program, group, criterion).double().sort(descending=True, stable=True)
-    lost = torch.cat([scores.square().flip(0).cumsum(0).flip(0), scores.new_zeros(1)])
-    return Ranking(order, lost / lost[0].clamp_min(1e-30))
+    scores = magnitudes(program, group, criterion).double()
+    order = interleave(scores.argsort(descending=True, stable=True), _parts(program, group), group.width // group.step)
+    energies = scores[order].square() + 1e-30
+    return Ranking(order, torch.cat([energies.flip(0).cumsum(0).flip(0), scores.new_zeros(1)]) / energies.sum())
 
 
-def rank(program: Program, group: Group, criterion: str, calibration: Calibration) -> Ranking:
-    readers = []
-    for layer, positions in reading_layers(program, group):
-        if statistics := calibration.inputs.get(layer.name):
-            weight = program.folded[layer.name].weight
-            gram, matrix = statistics.gram[0], as_matrix(weight)[0]
-            # Each reader counts by the share of its own output that is lost.
-            energy = (matrix * (gram @ matrix)).sum().clamp_min(1e-30)
-            columns = columns_of(positions, weight.shape[1], len(gram)).transpose(0, 1).flatten(1)
+class Ranker:
+    def __init__(self, program: Program, calibration: Calibration, criterion: str) -> None:
+        self._program, self._calibration, self._criterion = program, calibration, criterion
+        self._inverses: dict[str, Tensor] = {}
+
+    def __call__(self, group: Group) -> Ranking:
+        program = self._program
+        readers = [self._reader(group, layer) for layer in reading_layers(program, group)]
+        if not readers:
+            return rank_by_magnitude(program, group, self._criterion)
+        scores = None if self._criterion == "elimination" else magnitudes(program, group, self._criterion)
+        order, losses = eliminate(readers, group.width, scores, _parts(program, group), group.step)
+        return Ranking(order, losses / len(readers))
+
+    def _reader(self, group: Group, layer: Layer) -> Reader | PlainReader:
+        """Each reader counts by the share of its own output that is lost."""
+        inputs, weight = self._program.sides(layer).inputs, self._program.folded[layer.name].weight
+        channels, positions = positions_in(self._program, group, inputs)
+        statistics = self._calibration.inputs.get(layer.name)
+        if statistics is None or len(channels) < group.width or positions.numel() > len(positions.unique()):
+            squares = weight.square().unflatten(0, (layer.groups, -1)).transpose(1, 2).reshape(len(inputs), -1)
+            energies = (squares.sum(1) * self._calibration.input_variances[layer.name]).double()
+            totals = energies.new_zeros(self._program.channels.count).index_add_(0, torch.from_numpy(inputs), energies)
+            return PlainReader(totals[self._program.channels.span(group)] / energies.sum().clamp_min(1e-30))
+
+        gram, matrix = statistics.gram[0], as_matrix(weight)[0]
+        inverse = self._inverses.get(layer.name)
+        if inverse is None:
             inverse = torch.cholesky_inverse(damped_cholesky(gram, statistics.rows))
-            readers.append(Reader(inverse, matrix.double() / energy.sqrt(), columns))
-    if not readers:
-        return rank_by_magnitude(program, group, criterion)
-    scores = None if criterion == "elimination" else magnitudes(program, group, criterion)
-    order, losses = eliminate(readers, group.width, scores)
-    return Ranking(order, losses / len(readers))
+        columns = columns_of(positions, len(inputs), len(gram)).transpose(0, 1).flatten()
+        if len(columns) < len(gram):  # other groups will want it too
+            self._inverses[layer.name] = inverse
+        energy = (matrix * (gram @ matrix)).sum().clamp_min(1e-30)
+        own = torch.arange(len(columns)).view(group.width, -1)
+        return Reader(inverse[columns][:, columns], matrix[columns].double() / energy.sqrt(), own)
+
+
+def _parts(program: Program, group: Group) -> Tensor:
+    return torch.from_numpy(program.channels.parts[program.channels.span(group)])

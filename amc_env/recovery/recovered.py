@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from amc_env.copying import Module
 from amc_env.surgery.folded import FoldedNetwork
-from amc_env.surgery.folding import Moments, unfold
+from amc_env.surgery.folding import Moments, swap_layout, unfold
 from amc_env.surgery.module import narrow_state, with_state
 
 
@@ -22,4 +22,5 @@ class Recovered:
         for layer in program.layers:
             if layer.name in self.moments:
                 state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
+                state[layer.weight] = swap_layout(layer, state[layer.weight], self.network.groups(layer))
         return with_state(original, state)

@@ -4,18 +4,20 @@ import torch
 from torch import Tensor
 
 from amc_env.graph.layers import Layer
+from amc_env.inputs import Inputs, count
 from amc_env.plan import Plan
 from amc_env.recovery.calibration import unknowns
 from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, solve
 from amc_env.recovery.moments import match_moments, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
-from amc_env.surgery.folded import FoldedNetwork, Program, Values
+from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
+from amc_env.surgery.program import Program
 
 
 @torch.no_grad()
-def refit(program: Program, plan: Plan, samples: Tensor) -> Recovered:
+def refit(program: Program, plan: Plan, samples: Inputs) -> Recovered:
     original, pruned = FoldedNetwork(program), FoldedNetwork(program, plan)
     moments = {}
     changed = pruned.changed_layers()
@@ -33,7 +35,7 @@ def refit(program: Program, plan: Plan, samples: Tensor) -> Recovered:
             for values, branch in zip(teacher, branches, strict=True):
                 original.advance(layer, values, branch)
         else:
-            places = choose_places(layer, unknowns(layer, pruned), len(samples), generator)
+            places = choose_places(layer, unknowns(layer, pruned), count(samples), generator)
             moments[layer.name] = _fit(layer, original, pruned, teacher, student, places)
     return Recovered(pruned, moments)
 
@@ -52,13 +54,11 @@ def _fit(
     so that a block also repairs the errors made before it.
     """
     weight = pruned.weights[layer.name].weight
-    groups = pruned.groups(layer, student[0])
-    outputs = pruned.selection.positions(layer.weight, 0)
+    groups = pruned.groups(layer)
+    outputs = pruned.program.sides(layer).outputs
     sums = RunningSums(layer.has_offset)
     for ours, theirs, here in zip(student, teacher, places.split(pruned.program.chunk), strict=True):
-        target = rows_at(layer, original.advance(layer, theirs), here)
-        if outputs is not None:
-            target = target.index_select(1, outputs)
+        target = pruned.selection.take(outputs, rows_at(layer, original.advance(layer, theirs), here), 1)
         if layer.shortcut:
             target -= rows_at(layer, ours[layer.shortcut], here)
         sums.add(by_group(patches_at(layer, ours[layer.input], here), groups), by_group(target[:, None], groups))

@@ -17,7 +17,7 @@ NEGLIGIBLE_SCALE = 1e-3
 
 @dataclass(frozen=True)
 class Affine:
-    """`weight` has the shape of the layer's own; `bias` has one value an output."""
+    """`weight` is outputs x inputs x kernel, as in a plain convolution; `bias` has one value an output."""
 
     weight: Tensor
     bias: Tensor
@@ -35,9 +35,16 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
     return values.view(-1, *[1] * (weight.ndim - 1))
 
 
-def fold(layer: Layer, state: Mapping[str, Tensor]) -> Affine:
+def swap_layout(layer: Layer, weight: Tensor, groups: int) -> Tensor:
+    """A transposed convolution's weight as that of the plain one that it equals, and back. Others stay as they are."""
+    if not (layer.window and layer.window.transposed):
+        return weight
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+
+
+def fold(layer: Layer, state: Mapping[str, Tensor], groups: int) -> Affine:
     """W' = s W and b' = s (b - mean) + beta, where s = gamma / sqrt(variance + eps)."""
-    weight = state[layer.weight]
+    weight = swap_layout(layer, state[layer.weight], groups)
     bias = state[layer.bias] if layer.bias else weight.new_zeros(len(weight))
     if norm := layer.norm:
         scale = _scale(norm, state)
@@ -47,7 +54,7 @@ def fold(layer: Layer, state: Mapping[str, Tensor]) -> Affine:
 
 
 def unfold(layer: Layer, affine: Affine, moments: Moments, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The layer's new state, which folds to `affine`.
+    """The layer's new state, which folds to `affine` once its weight has been through `swap_layout`.
 
     A BatchNorm's statistics become the true ones, so that the first training step sees the same network.
     """

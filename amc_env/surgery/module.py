@@ -1,39 +1,68 @@
 """A narrower copy of the user's own module."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from amc_env.copying import Module, copy_module
+from amc_env.copying import Module, copy_module, without_masks
 from amc_env.plan import Selection
+from amc_env.surgery.program import Program
 
 
 def narrow_state(state: Mapping[str, Tensor], selection: Selection) -> dict[str, Tensor]:
     return {name: selection.narrow(name, tensor) for name, tensor in state.items()}
 
 
-def with_state(model: Module, state: Mapping[str, Tensor]) -> Module:
-    """A copy of `model` that holds `state`, whose tensors may be narrower, and knows its new sizes."""
-    narrower = copy_module(model, state)
+def cut_module(model: Module, program: Program, selection: Selection, share: bool = False) -> Module:
+    """A copy of `model` with only the selected channels, and its own weights: the trace's are in float32."""
+    model = without_masks(model)
+    state = model.state_dict()
+    narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
+    return with_state(model, narrowed, selection.convolution_groups(), share)
+
+
+def with_state(
+    model: Module, state: Mapping[str, Tensor], groups: Mapping[str, int] | None = None, share: bool = False
+) -> Module:
+    """A copy of `model` that holds `state`, whose tensors may be narrower, and knows its new sizes.
+
+    `groups` has, by the name of its weight, the groups of any grouped convolution that loses whole ones.
+    """
+    model = without_masks(model)
+    narrower = copy_module(model, state, share)
+    tensors = narrower.state_dict(keep_vars=True)
+    groups_of = {id(tensors[name]): count for name, count in (groups or {}).items()}
     for original, module in zip(model.modules(), narrower.modules(), strict=True):
-        if _shapes(module) != _shapes(original):
-            _update_sizes(module)
+        if (shape := _main_shape(module)) != (old_shape := _main_shape(original)):
+            _update_sizes(module, shape, old_shape, groups_of)
     return narrower
 
 
-def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in (*module.parameters(False), *module.buffers(False))]
+def _main_shape(module: nn.Module) -> tuple[int, ...]:
+    """Of the module's own weight or, if it has none, of its first tensor."""
+    own = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+    return tuple(own.get("weight", next(iter(own.values()))).shape) if own else ()
 
 
-def _update_sizes(module: nn.Module) -> None:
+def _update_sizes(
+    module: Any, shape: tuple[int, ...], old_shape: tuple[int, ...], groups_of: Mapping[int, int]
+) -> None:
     if isinstance(module, _ConvNd):
-        module.out_channels = module.weight.shape[0]
-        if module.groups > 1:  # of the grouped convolutions, only depthwise ones are cut
-            module.groups = module.out_channels
-        module.in_channels = module.weight.shape[1] * module.groups
+        is_depthwise = 1 < module.groups == module.in_channels
+        groups = module.groups * shape[0] // old_shape[0] if is_depthwise else module.groups
+        module.groups = groups_of.get(id(module.weight), groups)
+        sizes = shape[0], shape[1] * module.groups
+        module.out_channels, module.in_channels = sizes[::-1] if module.transposed else sizes
     elif isinstance(module, nn.Linear):
-        module.out_features, module.in_features = module.weight.shape
-    elif isinstance(module, _BatchNorm):
-        module.num_features = _shapes(module)[0][0]
+        module.out_features, module.in_features = shape
+    elif isinstance(module, nn.Embedding):
+        module.embedding_dim = shape[1]
+    # Norms, PyTorch's or the user's own, keep their size under one of these names.
+    for name in ("num_features", "num_channels", "num_parameters", "normalized_shape"):
+        held = vars(module).get(name)
+        if isinstance(held, int) and (held,) == old_shape:
+            setattr(module, name, shape[0])
+        elif isinstance(held, tuple | list) and tuple(held) == old_shape:
+            setattr(module, name, shape)

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 from amc_env.copying import copy_module
 from amc_env.errors import first_line
-from amc_env.graph.export import failing_line, run_example
+from amc_env.graph.export import TRACED_BATCH, as_arguments, failing_line, output_tensors, run_example
 from amc_env.graph.groups import Group
-from amc_env.plan import Plan
-from amc_env.surgery.folded import FoldedNetwork, Program
-from amc_env.surgery.module import narrow_state, with_state
+from amc_env.plan import Plan, interleave
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.surgery.module import cut_module
+from amc_env.surgery.program import Program
 
 TOLERANCE = 1e-3
 LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor's own shape"
@@ -21,28 +22,46 @@ LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor
 
 def find_failures(model: nn.Module, arguments: tuple[Any, ...], program: Program) -> dict[str, str]:
     """For each group whose cut breaks the module, the reason."""
-    original = _tensors(run_example(model, arguments))
-    repeatable = _agree(original, FoldedNetwork(program).outputs(*arguments))
-    trains = _training_error(copy_module(model), arguments) is None
+    arguments = varied(arguments, program)
+    original = output_tensors(run_example(model, arguments))
+    repeatable = agree(original, FoldedNetwork(program).outputs(*arguments))
+    trains = _training_error(copy_module(model, share=True), arguments) is None
 
     def attempt(groups: Sequence[Group]) -> str | None:
         # Unequal cuts, so that two widths which forward takes for one another come apart.
-        plan = Plan({g.name: tuple(range(min(1 + i % 3, g.width - 1), g.width)) for i, g in enumerate(groups)})
-        narrower = with_state(model, narrow_state(program.trace.state, program.select(plan)))
+        plan = Plan({group.name: _without(group, 1 + index % 3, program) for index, group in enumerate(groups)})
+        narrower = cut_module(model, program, program.select(plan), share=True)
         try:
-            outputs = _tensors(run_example(narrower, arguments))
+            outputs = output_tensors(run_example(narrower, arguments))
             expected = FoldedNetwork(program, plan).outputs(*arguments)
         except Exception as error:  # the user's forward can raise anything
             return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
         if [output.shape for output in outputs] != [output.shape for output in original]:
             return f"a trial cut changes the output's shape: {LITERAL}"
-        if repeatable and not _agree(outputs, expected):
+        if repeatable and not agree(outputs, expected):
             return "a trial cut changes what forward computes: it calculates with this width"
         if trains and (failure := _training_error(narrower, arguments)):
             return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
         return None
 
     return _bisect([], [group for group in program.groups if group.lock is None], attempt)
+
+
+def varied(arguments: tuple[Any, ...], program: Program) -> tuple[Any, ...]:
+    """The example at another batch size and under noise, so that neither a blank one nor a coincidence misleads."""
+    generator = torch.Generator().manual_seed(0)
+    batch = as_arguments(arguments, TRACED_BATCH + bool(program.trace.batched))
+
+    def shake(value: Tensor) -> Tensor:
+        return value + torch.rand(value.shape, generator=generator) if value.is_floating_point() else value
+
+    return tuple(tree_map_only(Tensor, shake, batch))
+
+
+def _without(group: Group, steps: int, program: Program) -> tuple[int, ...]:
+    parts, units = torch.from_numpy(program.channels.parts[program.channels.span(group)]), group.width // group.step
+    order = interleave(torch.arange(group.width), parts, units)
+    return tuple(sorted(order[min(steps, units - 1) * group.step :].tolist()))
 
 
 def _bisect(safe: list[Group], groups: list[Group], attempt: Callable[[Sequence[Group]], str | None]) -> dict[str, str]:
@@ -66,12 +85,8 @@ def _training_error(model: nn.Module, arguments: tuple[Any, ...]) -> Exception |
     return None
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-
-
-def _agree(first: list[Tensor], second: list[Any]) -> bool:
+def agree(first: list[Tensor], second: list[Any]) -> bool:
     return all(
         a.shape == b.shape and torch.dist(a.double(), b.double()) <= TOLERANCE * a.double().norm() + 1e-12
-        for a, b in zip(first, _tensors(second), strict=True)
+        for a, b in zip(first, output_tensors(second), strict=True)
     )

@@ -49,7 +49,7 @@ def test_little_data_is_shared_out():
     assert [len(part) for part in draw_split(Stream(), None, 200, 300, seed=0)] == [4, 6]
 
 
-@pytest.mark.parametrize("data", [X, "folder", (X, Y[:5]), (X, Y + 0.5), (X[:0], Y[:0]), (X[:1], Y[:1]), None])
+@pytest.mark.parametrize("data", ["folder", (X, Y[:5]), (X[:0], Y[:0]), (X[:1], Y[:1]), None])
 def test_bad_data(data):
     with pytest.raises(InputError):
         draw_split(data, None, 10, 10, seed=0)

@@ -38,7 +38,7 @@ def test_resnet20_has_its_published_size_and_only_its_inner_groups_are_free():
     ("middle", "reason"),
     [
         (lambda y: y.cumsum(1), "cumsum at networks.py:"),
-        (lambda y: y * y.mean(1, keepdim=True), "works across the channels"),
+        (lambda y: y * y.sum(1, keepdim=True), "works across the channels"),
         (lambda y: y + torch.arange(8.0).view(8, 1, 1), "whose width is fixed"),
         (lambda y: y * y.shape[1], "calculates with this width"),
         (lambda y: y.view(-1, 8, 8, 8), "flatten(1)"),

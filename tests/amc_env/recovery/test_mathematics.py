@@ -6,6 +6,7 @@ from amc_env import analyze
 from amc_env.recovery.elimination import Reader, eliminate
 from amc_env.recovery.least_squares import LEAST_DAMPING, SCARCITY_DAMPING, RunningSums, solve
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
+from amc_env.surgery.folding import swap_layout
 
 
 def test_running_sums_solve_as_lstsq_does():
@@ -61,6 +62,8 @@ def test_elimination_equals_refitting_every_candidate():
         (lambda: nn.Conv2d(4, 4, 3, padding="valid", groups=4, bias=False), (4, 5, 5)),
         (lambda: nn.Conv1d(4, 6, 5, 2, 2, bias=False), (4, 150)),
         (lambda: nn.Conv3d(2, 3, 3, 1, 1, bias=False), (2, 4, 5, 6)),
+        (lambda: nn.ConvTranspose2d(4, 6, (3, 4), 2, (1, 0), (1, 0), 2, False, (1, 2)), (4, 5, 6)),
+        (lambda: nn.ConvTranspose1d(4, 6, 2, 3, 2, bias=False), (4, 9)),
         (lambda: nn.Linear(5, 3, bias=False), (70, 5)),
     ],
 )
@@ -68,7 +71,8 @@ def test_patches_times_weights_are_the_layers_outputs(module, shape):
     module, x = module(), torch.randn(3, *shape)
     (layer,) = analyze(module, x).program.layers
     places = choose_places(layer, 1, 3, torch.Generator())
-    matrix = as_matrix(module.weight, layer.groups)
+    weight = swap_layout(layer, module.weight, layer.groups)
+    matrix = as_matrix(weight, layer.groups)
     products = by_group(patches_at(layer, x, places), layer.groups) @ matrix
     torch.testing.assert_close(products.transpose(0, 1).flatten(1), rows_at(layer, module(x), places))
-    assert torch.equal(as_weight(matrix, module.weight.shape), module.weight)
+    assert torch.equal(as_weight(matrix, weight.shape), weight)

@@ -1,0 +1,31 @@
+"""How much a search does by default: less for a heavier network, so that it still ends in minutes."""
+
+from dataclasses import dataclass
+
+# The work, in MACs of the original, that an episode's scoring would like, and the most that it gets.
+WANTED_EPISODE_MACS = 16 * 10**9
+MOST_EPISODE_MACS = 100 * 10**9
+SEARCH_MACS = 5200 * 10**9
+
+
+@dataclass(frozen=True)
+class Effort:
+    episode_images: int
+    matching_images: int
+    probe_images: int
+    episodes: int
+
+    @classmethod
+    def for_network(cls, macs: int) -> "Effort":
+        macs = max(macs, 1)
+        images = min(_within(WANTED_EPISODE_MACS // macs, 256, 1000), max(MOST_EPISODE_MACS // macs, 64))
+        return cls(
+            episode_images=images,
+            matching_images=_within(images // 4, 24, 64),
+            probe_images=_within(images // 2, 32, 128),
+            episodes=_within(SEARCH_MACS // (images * macs), 40, 160),
+        )
+
+
+def _within(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)

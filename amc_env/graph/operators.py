@@ -1,0 +1,31 @@
+"""The families of ATen operators, by name."""
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+TRANSPOSED_CONVOLUTIONS = _names("conv_transpose1d conv_transpose2d conv_transpose3d")
+CONVOLUTIONS = (*_names("conv1d conv2d conv3d"), *TRANSPOSED_CONVOLUTIONS)
+CHANNEL_NORMS = _names("batch_norm instance_norm")
+NORM_STATE = _names("weight bias running_mean running_var")
+ELEMENTWISE = _names("""
+    relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh softplus softsign
+    log_sigmoid threshold hardshrink softshrink clamp clamp_min clamp_max clip abs neg sign exp expm1 log log1p erf
+    sin cos sqrt rsqrt square pow reciprocal floor ceil round nan_to_num add sub rsub mul div addcmul lerp maximum
+    minimum where masked_fill gt ge lt le eq ne dropout feature_dropout alpha_dropout clone contiguous detach alias to
+    _to_copy zeros_like ones_like expand_as
+""")
+POOLING = tuple(
+    f"{prefix}{kind}_pool{rank}d" for prefix in ("", "adaptive_") for kind in ("max", "avg") for rank in (1, 2, 3)
+)
+RESAMPLING = _names("""
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
+    upsample_trilinear3d _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+""")
+# These take the new sizes as their second argument.
+SIZED_RESHAPES = _names("view reshape _unsafe_view")
+RESHAPES = (*SIZED_RESHAPES, *_names("flatten unflatten squeeze unsqueeze"))
+SPLITS = _names("chunk split split_with_sizes")
+# Across the channels, these give much the same over fewer of them. A sum does not.
+STATISTICS = _names("mean var std amax amin linalg_vector_norm")

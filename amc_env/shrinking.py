@@ -1,0 +1,123 @@
+"""`shrink`: from a network masked by zeros to a smaller one with the same outputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amc_env.analysis import Analysis, analyze
+from amc_env.copying import Module, copy_module, without_masks, working_copy
+from amc_env.graph.export import Example, as_arguments, output_tensors, run_example
+from amc_env.graph.groups import ChannelMap
+from amc_env.graph.layers import Layer
+from amc_env.graph.trace import Trace
+from amc_env.plan import Selection
+from amc_env.surgery.masks import masked_state
+from amc_env.surgery.module import cut_module
+from amc_env.surgery.program import Program
+from amc_env.surgery.silence import Reading, find_readings
+from amc_env.surgery.trial import agree, varied
+
+
+def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None = None) -> Module:
+    """A copy of `model` without the channels that its zeros have made idle. Its outputs do not change.
+
+    The zeros may be in the weights, come from `torch.nn.utils.prune`, or be given in `masks`: by layer name, a mask
+    with one entry for each output channel, or with the shape of the weight; 0 removes and 1 keeps.
+    """
+    model = without_masks(model)
+    analysis = analyze(model, example)
+    program = analysis.program
+    if masks:
+        model = copy_module(model, masked_state(model, masks, program.layers), share=True)
+        program = Program(_with_weights(program.trace, working_copy(model)), program.groups, program.channels)
+    arguments = varied(as_arguments(example), program)
+    fixed = _fixed_channels(analysis)
+    readings = find_readings(program, arguments, fixed)
+
+    def cut(drop_groups: bool) -> Module:
+        keeps = _needed(readings, program.channels, fixed, drop_groups)
+        absorbed = copy_module(model, _absorb_constants(model.state_dict(), readings, keeps), share=True)
+        return cut_module(absorbed, program, Selection(keeps, program.channels))
+
+    smaller = cut(drop_groups=True)
+    # The analysis has tried narrower groups, but not fewer of them, which `forward` may hold as a number.
+    has_groups = any(name in program.channels.sides for name in program.channels.balances)
+    return cut(drop_groups=False) if has_groups and not _runs_alike(model, smaller, arguments) else smaller
+
+
+def _with_weights(trace: Trace, model: torch.nn.Module) -> Trace:
+    state = model.state_dict()
+    return replace(trace, state={name: state[name] for name in trace.state})
+
+
+def _fixed_channels(analysis: Analysis) -> np.ndarray:
+    channels = analysis.program.channels
+    free = np.zeros(channels.count, dtype=bool)
+    for group in analysis.groups:
+        free[channels.span(group)] = True
+    return np.asarray(~free | channels.mixed)
+
+
+def _needed(readings: list[Reading], channels: ChannelMap, fixed: np.ndarray, drop_groups: bool) -> np.ndarray:
+    """Start from the fixed channels alone, and add what those read and what keeps the layers whole, until stable."""
+    keeps = fixed.copy()
+
+    def grow_by_reading() -> None:
+        for reading in reversed(readings):
+            sides = reading.sides
+            read = (reading.links & keeps[sides.outputs].reshape(sides.groups, -1, 1)).any(1).flatten()
+            replaceable = ~np.isnan(reading.constants) if _absorbs(reading) else reading.constants == 0
+            keeps[sides.inputs[read & ~replaceable]] = True
+
+    def grow_by_shape() -> None:
+        for name, matrices in channels.balances.items():
+            alive = np.any([keeps[rows].any(1) for rows in matrices], axis=0)
+            alive |= not (drop_groups and name in channels.sides)
+            for rows in matrices:
+                wanted = max(keeps[rows].sum(1).max(), 1)
+                for row in rows[alive]:
+                    keeps[row[~keeps[row]][: max(wanted - keeps[row].sum(), 0)]] = True
+        for value in channels.values.values():
+            keeps[value.ids[0]] |= not keeps[value.ids].any()
+
+    while True:
+        before = keeps.sum()
+        grow_by_reading()
+        if keeps.sum() == before:  # only now, so that what is needed anyway does the balancing
+            grow_by_shape()
+        if keeps.sum() == before:
+            return keeps
+
+
+def _absorbs(reading: Reading) -> bool:
+    """Whether a constant input adds the same at every place, so that the layer's offset can stand in for it."""
+    layer = reading.step
+    if not isinstance(layer, Layer) or not layer.has_offset or layer.groups > 1:
+        return False
+    return layer.window is None or not (layer.window.transposed or any(layer.window.pad_argument()))
+
+
+def _absorb_constants(state: Mapping[str, Tensor], readings: list[Reading], keeps: np.ndarray) -> dict[str, Tensor]:
+    changed = {}
+    for reading in filter(_absorbs, readings):
+        layer, lost = reading.step, np.nan_to_num(reading.constants) * ~keeps[reading.sides.inputs]
+        if isinstance(layer, Layer) and lost.any():
+            weight = state[layer.weight]
+            offset = weight.reshape(*weight.shape[:2], -1).sum(2) @ torch.from_numpy(lost).to(weight)
+            if layer.bias:
+                changed[layer.bias] = state[layer.bias] + offset
+            elif layer.norm:
+                changed[layer.norm.running_mean] = state[layer.norm.running_mean] - offset
+    return changed
+
+
+def _runs_alike(model: torch.nn.Module, smaller: torch.nn.Module, arguments: tuple[Any, ...]) -> bool:
+    try:
+        expected, outputs = (output_tensors(run_example(working_copy(m), arguments)) for m in (model, smaller))
+    except Exception:  # the user's forward can raise anything
+        return False
+    return agree(expected, outputs)

@@ -1,0 +1,97 @@
+"""Which channels carry nothing of the input, proved from the weights.
+
+Running samples could not tell: a ReLU that none of them opens may still open for another.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amc_env.graph.layers import Layer, Step
+from amc_env.graph.operators import CHANNEL_NORMS, TRANSPOSED_CONVOLUTIONS
+from amc_env.graph.trace import Operation
+from amc_env.graph.tracker import Sides
+from amc_env.surgery.folded import FoldedNetwork, Values
+from amc_env.surgery.program import Program
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A convolution or Linear. `links` is groups x outputs x inputs, true where any weight is not zero.
+
+    `constants` has each input's value where that is the same everywhere and for every sample, and NaN elsewhere.
+    """
+
+    step: Step
+    sides: Sides
+    links: np.ndarray
+    constants: np.ndarray
+
+
+@torch.no_grad()
+def find_readings(program: Program, arguments: tuple[Any, ...], fixed: np.ndarray) -> list[Reading]:
+    """Follow which channels vary with the input, and read the others' values off one run. `fixed` ones all vary."""
+    network, channels = FoldedNetwork(program), program.channels
+    values = network.start(*arguments)
+    varying: dict[str, np.ndarray] = {}
+    everything, readings = np.ones(channels.count, dtype=bool), []
+
+    def varies(name: str) -> np.ndarray:
+        return ~everything if name in program.trace.static else varying.get(name, everything)
+
+    for step in program.steps:
+        operation = step.origin if isinstance(step, Layer) else step
+        flags = fixed.copy()
+        if sides := channels.sides.get(operation.output):
+            reading = _reading(step, sides, network, values, varies(step.inputs[0])[sides.inputs])
+            readings.append(reading)
+            fed = reading.links & varies(step.inputs[0])[sides.inputs].reshape(sides.groups, 1, -1)
+            flags[sides.outputs[fed.any(2).flatten()]] = True
+            for name in step.inputs[1:]:
+                flags |= varies(name)
+        elif step.output in channels.values:
+            # What `cat` adds of untracked tensors is among the fixed channels.
+            for name in step.inputs:
+                if name in varying or operation.kind != "cat":
+                    flags |= varies(name)
+            flags[_zeroed(operation, network, values, [varies(name) for name in step.inputs])] = False
+        if output := channels.values.get(step.output):
+            varying[step.output] = np.zeros_like(flags)
+            varying[step.output][output.ids] = (flags | fixed)[output.ids]
+        network.advance(step, values)
+        for name in program.released[step.output]:
+            varying.pop(name, None)
+    return readings
+
+
+def _reading(step: Step, sides: Sides, network: FoldedNetwork, values: Values, varying: np.ndarray) -> Reading:
+    if isinstance(step, Layer):
+        weight, transposed = network.weights[step.name].weight, False
+    else:
+        weight, transposed = network.look_up(step.argument("weight").name, values), step.kind in TRANSPOSED_CONVOLUTIONS
+    links = (weight != 0).reshape(sides.groups, len(weight) // sides.groups, weight.shape[1], -1).any(3)
+    x = network.look_up(step.inputs[0], values)
+    low, high = _rows(x, x.ndim - weight.ndim + 1).aminmax(dim=1)
+    constants = np.where(varying | (low != high).numpy(), np.nan, low.numpy())
+    return Reading(step, sides, (links.mT if transposed else links).numpy(), constants)
+
+
+def _zeroed(operation: Operation, network: FoldedNetwork, values: Values, varying: list[np.ndarray]) -> np.ndarray:
+    """The channels that the operation multiplies by a constant zero at all their positions."""
+    output = network.program.channels.values[operation.output]
+    zero = np.zeros(len(output.ids), dtype=bool)
+    if operation.kind in CHANNEL_NORMS and (scale := operation.argument("weight")):
+        zero = (network.look_up(scale.name, values) == 0).numpy() & ~varying[1][output.ids]
+    elif operation.kind == "mul":
+        operands = torch.broadcast_tensors(*(torch.as_tensor(network.look_up(n, values)) for n in operation.inputs))
+        for operand, flags in zip(operands, varying, strict=True):
+            if not flags[output.ids].all():
+                zero |= ~flags[output.ids] & ~_rows(operand, output.axis).any(1).numpy()
+    return np.setdiff1d(output.ids, output.ids[~zero]) if zero.any() else output.ids[:0]
+
+
+def _rows(x: Tensor, axis: int) -> Tensor:
+    return x.movedim(axis, 0).reshape(x.shape[axis], -1)

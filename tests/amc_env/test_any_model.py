@@ -1,0 +1,160 @@
+import copy
+import random
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from amc_env import analyze, load_pruned, prune, shrink
+from amc_env.deploy.weights import save_pruned
+from amc_env.pruning import widths_for
+from amc_env.recovery.pruner import Pruner
+from experiments.benchmarks.zoo import enliven, silence
+from tests.awkward import CASES
+from tests.networks import Net, conv, counted_macs, counted_params, head, images, settle, unit
+
+
+def built(name):
+    case = CASES[name]()
+    settle(case.model, *case.inputs(16))
+    return case
+
+
+def outputs(model, inputs):
+    with torch.no_grad():
+        return torch.cat([leaf.flatten(1) for leaf in tree_leaves(model(*inputs))], 1)
+
+
+def width(model, name):
+    layer = model.get_submodule(name)
+    return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_awkward_networks_are_cut_counted_and_reloaded(name, tmp_path):
+    case = built(name)
+    model, inputs = case.model, case.inputs(5, seed=1)
+    pruned = prune(model, case.inputs(1), 0.5)
+    assert outputs(pruned, inputs).shape == outputs(model, inputs).shape
+    assert {layer: width(pruned, layer) for layer in case.cut} == {
+        layer: width(model, layer) // 2 for layer in case.cut
+    }
+    assert [p.requires_grad for p in pruned.parameters()] == [p.requires_grad for p in model.parameters()]
+    save_pruned(tmp_path / "pruned.safetensors", pruned, model, {})
+    assert torch.equal(outputs(load_pruned(CASES[name]().model.eval(), tmp_path), inputs), outputs(pruned, inputs))
+
+    analysis = analyze(model, inputs)
+    widths = widths_for(analysis, 0.5)
+    assert analysis.costs["params"](widths) == counted_params(pruned)
+    assert analysis.macs - analysis.costs["macs"](widths) == counted_macs(model, *inputs) - counted_macs(
+        pruned, *inputs
+    )
+
+    samples = case.inputs(256, seed=2)
+    pruner, expected = Pruner(analysis, samples, "elimination"), outputs(model, case.inputs(64, seed=3))
+    for recovered in (pruner.quick(widths), refitted := pruner.refit(widths)):
+        fast, module = outputs(recovered.network.outputs, inputs), outputs(recovered.as_module(model), inputs)
+        torch.testing.assert_close(module, fast, atol=1e-4, rtol=1e-3)
+    errors = [(outputs(m, case.inputs(64, seed=3)) - expected).norm() for m in (refitted.network.outputs, pruned)]
+    assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shrinking_awkward_networks_changes_no_output(name):
+    case = built(name)
+    model, inputs = silence(case.model, share=1 / 3, seed=0), case.inputs(5, seed=1)
+    smaller = shrink(model, case.inputs(1))
+    torch.testing.assert_close(outputs(smaller, inputs), outputs(model, inputs), atol=1e-5, rtol=1e-4)
+    if set(case.cut) - set(case.mixed):
+        assert counted_params(smaller) < counted_params(model)
+    assert [width(smaller, layer) for layer in case.mixed] == [width(model, layer) for layer in case.mixed]
+
+
+def random_block(chance, width):
+    """A block from one operator family, and the width that it gives."""
+    other = chance.choice([8, 12, 16])
+    blocks = [
+        lambda: (unit(width, other), other),
+        lambda: (nn.Sequential(conv(width, other, groups=chance.choice([2, 4])), nn.Sigmoid()), other),
+        lambda: (nn.ConvTranspose2d(width, other, 3, 1, 1, groups=chance.choice([1, 2, 4])), other),
+        lambda: (nn.Sequential(conv(width, 2 * width, groups=width), nn.PReLU(2 * width)), 2 * width),
+        lambda: (Net(lambda s, x: torch.cat([x, s.a(x)], 1), a=unit(width, other)), width + other),
+        lambda: (Net(lambda s, x: x + s.b(s.a(x)), a=unit(width, other), b=conv(other, width, 1)), width),
+        lambda: (Net(lambda s, x: x * s.a(x.mean((2, 3), keepdim=True)).sigmoid(), a=conv(width, width, 1)), width),
+        lambda: (
+            Net(lambda s, x: torch.cat([s.a(x.chunk(2, 1)[1]), x.chunk(2, 1)[0]], 1), a=conv(width // 2, width // 2)),
+            width,
+        ),
+        lambda: (Net(lambda s, x: s.a(x.movedim(1, -1)).tanh().permute(0, 3, 1, 2), a=nn.Linear(width, other)), other),
+        lambda: (nn.Sequential(conv(width, 4 * other, 1), nn.PixelShuffle(2), nn.AvgPool2d(2)), other),
+        lambda: (Net(lambda s, x: s.a(s.a(x).relu()), a=conv(width, width)), width),
+        lambda: (
+            Net(
+                lambda s, x: x * s.scale + s.shift,
+                scale=nn.Parameter(torch.randn(width, 1, 1)),
+                shift=nn.Parameter(torch.randn(1, width, 1, 1)),
+            ),
+            width,
+        ),
+        lambda: (
+            nn.Sequential(
+                chance.choice([nn.GroupNorm(2, width), nn.BatchNorm2d(width)]), nn.ZeroPad2d(1), nn.MaxPool2d(3, 1)
+            ),
+            width,
+        ),
+    ]
+    return chance.choice(blocks)()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_compositions(seed):
+    chance, width = random.Random(seed), 8
+    torch.manual_seed(seed)
+    blocks = [unit(3, width)]
+    for _ in range(chance.randint(2, 5)):
+        block, width = random_block(chance, width)
+        blocks.append(block)
+    model, x = settle(nn.Sequential(*blocks, unit(width, 8), head(8)), images()), images(5, seed=1)
+
+    analysis = analyze(model, x)
+    assert not [group for group in analysis.locked if "trial" in group.lock]
+    keep = [chance.uniform(0.2, 1) for _ in analysis.groups]
+    pruned = prune(model, x, keep)
+    assert analysis.costs["macs"](widths_for(analysis, keep)) == counted_macs(pruned, x)
+    assert analysis.costs["params"](widths_for(analysis, keep)) == counted_params(pruned)
+
+    masked = silence(model, share=chance.uniform(0.3, 0.7), seed=seed, thorough=chance.random() < 0.5)
+    torch.testing.assert_close(shrink(masked, x)(x), masked(x), atol=1e-5, rtol=1e-4)
+
+
+def timm_model(name):
+    return lambda: pytest.importorskip("timm").create_model(name, num_classes=10)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torchvision.models.squeezenet1_1(num_classes=10),
+        lambda: torchvision.models.mobilenet_v3_small(num_classes=10),
+        lambda: torchvision.models.VisionTransformer(64, 16, 2, 2, 32, 256, num_classes=10),
+        timm_model("convnext_atto"),
+    ],
+)
+def test_zoo_models(build):
+    x = images(3, side=64)
+    model = enliven(build(), x)
+    pruned = prune(model, x[:1], 0.5)
+    assert pruned(x).shape == (3, 10) and counted_params(pruned) < 0.8 * counted_params(model)
+    masked = silence(copy.deepcopy(model), share=1 / 3, seed=0)
+    smaller = shrink(masked, x[:1])
+    torch.testing.assert_close(smaller(x), masked(x), atol=1e-5, rtol=1e-4)
+    assert counted_params(smaller) < 0.9 * counted_params(model)
+
+
+def test_attention_and_recurrence_are_counted():
+    attention, recurrent = CASES["transformer_layer"](), CASES["recurrent_head"]()
+    projections, products = 6 * (5 * 16 + 4 * 16 * 16 + 2 * 16 * 48 + 16 * 4), 2 * 6 * 6 * 16
+    assert analyze(attention.model, attention.inputs(1)).macs == projections + products
+    assert analyze(recurrent.model, recurrent.inputs(1)).macs == 10 * 72 + 8 * 288 + 8 * 4 * 6 * (8 + 6) + 24
