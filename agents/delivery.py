@@ -64,13 +64,13 @@ def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test:
         {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
     ]
     before, after = figures
-    if problem.evaluate is None:
-        before["validation_accuracy"] = problem.exam.score(problem.exam.reference).accuracy
-        after["validation_accuracy"] = measure_accuracy(models[1], (problem.exam.samples.x, problem.exam.samples.y))
-    else:
-        for row, model in zip(figures, (problem.model, pruned), strict=True):
-            row["validation_accuracy"] = problem.measure(copy_module(model))
-    if test is not None:
+    scores = [problem.exam.score(), problem.exam.score(models[1])]
+    accuracies = [score.accuracy for score in scores]
+    if problem.evaluate is not None:
+        accuracies = [problem.original_metric, problem.measure(copy_module(pruned))]
+    for row, score, accuracy in zip(figures, scores, accuracies, strict=True):
+        row |= {"validation_accuracy": accuracy, "divergence": score.divergence}
+    if test is not None and problem.exam.samples.y is not None:
         for row, model in zip(figures, models, strict=True):
             row["test_accuracy"] = measure_accuracy(model, test)
     for batch in [1, *[size for size in LARGER_BATCHES if size * analysis.macs <= TIMED_MACS][:1]]:

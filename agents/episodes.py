@@ -18,7 +18,7 @@ class Episode:
     action_list: list[float]
     widths: list[int]
     reward: float
-    accuracy: float
+    accuracy: float | None
     divergence: float
     macs: int
     params: int

@@ -59,11 +59,12 @@ def run_search(
 ) -> Result:
     progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
     env = PruningEnv._of(problem)
-    agent = AGENTS[settings.agent](problem, settings.episode_count, settings.seed)
+    total = settings.episode_count(problem)
+    agent = AGENTS[settings.agent](problem, total, settings.seed)
     episodes: list[Episode] = []
     with Interrupt(announce=not progress.quiet) as interrupt:
-        with progress.bar(f"Searching with {settings.agent}", settings.episode_count) as bar:
-            while len(episodes) < settings.episode_count and not (episodes and interrupt.requested):
+        with progress.bar(f"Searching with {settings.agent}", total) as bar:
+            while len(episodes) < total and not (episodes and interrupt.requested):
                 episode = play(env, agent, len(episodes))
                 figures = agent.learn(episode.reward)
                 episodes.append(episode)

@@ -11,7 +11,6 @@ from amc_env.options import option
 from amc_env.problem import Problem
 from amc_env.settings import ProblemSettings
 
-DEFAULT_EPISODES = 160
 MOST_EPISODES = 100_000
 
 
@@ -34,20 +33,18 @@ FIXED_AGENTS = ("sensitivity", "uniform")
 class SearchSettings(ProblemSettings):
     agent: str = option(", ".join(AGENTS), "ddpg")
     episodes: int | None = option(
-        f"exactly this many (default: {DEFAULT_EPISODES}, and 1 for {' and '.join(FIXED_AGENTS)})",
-        None,
-        type=int,
+        f"exactly this many (default: 40 to 160, by size; 1 for {' and '.join(FIXED_AGENTS)})", None, type=int
     )
     finalists: int = option("plans that get the full refit", 3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("agent", self.agent, AGENTS)
-        check_whole_number("episodes", self.episode_count, 1, MOST_EPISODES)
+        if self.episodes is not None:
+            check_whole_number("episodes", self.episodes, 1, MOST_EPISODES)
         check_whole_number("finalists", self.finalists, 1)
 
-    @property
-    def episode_count(self) -> int:
+    def episode_count(self, problem: Problem) -> int:
         if self.episodes is not None:
             return self.episodes
-        return 1 if self.agent in FIXED_AGENTS else DEFAULT_EPISODES
+        return 1 if self.agent in FIXED_AGENTS else problem.effort.episodes

@@ -6,7 +6,7 @@ import pathlib
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -57,7 +57,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def write_checkpoint(path: Path, model: nn.Module, preprocessing: Preprocessing) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-    metadata = {METADATA_KEY: json.dumps({"format": FORMAT, **asdict(preprocessing)})}
+    metadata = {METADATA_KEY: json.dumps({"format": FORMAT, "mean": preprocessing.mean, "std": preprocessing.std})}
     path.write_bytes(save(tensors, metadata))
 
 

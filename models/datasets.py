@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +19,10 @@ CHANNEL_COUNTS = (1, 3)
 
 @dataclass(frozen=True)
 class Images:
-    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices."""
+    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices, if the file has such."""
 
     x: Tensor
-    y: Tensor
+    y: Tensor | None
     path: Path
 
 
@@ -35,7 +36,7 @@ class Splits:
         return [part for part in (self.train, self.validation, self.test) if part is not None]
 
 
-class NormalisedImages(Dataset[tuple[Tensor, Tensor]]):
+class NormalisedImages(Dataset[Any]):
     """Normalises on access, so that only the images in use are ever held as floats."""
 
     def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
@@ -44,10 +45,11 @@ class NormalisedImages(Dataset[tuple[Tensor, Tensor]]):
         self.preprocessing = preprocessing
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(self.images)
 
-    def __getitem__(self, index: int | Tensor) -> tuple[Tensor, Tensor]:
-        return self.preprocessing(self.images[index]), self.targets[index]
+    def __getitem__(self, index: int | Tensor) -> Any:
+        x = self.preprocessing(self.images[index])
+        return x if self.targets is None else (x, self.targets[index])
 
 
 def load_splits(path: Path) -> Splits:
@@ -77,12 +79,16 @@ def read_npz(path: Path) -> Images:
             x, y = arrays.get("x"), arrays.get("y")
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
-    if x is None or y is None:
+    if x is None:
         raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
-    images, labels = _as_images(x, path), _as_labels(y, path)
-    if len(images) != len(labels):
-        raise LoadError(f"{path} has {len(images)} images and {len(labels)} labels: give one label an image")
-    return Images(images, labels, path)
+    return as_images(x, y, path)
+
+
+def as_images(x: np.ndarray, y: np.ndarray | None, path: Path) -> Images:
+    images = _as_images(x, path)
+    if y is not None and y.shape[:1] != (len(images),):
+        raise LoadError(f"{path} has {len(images)} images and {len(np.atleast_1d(y))} labels: give one label an image")
+    return Images(images, None if y is None else _as_labels(y, path), path)
 
 
 def _as_images(x: np.ndarray, path: Path) -> Tensor:
@@ -105,9 +111,12 @@ def _as_images(x: np.ndarray, path: Path) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
 
 
-def _as_labels(y: np.ndarray, path: Path) -> Tensor:
+def _as_labels(y: np.ndarray, path: Path) -> Tensor | None:
+    """None for masks and real-valued targets, which only the user's own metric can judge."""
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
-    if y.ndim != 1 or y.dtype.kind not in "uifb" or not (np.isfinite(y) & (y >= 0) & (y == y // 1)).all():
+    if y.ndim > 1 or (y.dtype.kind == "f" and np.isfinite(y).all() and (y % 1).any()):
+        return None
+    if y.dtype.kind not in "uifb" or not (np.isfinite(y) & (y >= 0)).all():
         raise LoadError(f"y in {path} is not a list of class indices: save one whole number from 0 an image")
     return torch.from_numpy(y.astype(np.int64))

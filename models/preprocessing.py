@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from models.errors import LoadError
@@ -12,18 +13,34 @@ from models.errors import LoadError
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Scale to [0, 1], subtract `mean`, divide by `std`. One value serves every channel."""
+    """Scale to [0, 1], subtract `mean`, divide by `std`; one value serves every channel.
+
+    Given a `size`, an image of another size is first scaled until it covers `size / crop`, and cut to its centre.
+    """
 
     mean: Sequence[float]
     std: Sequence[float]
+    size: tuple[int, int] | None = None
+    crop: float = 1.0
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         if not all(math.isfinite(value) for value in (*self.mean, *self.std)) or min(self.std) <= 0:
             raise LoadError(f"cannot normalise with {self}: give finite numbers, and a --std above 0")
 
     def __call__(self, images: Tensor) -> Tensor:
+        if self.size and images.shape[-2:] != self.size:
+            images = self._resize(images, *self.size)
         scaled = images / 255 if images.dtype == torch.uint8 else images
         return (scaled - torch.tensor(self.mean).view(-1, 1, 1)) / torch.tensor(self.std).view(-1, 1, 1)
+
+    def _resize(self, images: Tensor, height: int, width: int) -> Tensor:
+        scale = max(height / images.shape[-2], width / images.shape[-1]) / min(self.crop, 1)
+        sides = [max(int(side * scale), least) for side, least in zip(images.shape[-2:], (height, width), strict=True)]
+        mode = "bicubic" if self.interpolation == "bicubic" else "bilinear"
+        resized = F.interpolate(images.reshape(-1, *images.shape[-3:]), sides, mode=mode, antialias=True)
+        top, left = (sides[0] - height) // 2, (sides[1] - width) // 2
+        return resized[..., top : top + height, left : left + width].reshape(*images.shape[:-2], height, width)
 
     def __str__(self) -> str:
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))

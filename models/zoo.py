@@ -17,9 +17,9 @@ from models.vgg import VGG
 
 EMBEDDED = Path(__file__).parent / "embedded"
 EMBEDDED_DATA = EMBEDDED / "fashion-mnist"
-FASHION_MNIST = Preprocessing((0.286,), (0.353,))
+FASHION_MNIST = Preprocessing((0.286,), (0.353,), (28, 28))
 # The public CIFAR ResNet checkpoints were trained with ImageNet's statistics, not CIFAR's own.
-CIFAR = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+CIFAR = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (32, 32))
 
 
 @dataclass(frozen=True)
@@ -68,5 +68,5 @@ def find_architecture(name: str) -> Architecture:
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     raise LoadError(
         f"unknown model {name!r}: {hint}Built in are {', '.join(ARCHITECTURES)}; "
-        "for your own network, call agents.search from Python"
+        "others are named torchvision:NAME, timm:NAME or FILE.py:FUNCTION"
     )

@@ -35,7 +35,8 @@ class Board:
             **figures,
         }
         for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, episode.episode)
+            if value is not None:
+                self._writer.add_scalar(tag, value, episode.episode)
         self._writer.flush()
 
     def draw(self, tag: str, action_list: Sequence[float], step: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import metadata
@@ -16,6 +17,7 @@ from amc_env.deploy.files import FORMAT, write_whole
 from amc_env.deploy.program import save_program
 from amc_env.deploy.weights import FILE_NAME, save_pruned
 from amc_env.errors import InputError
+from amc_env.inputs import sample_shapes
 from amc_env.problem import Problem
 
 CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
@@ -25,7 +27,8 @@ CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
     "model.pt2",
     "tensorboard",
 )
-LIBRARIES = ("amc-prune", "torch", "numpy", "gymnasium", "stable-baselines3")
+PREPARATION = ("mean", "std", "resize")
+LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3")
 
 
 def check_unused(out: str | os.PathLike[str]) -> None:
@@ -40,10 +43,8 @@ class RunFolder:
     def __init__(self, out: str | os.PathLike[str], problem: Problem, source: Mapping[str, Any] | None = None) -> None:
         self.path, self._problem = Path(out), problem
         source = source or {}
-        self._input = {
-            "shape": list(problem.calibration.x.shape[1:]),
-            **{k: source.get(k) for k in ("mean", "std")},
-        }
+        shapes = sample_shapes(problem.calibration.x)
+        self._input = {"shape": shapes[0], "shapes": shapes, **{key: source.get(key) for key in PREPARATION}}
         groups = [{"name": group.name, "original_width": group.width} for group in problem.analysis.groups]
         config = {
             "format": FORMAT,
@@ -64,6 +65,10 @@ class RunFolder:
 
     def __exit__(self, *exception: object) -> None:
         self._board.close()
+        if not self._episodes:  # nothing was found, so the same --out can be given again
+            shutil.rmtree(self.path / BOARD)
+            for name in (CONFIG, EPISODES):
+                (self.path / name).unlink()
 
     def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
         with (self.path / EPISODES).open("a") as log:

@@ -96,3 +96,9 @@ def test_nothing_is_written_unless_asked_or_after_bad_input(trained, data, tmp_p
         with pytest.raises(InputError):
             search(trained, data, out="run", **bad)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_fails_before_its_first_episode_leaves_its_folder_free(trained, data, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        search(trained, data, evaluate=lambda model: 1 / (model[1].conv1.out_channels // 16), out=tmp_path, **QUICK)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,27 @@
+"""CIFAR and Fashion-MNIST, from a folder that torchvision has downloaded them to."""
+
+from pathlib import Path
+
+import numpy as np
+
+from models.datasets import Images, Splits, as_images
+from models.errors import LoadError
+
+CLASS_NAMES = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
+
+
+def load_public(name: str, root: Path) -> Splits:
+    from torchvision import datasets  # its import takes a second, which other data need not wait for
+
+    def split(train: bool) -> Images:
+        try:
+            # CIFAR's files are pickles, but torchvision opens them only if their checksums are the published ones.
+            data = getattr(datasets, CLASS_NAMES[name])(str(root), train=train)
+        except (RuntimeError, OSError) as error:
+            fetch = f"import torchvision; torchvision.datasets.{CLASS_NAMES[name]}({str(root)!r}, download=True)"
+            raise LoadError(
+                f'{root} does not hold {name}, or holds it damaged: fetch it with python -c "{fetch}"'
+            ) from error
+        return as_images(np.asarray(data.data), np.asarray(data.targets), root)
+
+    return Splits(split(train=True), None, split(train=False))

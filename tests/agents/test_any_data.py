@@ -1,0 +1,49 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from agents import search
+from amc_env import InputError
+from tests.awkward import CASES
+from tests.networks import counted_macs, settle
+
+QUICK = {"quiet": True, "episodes": 4, "finalists": 1}
+
+
+def test_the_u_net_of_the_docs_keeps_its_overlap(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/unet.py"), run_name="__main__")
+    macs, overlap = ([float(word) for word in line.split()[-3::2]] for line in capsys.readouterr().out.splitlines())
+    assert macs[1] <= 0.5 * macs[0]
+    assert overlap[0] > 0.8 and overlap[1] > overlap[0] - 0.03
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, None), lambda x: DataLoader(TensorDataset(x), 50)])
+def test_divergence_needs_no_labels(wrap, trained, data):
+    x, y = data
+    result = search(trained, wrap(x), reward="divergence", **QUICK)
+    assert result.after["validation_accuracy"] is None and 0 < result.after["divergence"] < 0.1
+    assert (result.model(x).argmax(1) == y).float().mean() > 0.9
+    with pytest.raises(InputError, match="--reward divergence"):
+        search(trained, wrap(x), **QUICK)
+
+
+@pytest.mark.parametrize("name", ["two_inputs", "dict_of_outputs", "transformer_layer", "grouped", "u_net_skip"])
+def test_several_inputs_and_structured_outputs_reach_a_whole_run_folder(name, tmp_path):
+    case = CASES[name]()
+    model, inputs = settle(case.model, *case.inputs(16)), case.inputs(7, seed=1)
+    result = search(model, (case.inputs(128), None), 0.7, reward="divergence", out=tmp_path, **QUICK)
+    assert counted_macs(result.model, *inputs) <= 0.7 * counted_macs(model, *inputs)
+    exported = torch.export.load(tmp_path / "model.pt2").module()
+    torch.testing.assert_close(exported(*inputs), result.model(*inputs), atol=1e-5, rtol=1e-4)
+    assert json.loads((tmp_path / "best.json").read_text())["input"]["shapes"] == [list(s) for s in case.shapes]
+
+
+@pytest.mark.parametrize("value", [None, float("nan"), {"iou": 1.0}, torch.ones(2)])
+def test_a_metric_that_returns_no_number_is_refused_before_the_search(value, trained, data, tmp_path):
+    with pytest.raises(InputError, match="one finite number"):
+        search(trained, data, evaluate=lambda model: value, out=tmp_path / "run", **QUICK)
+    assert not (tmp_path / "run").exists()
