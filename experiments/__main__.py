@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from experiments.command import run_command
+
 COMMANDS = {
     "search": "search, then deliver the best network",
     "inspect": "list a network's groups, their costs and the locks",
@@ -25,8 +27,6 @@ def main() -> int:
     if name not in COMMANDS:
         print(f"error: unknown command {name!r}: use {', '.join(COMMANDS)}", file=sys.stderr)
         return 2
-    from experiments.command import run_command  # imports torch, which the lines above need not wait for
-
     return run_command(importlib.import_module(f"experiments.{name}").main, arguments)
 
 

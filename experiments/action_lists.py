@@ -101,7 +101,7 @@ def read_action_list(path: Path, rank: int | None = None) -> ActionList:
         lists = _from_json(json.loads(text, object_pairs_hook=_unique), path) if is_json else _from_sheet(text, path)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         cause = f"has no {error}" if isinstance(error, KeyError) else f"cannot be read ({str(error)[:100]})"
         raise InputError(f"{path} {cause}: {FORMS}") from error
     if not lists:
@@ -136,7 +136,7 @@ def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
         return sheets.number(value) if isinstance(value, str) else value
 
     if isinstance(content, dict) and "format" in content:
-        check_format(content.pop("format"), path)
+        check_format(int(content.pop("format")), path)
     if not isinstance(content, dict) or not {"action_list", "action_lists"} & set(content):
         content = {"action_list": content}
     lists = {}

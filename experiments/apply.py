@@ -3,6 +3,7 @@
 An exported list brings its run's model, data and seed; flags override them.
 """
 
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -18,9 +19,10 @@ from amc_env.options import option
 from amc_env.settings import ProblemSettings, RecoverySettings
 from experiments.action_lists import read_action_list
 from experiments.command import Parser, fill, run_command
-from experiments.running import Output, open_run, pose
+from experiments.running import Output, OwnMetric, open_run, pose
 from experiments.source import Source
 from experiments.summary import print_summary
+from models.sources import runs_code
 
 
 @dataclass(frozen=True)
@@ -30,25 +32,34 @@ class Actions:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = Parser("apply", __doc__, Actions, Source, RecoverySettings, Output)
+    parser = Parser("apply", __doc__, Actions, Source, OwnMetric, RecoverySettings, Output)
     given = parser.given(arguments)
     actions = fill(Actions, given)
     action_list = read_action_list(actions.actions, actions.rank)
     carried = action_list.settings
-    if given.get("model", carried.get("model")) != carried.get("model"):  # then its files are not this model's
+    # The files of one network are not another's. The user's code, though, may be reached by another path.
+    named, stored = given.get("model"), str(carried.get("model"))
+    if named and named != stored and not (runs_code(named) and named.rpartition(":")[2] == stored.rpartition(":")[2]):
         carried = {name: value for name, value in carried.items() if name not in {f.name for f in fields(Source)}}
+    if "model" not in given and runs_code(model := str(carried.get("model", ""))):
+        raise InputError(
+            f"{actions.actions} names code to run: if you trust it, say so with --model {shlex.quote(model)}"
+        )
     try:
         given = parser.given(_as_flags({name: value for name, value in carried.items() if name not in given})) | given
     except InputError as error:
         raise InputError(f"in {actions.actions}, {error}") from error
 
     output = fill(Output, given)
-    loaded, problem = pose(fill(Source, given), fill(ProblemSettings, given | {"budget": 1.0}), output)
+    # No reward guides anything here, and this one needs no labels.
+    settings = fill(ProblemSettings, given | {"budget": 1.0, "reward": "divergence"})
+    loaded, problem = pose(fill(Source, given), fill(OwnMetric, given), settings, output)
     widths = action_list.widths(problem.analysis)
     with open_run(loaded, problem, output) as folder:
         reward, outcome = problem.outcome(widths)
         folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
-        print_summary(finish(problem, [widths], folder, loaded.test, Progress(output.quiet), Interrupt(False)))
+        result = finish(problem, [widths], folder, loaded.test, Progress(output.quiet), Interrupt(False))
+    print_summary(result, bool(problem.evaluate))
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:
@@ -56,7 +67,7 @@ def _as_flags(settings: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in settings.items():
         flag = "--" + name.replace("_", "-")
-        if name in ("mean", "std"):
+        if name in ("mean", "std", "input_size"):
             flags += [
                 flag,
                 *(map(str, value) if isinstance(value, list) else str(value).replace(",", ".").split()),

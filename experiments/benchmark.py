@@ -1,5 +1,6 @@
 """Measure every figure in the docs, and print each beside its target."""
 
+import importlib.util
 import itertools
 import os
 import platform
@@ -11,18 +12,19 @@ from pathlib import Path
 import torch
 
 from agents.settings import AGENTS
-from amc_env.errors import check_choice, check_whole_number
+from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.options import option
-from experiments.benchmarks import searches, wall
+from experiments.benchmarks import imagenet, searches, wall, zoo
 from experiments.command import Parser, fill, run_command
 
-NAMES = (*searches.CASES, "wall")
+NAMES = (*searches.CASES, "wall", *zoo.LIBRARIES, *imagenet.CASES)
+NEED_DATA = (*searches.CIFAR_CASES, *imagenet.CASES)
 
 
 @dataclass(frozen=True)
 class Benchmark:
     only: Sequence[str] = option(f"some of {', '.join(NAMES)} (default: all that have their data)", (), nargs="+")
-    data: Path | None = option("a folder with cifar10/*.npz and checkpoints/resnet{20,56}.th", None, type=Path)
+    data: Path | None = option("a folder with cifar10/, checkpoints/ and imagenet-sample/", None, type=Path)
     agents: Sequence[str] = option("the agents to search with (default: ddpg)", (), nargs="+")
     seeds: int = option("runs of each search", 3)
 
@@ -34,16 +36,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
         check_choice("benchmark", name, NAMES)
     for agent in benchmark.agents:
         check_choice("agent", agent, AGENTS)
-    names = benchmark.only or [name for name in NAMES if benchmark.data or name not in searches.CIFAR_CASES]
+    names = benchmark.only or [name for name in NAMES if benchmark.data or name not in NEED_DATA]
     sources = {name: searches.source_of(name, benchmark.data) for name in names if name in searches.CASES}
+    heavy = [name for name in names if name in imagenet.CASES]
+    libraries = [name for name in names if name in zoo.LIBRARIES]
+    photographs = imagenet.find_photographs(benchmark.data) if heavy else Path()
+    if (heavy or libraries) and not all(map(importlib.util.find_spec, ("timm", "torch_pruning"))):
+        raise InputError("these benchmarks need timm and Torch-Pruning: run `pip install '.[benchmark]'`")
 
     print(f"{_processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
     if not benchmark.only and not benchmark.data:
-        print(f"Left out for want of --data: {', '.join(searches.CIFAR_CASES)}")
+        print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
     if sources:
         _print_table(searches.HEADER, searches.rows(sources, benchmark.agents or ["ddpg"], benchmark.seeds))
     if "wall" in names:
         _print_table(wall.HEADER, wall.rows())
+    if libraries:
+        _print_table(zoo.HEADER, map(zoo.row, libraries))
+    if heavy:
+        _print_table(imagenet.HEADER, (imagenet.row(name, photographs) for name in heavy))
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

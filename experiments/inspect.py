@@ -9,14 +9,13 @@ from amc_env.limits import least_reachable
 from amc_env.settings import WidthSettings
 from amc_env.widths import allowed_widths
 from experiments.command import Parser, fill, run_command
-from experiments.source import Source, load
+from experiments.source import Source, load_with_example
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     given = Parser("inspect", __doc__, Source, WidthSettings).given(arguments)
     widths = fill(WidthSettings, given)
-    loaded = load(fill(Source, given))
-    analysis = analyze(loaded.model, loaded.train[0][0][None])
+    analysis = analyze(*load_with_example(fill(Source, given)))
     choices = allowed_widths(analysis.groups, analysis.locked, widths.bounds, widths.exclude, widths.round_to)
     print(analysis)
     print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))

@@ -9,10 +9,13 @@ from pathlib import Path
 from agents.run.folder import RunFolder, check_unused
 from amc_env.errors import NearChanceWarning
 from amc_env.formatting import short_count
+from amc_env.inputs import sample_shapes
 from amc_env.options import option
 from amc_env.problem import Problem
+from amc_env.scoring import check_labels
 from amc_env.settings import ProblemSettings
 from experiments.source import Loaded, Source, load
+from models.user_code import load_function
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,36 @@ class Output:
     quiet: bool = option("show no progress", False)
 
 
-def pose(source: Source, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
+@dataclass(frozen=True)
+class OwnMetric:
+    metric: str | None = option(
+        "a function of the model that returns a number, higher for better, in place of the accuracy",
+        None,
+        metavar="FILE.py:FUNCTION",
+    )
+
+
+def pose(source: Source, own: OwnMetric, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
     """Load and check everything. Nothing is written yet."""
     if output.out is not None:
         check_unused(output.out)
-    loaded = load(source)
+    evaluate = load_function(own.metric) if own.metric else None
+    loaded = load(source, settings.calibration_images + settings.validation_images, settings.seed)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
-        return loaded, Problem(loaded.model, loaded.train, settings, loaded.validation)
+        problem = Problem(loaded.model, loaded.train, settings, loaded.validation, evaluate)
+    if loaded.test is not None:
+        problem.check_test(loaded.test)
+    if problem.exam.samples.y is not None:
+        for labels in loaded.label_ranges:
+            check_labels(labels, problem.exam.reference[0].shape[1])
+    return loaded, problem
 
 
 def open_run(loaded: Loaded, problem: Problem, output: Output) -> RunFolder:
-    name = re.sub(r"\W+", "-", loaded.source.model)
+    name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     folder = RunFolder(output.out or next(path for path in numbered if not path.exists()), problem, loaded.describe())
-    analysis, shape = problem.analysis, " x ".join(map(str, problem.calibration.x.shape[1:]))
+    analysis, shape = problem.analysis, " x ".join(map(str, sample_shapes(problem.calibration.x)[0]))
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"

@@ -28,7 +28,7 @@ def write(rows: Iterable[Sequence[Any]]) -> str:
 
 def number(text: str) -> float:
     """0.5, 0,5 or 50%."""
-    match = NUMBER.fullmatch(text.strip())
+    match = NUMBER.fullmatch(unicodedata.normalize("NFKC", text).strip())
     if match is None:
         raise ValueError(f"{text[:40]!r} is not a number")
     return float(match[1].replace(",", ".")) / (100 if match[2] else 1)

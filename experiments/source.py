@@ -1,88 +1,171 @@
 """From flags to a trained network and its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from amc_env.data import draw
 from amc_env.errors import InputError, check_whole_number
+from amc_env.inputs import Inputs
 from amc_env.options import option
-from amc_env.scoring import check_labels
-from models.checkpoints import read_checkpoint
-from models.datasets import Images, NormalisedImages, load_splits
+from models.datasets import NormalisedImages, Splits, load_splits
+from models.image_folder import AllImages, SampledImages, common_size, find_folders
 from models.preprocessing import Preprocessing
-from models.zoo import ARCHITECTURES, find_architecture
+from models.public_data import CLASS_NAMES, load_public
+from models.sources import Network, Size, load_network, runs_code
+from models.zoo import ARCHITECTURES
+
+MOST_SIDE = 8192
 
 
 @dataclass(frozen=True)
 class Source:
-    model: str = option("one of " + ", ".join(ARCHITECTURES))
+    model: str = option(
+        f"{', '.join(ARCHITECTURES)}, torchvision:NAME, timm:NAME, FILE.py:FUNCTION or package.module:FUNCTION"
+    )
     weights: Path | None = option("a state dict, training checkpoint or .safetensors file", None, type=Path)
-    data: Path | None = option(
-        "an .npz with x and y, or a folder with train.npz and perhaps val.npz and test.npz", None, type=Path
+    data: str | None = option(
+        "an .npz with x and y; a folder with train.npz and perhaps val.npz and test.npz; an image folder, with or "
+        f"without such splits; or {', '.join(f'{name}:DIR' for name in CLASS_NAMES)}",
+        None,
     )
     mean: Sequence[float] | None = option(
-        "subtracted from images scaled to [0, 1] (default: what travels with the weights)",
-        None,
-        type=float,
-        nargs="+",
+        "subtracted from images scaled to [0, 1] (default: what travels with the weights)", None, type=float, nargs="+"
     )
     std: Sequence[float] | None = option("the images are then divided by it", None, type=float, nargs="+")
+    input_size: Sequence[int] | None = option(
+        "a side, or a height and a width (default: read from the weights and the data)", None, type=int, nargs="+"
+    )
     num_classes: int | None = option("(default: read from the weights)", None, type=int, metavar="N")
 
     def __post_init__(self) -> None:
         if self.num_classes is not None:
-            check_whole_number("--num-classes", self.num_classes, 2)
+            check_whole_number("--num-classes", self.num_classes, 1)
+        if self.input_size and len(self.input_size) > 2:
+            raise InputError("--input-size has too many values: give a side, or a height and a width")
+        for side in self.input_size or ():
+            check_whole_number("--input-size", side, 1, MOST_SIDE)
+
+    @property
+    def size(self) -> Size | None:
+        return (self.input_size[0], self.input_size[-1]) if self.input_size else None
+
+    def network(self) -> Network:
+        network = load_network(self.model, self.weights, self.num_classes, self.size)
+        own = network.preprocessing
+        chosen = replace(own, mean=self.mean or own.mean, std=self.std or own.std, size=self.size or own.size)
+        return replace(network, preprocessing=chosen)
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """`label_ranges` has labels from each split, its highest among them."""
+
     source: Source
     model: nn.Module
     preprocessing: Preprocessing
-    train: NormalisedImages
-    validation: NormalisedImages | None
-    test: NormalisedImages | None
+    train: Dataset[Any]
+    validation: Dataset[Any] | None
+    test: Dataset[Any] | None
+    label_ranges: list[Tensor]
 
     def describe(self) -> dict[str, Any]:
-        """The flags that load the same again, from any folder."""
-        source = self.source
+        """The flags that load the same again, from any folder, and how an image is resized."""
+        source, preprocessing = self.source, self.preprocessing
+        file, _, function = source.model.rpartition(":")
+        public, folder = _split_public(source.data or "")
+        resize = {key: getattr(preprocessing, key) for key in ("size", "crop", "interpolation")}
         return {
-            "model": source.model,
-            "weights": source.weights and str(Path(source.weights).resolve()),
-            "data": source.data and str(Path(source.data).resolve()),
-            "mean": list(self.preprocessing.mean),
-            "std": list(self.preprocessing.std),
+            "model": f"{Path(file).resolve()}:{function}" if file.endswith(".py") else source.model,
+            "weights": source.weights and str(source.weights.resolve()),
+            "data": source.data and f"{public}{':' * bool(public)}{folder.resolve()}",
+            "mean": list(preprocessing.mean),
+            "std": list(preprocessing.std),
+            "input_size": source.input_size,
             "num_classes": source.num_classes,
+            "resize": resize if preprocessing.size else None,
         }
 
 
-def load(source: Source) -> Loaded:
-    architecture = find_architecture(source.model)
-    weights, data = source.weights or architecture.weights, source.data or architecture.data
-    if weights is None:
-        raise InputError(f"{source.model} ships without weights: give --weights, or make some with `amc train`")
-    if data is None:
-        raise InputError(f"{source.model} ships without data: give --data an .npz file or a folder with train.npz")
-    checkpoint = read_checkpoint(Path(weights))
-    model = architecture.load(checkpoint, source.num_classes)
-    splits = load_splits(Path(data))
-    channels, expected = splits.train.x.shape[1], architecture.in_channels(checkpoint)
-    if channels != expected:
+def load(source: Source, most: int = 1, seed: int = 0) -> Loaded:
+    """Of an image folder, `most` training and validation images can be drawn."""
+    return _with_data(source, source.network(), most, seed)
+
+
+def load_with_example(source: Source) -> tuple[nn.Module, Inputs]:
+    """An input from the data or, where there is none, a blank one of the network's size."""
+    network = source.network()
+    if source.data or network.data:
+        return network.model, draw(_with_data(source, network, 1, 0).train, 1, 0).x
+    if network.preprocessing.size is None:
+        raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
+    return network.model, torch.zeros(1, network.channels or 3, *network.preprocessing.size)
+
+
+def _split_public(data: str) -> tuple[str, Path]:
+    name, _, folder = data.partition(":")
+    return (name, Path(folder).expanduser()) if name in CLASS_NAMES and folder else ("", Path(data))
+
+
+def _with_data(source: Source, network: Network, most: int, seed: int) -> Loaded:
+    if not (source.data or network.data):
+        raise InputError(f"{source.model} ships without data: give --data an .npz file or a folder of images")
+    public, path = _split_public(str(source.data or network.data))
+    if public:
+        return _from_arrays(source, network, load_public(public, path))
+    if path.is_dir() and not any(path.glob("*.npz")):
+        return _from_folder(source, network, path, most, seed)
+    return _from_arrays(source, network, load_splits(path))
+
+
+def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
+    channels = splits.train.x.shape[1]
+    # The user's own network may do anything before its first convolution, so only running it can tell.
+    if network.channels not in (None, channels) and not runs_code(source.model):
         raise InputError(
-            f"the images in {data} have {channels} channel(s) and the network takes {expected}: "
+            f"the images in {splits.train.path} have {channels} channel(s) and the network takes {network.channels}: "
             "give the data that it was trained for"
         )
-    for part in splits.present():
-        check_labels(part.y, architecture.classes(checkpoint))
-    default = checkpoint.preprocessing or architecture.preprocessing
-    preprocessing = Preprocessing(source.mean or default.mean, source.std or default.std)
+    preprocessing = network.preprocessing
+    if not source.size and not _needs_own_size(source, network):
+        preprocessing = replace(preprocessing, size=None)
     preprocessing.check_channels(channels)
+    train, validation, test = (
+        None if part is None else NormalisedImages(part, preprocessing)
+        for part in (splits.train, splits.validation, splits.test)
+    )
+    assert train is not None
+    labels = [part.y for part in splits.present() if part.y is not None]
+    return Loaded(source, network.model, preprocessing, train, validation, test, labels)
 
-    def normalised(images: Images | None) -> NormalisedImages | None:
-        return None if images is None else NormalisedImages(images, preprocessing)
 
-    train = NormalisedImages(splits.train, preprocessing)
-    return Loaded(source, model, preprocessing, train, normalised(splits.validation), normalised(splits.test))
+def _from_folder(source: Source, network: Network, path: Path, most: int, seed: int) -> Loaded:
+    train, validation, test = find_folders(path)
+    files, preprocessing = train.sample(most, seed), network.preprocessing
+    if not source.size and not _needs_own_size(source, network):
+        preprocessing = replace(preprocessing, size=common_size(train.sample(32, 0)) or preprocessing.size)
+    if preprocessing.size is None:
+        raise InputError(
+            f"the images in {path} have different sizes: give --input-size, the one that the network takes"
+        )
+    channels = network.channels if network.channels in (1, 4) else 3
+    preprocessing.check_channels(channels)
+    return Loaded(
+        source,
+        network.model,
+        preprocessing,
+        SampledImages(train, files, preprocessing, channels),
+        SampledImages(validation, validation.sample(most, seed), preprocessing, channels) if validation else None,
+        AllImages(test, preprocessing, channels) if test else None,
+        [torch.arange(len(train.classes))] if train.classes else [],
+    )
+
+
+def _needs_own_size(source: Source, network: Network) -> bool:
+    """Published weights were trained at their own size. The user's were most likely trained at their data's."""
+    return network.size_is_fixed or (source.weights is None and ":" in source.model and not runs_code(source.model))

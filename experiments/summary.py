@@ -14,7 +14,7 @@ def command(name: str) -> str:
     return f"{shlex.quote(started)} -m experiments.{name}" if started else f"amc {name}"
 
 
-def before_and_after(result: Result) -> str:
+def before_and_after(result: Result, own_metric: bool) -> str:
     before, after = result.before, result.after
     rows = [["", "before", "after", ""]]
     for label, key in (("MACs", "macs"), ("parameters", "params")):
@@ -27,9 +27,13 @@ def before_and_after(result: Result) -> str:
             ]
         )
     for key in ("validation_accuracy", "test_accuracy"):
-        if key in before:
+        if own_metric and key == "validation_accuracy":
+            rows.append(["your metric", f"{before[key]:.4g}", f"{after[key]:.4g}", f"{after[key] - before[key]:+.4g}"])
+        elif before.get(key) is not None:
             points = 100 * (after[key] - before[key])
             rows.append([key.replace("_", " "), f"{before[key]:.2%}", f"{after[key]:.2%}", f"{points:+.2f} points"])
+    if before["validation_accuracy"] is None:
+        rows.append(["divergence", "0", f"{after['divergence']:.4f}", "of the outputs' variance"])
     for old, new in zip(before["latencies"], after["latencies"], strict=True):
         label, speed = f"latency, batch {old['batch']}, one thread", old["ms"] / new["ms"]
         rows.append([label, f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms", f"{speed:.2f}x as fast"])
@@ -55,6 +59,6 @@ def next_steps(run: Path) -> str:
     return "Next\n" + table(rows, "<<")
 
 
-def print_summary(result: Result) -> None:
+def print_summary(result: Result, own_metric: bool) -> None:
     assert result.out is not None
-    print("", action_list(result), "", before_and_after(result), "", next_steps(result.out), sep="\n")
+    print("", action_list(result), "", before_and_after(result, own_metric), "", next_steps(result.out), sep="\n")

@@ -47,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     training = fill(Training, Parser("train", __doc__, Training).given(arguments))
     architecture = find_architecture(training.model)
     splits = load_splits(training.data)
+    if splits.train.y is None or any(part.y is None for part in splits.present()):
+        raise InputError(f"{training.data} lacks class labels: give every split a y with one class index an image")
     default = architecture.preprocessing
     preprocessing = Preprocessing(training.mean or default.mean, training.std or default.std)
     channels = splits.train.x.shape[1]

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from amc_env.errors import InputError
 from experiments.source import Source, load
+from models.datasets import NormalisedImages
 
 BATCH = 125
 PASS_IMAGES = 10_000
@@ -68,7 +69,7 @@ def source_of(name: str, folder: Path | None) -> Source:
     files = [Path("checkpoints", f"{name}.th"), Path("cifar10", "train.npz"), Path("cifar10", "test.npz")]
     if folder is None or not all((folder / file).is_file() for file in files):
         raise InputError(f"{name} needs its data: give --data a folder with {', '.join(map(str, files))}")
-    return Source(name, folder / files[0], folder / "cifar10")
+    return Source(name, folder / files[0], str(folder / "cifar10"))
 
 
 def rows(sources: Mapping[str, Source], agents: Sequence[str], seeds: int) -> Iterator[list[str]]:
@@ -95,12 +96,12 @@ def measure(source: Source, agent: str, seed: int) -> Figures:
     if source.weights:
         flags += ["--weights", str(source.weights), "--data", str(source.data)]
     with tempfile.TemporaryDirectory() as out:
-        seconds, gigabytes = _run_search([*flags, "--out", out])
+        seconds, gigabytes = run_search([*flags, "--out", out])
         pruned = torch.export.load(Path(out, "model.pt2")).module()
     loaded = load(source)
-    assert loaded.test is not None
+    assert isinstance(loaded.test, NormalisedImages)
     x, y = loaded.test[torch.arange(len(loaded.test))]
-    macs = 100 * _flops(pruned, x[:2]) / _flops(loaded.model, x[:2])
+    macs = 100 * flops(pruned, x[:2]) / flops(loaded.model, x[:2])
     accuracy = _accuracy(pruned, x, y)
     start = time.perf_counter()
     original = _accuracy(loaded.model, x, y)
@@ -108,7 +109,7 @@ def measure(source: Source, agent: str, seed: int) -> Figures:
     return Figures(original, accuracy, macs, seconds, seconds / test_pass, gigabytes)
 
 
-def _run_search(flags: list[str]) -> tuple[float, float]:
+def run_search(flags: list[str]) -> tuple[float, float]:
     """The whole command's seconds and peak resident gigabytes."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", "experiments.search", *flags], stdout=subprocess.DEVNULL) as process:
@@ -123,7 +124,7 @@ def _accuracy(model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> float:
     return 100 * int((torch.cat([model(batch).argmax(1) for batch in x.split(BATCH)]) == y).sum()) / len(y)
 
 
-def _flops(model: Callable[[Tensor], Tensor], x: Tensor) -> int:
+def flops(model: Callable[[Tensor], Tensor], x: Tensor) -> int:
     with FlopCounterMode(display=False) as counter:
         model(x)
     return counter.get_total_flops()

@@ -73,7 +73,9 @@ def test_tensorboard_has_each_episode(searched):
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("reward/episode")] == pytest.approx(rewards)
     assert [event.value for event in events.Scalars("reward/best")] == pytest.approx(np.maximum.accumulate(rewards))
-    assert {"train/critic_loss", "train/exploration_noise", "wall/hits", "size/cost_macs"} <= set(events.Tags()["scalars"])
+    assert {"train/critic_loss", "train/exploration_noise", "wall/hits", "size/cost_macs"} <= set(
+        events.Tags()["scalars"]
+    )
     assert "ratios/best" in events.Tags()["images"]
 
 

@@ -1,0 +1,80 @@
+"""Trained ImageNet networks at 70% of their MACs, judged by agreement with the original on held-out photographs."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from amc_env import analyze
+from amc_env.errors import InputError
+from experiments.benchmarks.peer import peer_settings
+from experiments.benchmarks.searches import flops, run_search
+from experiments.source import Source
+from models.image_folder import read_image
+
+# The model, the target, and whether Torch-Pruning runs beside it.
+CASES = {
+    "imagenet-resnet18": ("timm:resnet18.a1_in1k", "15 minutes, 6 GB, agrees more than the peer", True),
+    "imagenet-resnet50": ("timm:resnet50.a1_in1k", "10 GB, analysis in 20 s", False),
+}
+BUDGET = 0.7
+HELD_OUT_EVERY = 5
+PEER_IMAGES = 256
+HEADER = ["network", "analysis, s", "minutes", "peak GB", "MACs, %", "agreement, %", "Torch-Pruning's best", "target"]
+
+
+def find_photographs(data: Path | None) -> Path:
+    if data is None or not any((data / "imagenet-sample").glob("*/*")):
+        raise InputError(
+            "the ImageNet benchmarks need their data: give --data a folder with imagenet-sample/CLASS/IMAGE"
+        )
+    return data / "imagenet-sample"
+
+
+def row(name: str, photographs: Path) -> list[str]:
+    reference, target, with_peer = CASES[name]
+    files = sorted(photographs.glob("*/*"))
+    held_out = files[::HELD_OUT_EVERY]
+    searched = [file for file in files if file not in held_out]
+    with tempfile.TemporaryDirectory() as scratch:
+        data, out = Path(scratch, "data"), Path(scratch, "run")
+        for file in files:  # every class keeps its folder, so that no label shifts
+            (data / file.parent.name).mkdir(parents=True, exist_ok=True)
+        for file in searched:
+            (data / file.parent.name / file.name).symlink_to(file.resolve())
+        flags = ["--model", reference, "--data", str(data), "--budget", str(BUDGET), "--out", str(out), "--quiet"]
+        seconds, gigabytes = run_search(flags)
+        pruned = torch.export.load(out / "model.pt2").module()
+
+    network = Source(reference).network()
+    x, calibration = (
+        torch.stack([network.preprocessing(read_image(str(file), 3)) for file in some])
+        for some in (held_out, searched[:: len(searched) // PEER_IMAGES or 1][:PEER_IMAGES])
+    )
+    start = time.perf_counter()
+    analyze(network.model, x[:1])
+    analysis = time.perf_counter() - start
+    scores = _scores(network.model, x)
+
+    def agreement(model: Callable[[Tensor], Tensor]) -> float:
+        return 100 * float((_scores(model, x).argmax(1) == scores.argmax(1)).float().mean())
+
+    peer = "not run"
+    if with_peer:
+        settings = peer_settings(network.model, calibration, BUDGET, scores.shape[1])
+        peer = "{:.1f} ({})".format(*max((agreement(model), setting) for setting, model in settings))
+    macs = 100 * flops(pruned, x[:2]) / flops(network.model, x[:2])
+    return [
+        reference,
+        *(f"{v:.1f}" for v in (analysis, seconds / 60, gigabytes, macs, agreement(pruned))),
+        peer,
+        target,
+    ]
+
+
+@torch.no_grad()
+def _scores(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.cat([model(batch) for batch in x.split(16)])
