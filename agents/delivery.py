@@ -10,7 +10,7 @@ from torch import nn
 from amc_env.copying import copy_module, working_copy
 from amc_env.cost.latency import measure_latencies
 from amc_env.data import Data, measure_accuracy
-from amc_env.graph.export import as_arguments
+from amc_env.graph.export import as_arguments, run_example
 from amc_env.problem import Problem
 from amc_env.recovery.recovered import Recovered
 from amc_env.scoring import reward_of
@@ -73,7 +73,8 @@ def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test:
     if test is not None and problem.exam.samples.y is not None:
         for row, model in zip(figures, models, strict=True):
             row["test_accuracy"] = measure_accuracy(model, test)
-    for batch in [1, *[size for size in LARGER_BATCHES if size * analysis.macs <= TIMED_MACS][:1]]:
+    larger = [size for size in LARGER_BATCHES if size * analysis.macs <= TIMED_MACS][:1]
+    for batch in [_least_batch(models[0], problem), *larger]:
         times = measure_latencies(models, *as_arguments(problem.calibration.x, batch))
         for row, milliseconds in zip(figures, times, strict=True):
             row.setdefault("latencies", []).append(
@@ -81,3 +82,11 @@ def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test:
             )
     groups = problem.pruner.plan(widths).describe(analysis.groups)
     return Result(pruned, problem.ratios(widths), groups, before, after)
+
+
+def _least_batch(model: nn.Module, problem: Problem) -> int:
+    try:
+        run_example(model, as_arguments(problem.calibration.x, 1))
+    except Exception:  # a `squeeze()` in forward takes a lone sample's axis away
+        return 2
+    return 1

@@ -56,7 +56,7 @@ def by_merit(episodes: Iterable[Episode]) -> list[Episode]:
     return distinct(sorted(episodes, key=lambda episode: episode.merit, reverse=True))
 
 
-def choose_finalists(episodes: list[Episode], count: int) -> list[Episode]:
+def candidates(episodes: list[Episode]) -> list[Episode]:
     """The best by reward, then the first episode, which is the prior, then by divergence and reward in turn.
 
     The best of many noisy rewards is partly luck, so the other two views get their chance at the full refit.
@@ -64,4 +64,4 @@ def choose_finalists(episodes: list[Episode], count: int) -> list[Episode]:
     best = by_merit(episodes)
     closest = distinct(sorted(episodes, key=lambda episode: episode.divergence))
     alternating = [episode for pair in zip(closest, best, strict=True) for episode in pair]
-    return distinct([best[0], episodes[0], *alternating])[:count]
+    return distinct([best[0], episodes[0], *alternating])

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from torch import nn
 
 from agents.delivery import Result, deliver, judge
-from agents.episodes import Episode, choose_finalists, play
+from agents.episodes import Episode, candidates, play
 from agents.interrupt import Interrupt
 from agents.progress import Progress
 from agents.run.folder import RunFolder, check_unused
@@ -18,6 +18,7 @@ from agents.settings import AGENTS, SearchSettings
 from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data
 from amc_env.env import PruningEnv
+from amc_env.errors import InputError
 from amc_env.problem import Metric, Problem
 
 
@@ -72,8 +73,17 @@ def run_search(
                     folder.record(episode, figures)
                 bar.set_postfix_str(f"best reward {max(played.reward for played in episodes):.4f}", refresh=False)
                 bar.update()
-        finalists = [episode.widths for episode in choose_finalists(episodes, settings.finalists)]
-        return finish(problem, finalists, folder, test, progress, interrupt)
+        return finish(problem, _finalists(problem, episodes, settings.finalists), folder, test, progress, interrupt)
+
+
+def _finalists(problem: Problem, episodes: list[Episode], count: int) -> list[list[int]]:
+    """Episodes are scored on the trace, so the user's own `forward` has yet to be tried at these widths."""
+    plans = [episode.widths for episode in candidates(episodes)]
+    finalists = list(islice((widths for widths in plans if not problem.analysis.culprits(widths)), count))
+    if not finalists:
+        name, reason = next(iter(problem.analysis.culprits(plans[0]).items()))
+        raise InputError(f"forward goes wrong at the width found for {name} ({reason}): exclude it, or bound it")
+    return finalists
 
 
 def finish(

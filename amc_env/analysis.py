@@ -1,5 +1,6 @@
 """`analyze`: what can be cut in a network, what cannot, and what each part costs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import nn
@@ -13,7 +14,7 @@ from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
 from amc_env.graph.trace import trace_network
 from amc_env.surgery.program import Program
-from amc_env.surgery.trial import find_failures
+from amc_env.surgery.trial import Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +27,25 @@ class Analysis:
     params: int
     costs: dict[str, Cost] = field(repr=False)
     program: Program = field(repr=False)
+    trial: Trial = field(repr=False)
 
     @property
     def widths(self) -> list[int]:
         return [group.width for group in self.groups]
+
+    def culprits(self, widths: Sequence[int]) -> dict[str, str]:
+        """The groups at whose widths `forward` goes wrong, as when `squeeze` meets one channel, with the reasons."""
+        return self.trial.culprits(dict(zip(self.groups, widths, strict=True)))
+
+    def workable(self, widths: Sequence[int]) -> list[int]:
+        """`widths`, with each culprit a step or two wider or, if that does not help, whole."""
+        widths, rounds = list(widths), 0
+        while culprits := self.culprits(widths):
+            rounds += 1
+            for index, group in enumerate(self.groups):
+                if group.name in culprits:
+                    widths[index] = widths[index] + group.step if rounds <= 2 else group.width
+        return widths
 
     def require_free_batch(self) -> None:
         if not self.program.trace.batched:
@@ -66,7 +82,8 @@ def analyze(model: nn.Module, example: Example) -> Analysis:
     trace = trace_network(model, arguments)
     found, channels = find_groups(follow_channels(trace))
     program = Program(trace, found, channels)
-    failures = find_failures(model, arguments, program)
+    trial = Trial(model, arguments, program)
+    failures = trial.locks()
     found = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in found)
     groups = tuple(group for group in found if group.lock is None)
     return Analysis(
@@ -76,6 +93,7 @@ def analyze(model: nn.Module, example: Example) -> Analysis:
         sum(parameter.numel() for parameter in model.parameters()),
         build_costs(model, macs, trace, channels, groups),
         program,
+        trial,
     )
 
 

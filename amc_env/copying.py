@@ -1,13 +1,16 @@
 """Copies of the user's network, so that no call changes the one that it is given."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
+from torch.utils._pytree import tree_leaves
 
+from amc_env.closures import detach_closures
 from amc_env.errors import InputError, first_line
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -16,7 +19,7 @@ Module = TypeVar("Module", bound=nn.Module)
 def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None, share: bool = False) -> Module:
     """A deep copy, with the named parameters and buffers replaced wherever the network refers to them.
 
-    With `share`, the parameters are not copied, so the copy must not be trained or handed to anyone.
+    With `share`, the parameters are not copied, so the copy must not be run or handed to anyone.
     """
     model = without_masks(model)
     memo: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters() if share}
@@ -31,8 +34,10 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
 
 
 def working_copy(model: Module) -> Module:
-    """A copy to run and read, on the CPU, in float32 and evaluation mode."""
-    return copy_module(model, share=True).cpu().float().eval().requires_grad_(False)
+    """A copy to run and read: on the CPU, in float32 and evaluation mode, with outputs of plain types."""
+    working = copy_module(model).cpu().float().eval().requires_grad_(False)
+    working.register_forward_hook(lambda module, arguments, output: _plain(output))
+    return working
 
 
 def without_masks(model: Module) -> Module:
@@ -52,13 +57,26 @@ def without_masks(model: Module) -> Module:
 
 
 def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # `deepcopy` refuses computed weights
-                memo[id(value)] = value.detach().clone()
+    for value in tree_leaves([vars(module) for module in model.modules()]):
+        if isinstance(value, Tensor) and not value.is_leaf:  # `deepcopy` refuses computed weights and kept features
+            memo[id(value)] = value.detach().clone()
+    point_closures_at_copy = detach_closures(model, memo)
     try:
-        return copy.deepcopy(model, memo)
+        twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"the network cannot be copied ({first_line(error)}): remove what copy.deepcopy refuses"
         ) from error
+    point_closures_at_copy()
+    return twin
+
+
+def _plain(output: Any) -> Any:
+    """An exported program cannot hold the user's own classes: named tuples become tuples, and records dicts."""
+    if isinstance(output, Mapping):
+        return {key: _plain(value) for key, value in output.items()}
+    if dataclasses.is_dataclass(output):
+        return {field.name: _plain(getattr(output, field.name)) for field in dataclasses.fields(output)}
+    if isinstance(output, tuple | list):
+        return (list if isinstance(output, list) else tuple)(map(_plain, output))
+    return output

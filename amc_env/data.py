@@ -11,12 +11,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import output_tensors
-from amc_env.inputs import Inputs, as_tuple, count, sample_shapes, split, take
+from amc_env.inputs import Inputs, as_tuple, at_least_two, count, sample_shapes, split, take
 
 Data = Tensor | Sequence[Any] | Dataset[Any] | DataLoader[Any]
 BATCH = 125
 # Larger samples come in smaller batches: a network's activations are many times its input.
 BATCH_BYTES = 8 * 2**20
+# A draw from a data set ends at this size. One that would then have too few samples to work with is refused.
+MOST_DRAWN_BYTES = 3 * 2**30
+LEAST_DRAWN = 64
+READ_BATCH = 16
 ACCEPTED = "give tensors as x, (x, y) or ((x1, x2), y), or a Dataset or DataLoader of those"
 
 
@@ -61,7 +65,7 @@ def draw(data: Data, most: int, seed: int) -> Samples:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if _is_indexed(dataset):
-            labels = _known_labels(dataset)
+            labels = known_labels(dataset)
             indices = order(labels, len(dataset))
             samples = _gather(_read(dataset, indices, collate), len(indices))
         else:
@@ -102,7 +106,7 @@ def measure_accuracy(model: nn.Module, data: Data) -> float:
     with torch.random.fork_rng(devices=[]):
         for batch in batches(data):
             size = max(BATCH_BYTES // sum(part[0].nbytes for part in as_tuple(batch.x)), 1)
-            scores = [output_tensors(model(*map(Tensor.clone, arguments)))[0] for arguments in split(batch.x, size)]
+            scores = [output_tensors(model(*at_least_two(some)))[0][: len(some[0])] for some in split(batch.x, size)]
             correct += int(torch.cat(scores).argmax(1).eq(cast(Tensor, batch.y)).sum())
             total += len(batch)
     return correct / total
@@ -132,7 +136,8 @@ def _visits_whole_dataset(loader: DataLoader[Any]) -> bool:
 
 
 def _read(dataset: Any, indices: Tensor, collate: Any) -> Iterator[Samples]:
-    for some in indices.split(BATCH) if len(indices) else ():
+    # The first comes alone, since it may be huge.
+    for some in filter(len, [indices[:1], *indices[1:].split(READ_BATCH)]):
         items = [dataset[index] for index in some.tolist()]
         try:
             batch = collate(items)
@@ -148,8 +153,10 @@ def _gather(stream: Iterator[Samples], most: int) -> Samples:
     parts: list[Tensor] = []
     labels, filled = [], 0
     for whole in stream:
+        if not parts:
+            most = _affordable(whole, most)
+            parts = [part.new_empty(most, *part.shape[1:]) for part in as_tuple(whole.x)]
         batch = whole[: most - filled]
-        parts = parts or [part.new_empty(most, *part.shape[1:]) for part in as_tuple(batch.x)]
         if sample_shapes(batch.x) != sample_shapes(tuple(parts)):
             raise InputError("the samples have different sizes: resize or crop them to one")
         for part, values in zip(parts, as_tuple(batch.x), strict=True):
@@ -165,10 +172,24 @@ def _gather(stream: Iterator[Samples], most: int) -> Samples:
     return Samples(take(x, slice(filled)), torch.cat(known) if len(known) == len(labels) else None)
 
 
-def _known_labels(dataset: Any) -> Tensor | None:
-    """The labels, where the data set offers them without reading its images."""
+def _affordable(batch: Samples, wanted: int) -> int:
+    most = MOST_DRAWN_BYTES // max(sum(part[0].nbytes for part in as_tuple(batch.x)), 1)
+    if most < min(wanted, LEAST_DRAWN):
+        raise InputError(
+            f"only {most} samples of shape {sample_shapes(batch.x)[0]} fit in {MOST_DRAWN_BYTES / 2**30:g} GiB: "
+            "resize them to what the network was trained on (--input-size)"
+        )
+    return min(wanted, most)
+
+
+def known_labels(dataset: Any) -> Tensor | None:
+    """The labels, where the data offers them without reading its images."""
+    if _is_batch(dataset):
+        return _as_samples(dataset).y
+    if not _is_indexed(dataset):
+        return None
     if isinstance(dataset, Subset):
-        labels = _known_labels(dataset.dataset)
+        labels = known_labels(dataset.dataset)
         return None if labels is None else labels[torch.as_tensor(dataset.indices, dtype=torch.long)]
     is_labelled_tensors = isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2
     return _class_indices(

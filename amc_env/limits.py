@@ -8,7 +8,20 @@ import numpy as np
 from amc_env.analysis import Analysis
 from amc_env.cost.budget import Budget
 from amc_env.errors import InputError
+from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
+from amc_env.widths import allowed_widths
+
+
+def choices_for(analysis: Analysis, settings: WidthSettings) -> list[np.ndarray]:
+    """The widths that the settings allow, less a single channel where `forward` cannot do with one."""
+    choices = allowed_widths(analysis.groups, analysis.locked, settings.bounds, settings.exclude, settings.round_to)
+    singles = [1 if options[0] == 1 else group.width for group, options in zip(analysis.groups, choices, strict=True)]
+    culprits = analysis.culprits(singles)
+    return [
+        options[1:] if group.name in culprits and len(options) > 1 else options
+        for group, options in zip(analysis.groups, choices, strict=True)
+    ]
 
 
 def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:

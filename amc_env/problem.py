@@ -13,18 +13,17 @@ from torch import nn
 from amc_env.analysis import analyze
 from amc_env.copying import copy_module
 from amc_env.cost.budget import Budget
-from amc_env.data import Data, Samples, batches, draw_split
+from amc_env.data import Data, Samples, batches, draw_split, known_labels
 from amc_env.effort import Effort
 from amc_env.errors import InputError
 from amc_env.inputs import sample_shapes
-from amc_env.limits import build_wall
+from amc_env.limits import build_wall, choices_for
 from amc_env.prior import sensitivity_widths, uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
-from amc_env.scoring import Exam, Score, reward_of, warn_if_near_chance
+from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_classes_are_missing, warn_if_near_chance
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
-from amc_env.widths import allowed_widths
 
 Metric = Callable[[nn.Module], float]
 
@@ -46,17 +45,22 @@ class Problem:
         )
         self.analysis = analysis = analyze(model, self.calibration.x)
         analysis.require_free_batch()
-        self.choices = allowed_widths(
-            analysis.groups, analysis.locked, settings.bounds, settings.exclude, settings.round_to
-        )
+        self.choices = choices_for(analysis, settings)
         self.wall = build_wall(analysis, self.choices, Budget.parse(settings.budget))
 
         self._check_shape(samples, "validation")
         original, needs_accuracy = FoldedNetwork(analysis.program), evaluate is None and settings.reward != "divergence"
         self.exam = Exam.set_by(original.outputs, samples, analysis.program.chunk, needs_accuracy)
+        if needs_accuracy:
+            warn_if_classes_are_missing(self.exam)
         if evaluate is None:
             warn_if_near_chance(self.exam)
         self.original_metric = None if evaluate is None else self.measure(copy_module(model))
+        if settings.reward == "flops" and not 0 <= (self.original_metric or 0) <= 1:
+            raise InputError(
+                f"the flops reward takes 1 minus the metric for an error, and it is {self.original_metric:.4g}: "
+                "scale it to [0, 1], or use the default reward"
+            )
         self.effort = Effort.for_network(analysis.macs)
         seen = max(min(settings.episode_images or min(self.effort.episode_images, len(samples) // 2), len(samples)), 1)
         self.episode_exam = self.exam[:seen]
@@ -64,12 +68,15 @@ class Problem:
         self._scores: dict[tuple[int, ...], Score] = {}
 
     def check_test(self, test: Data) -> None:
-        """Refuse now what would otherwise fail after the search. Only a batch's shapes are looked at."""
+        """Refuse now what would otherwise fail after the search. Only shapes and the labels' range are looked at."""
         with torch.random.fork_rng(devices=[]):
             batch = next(batches(test), None)
         if batch is None or (batch.y is None and self.exam.samples.y is not None):
             raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
         self._check_shape(batch, "test")
+        if batch.y is not None and self.exam.samples.y is not None:
+            labels = known_labels(test)
+            check_labels(batch.y if labels is None else labels, self.exam.reference[0].shape[1])
 
     def _check_shape(self, samples: Samples, name: str) -> None:
         found, expected = sample_shapes(samples.x), sample_shapes(self.calibration.x)

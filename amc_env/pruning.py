@@ -39,7 +39,7 @@ def prune(
     if data is None and criterion == "elimination":
         raise InputError("backward elimination needs samples: give data=, or use criterion='l1' or 'bn'")
     analysis = analyze(model, example)
-    widths, program = widths_for(analysis, keep), analysis.program
+    widths, program = analysis.workable(widths_for(analysis, keep)), analysis.program
     if data is not None:
         analysis.require_free_batch()
         samples = draw(data, calibration_images, seed).x

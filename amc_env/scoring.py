@@ -12,7 +12,7 @@ from torch import Tensor
 from amc_env.data import Samples
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.graph.export import output_tensors
-from amc_env.inputs import split
+from amc_env.inputs import at_least_two, split
 
 # Of a larger output, such as a segmentation map, a fixed sample of this many values is compared.
 COMPARED_VALUES = 4096
@@ -112,6 +112,19 @@ def warn_if_near_chance(exam: Exam) -> None:
         )
 
 
+def warn_if_classes_are_missing(exam: Exam) -> None:
+    """Ten folders of ImageNet's classes are numbered 0 to 9, and the network answers with ImageNet's numbers."""
+    labels, scores = exam.samples.y, exam.reference[0]
+    if labels is not None and (beyond := float((scores.argmax(1) > labels.max()).float().mean())) > 0.5:
+        warnings.warn(
+            f"the labels end at {int(labels.max())}, but for {beyond:.0%} of the samples the network answers with a "
+            f"later one of its {scores.shape[1]} classes: number them as it does (in an image folder, add an empty "
+            "folder for each missing class), or use --reward divergence",
+            NearChanceWarning,
+            stacklevel=2,
+        )
+
+
 def _check_classifier(labels: Tensor | None, output: Tensor) -> None:
     if labels is None:
         raise InputError(f"accuracy needs one class index for each sample, and the data has none: {NO_LABELS}")
@@ -126,8 +139,10 @@ def _check_classifier(labels: Tensor | None, output: Tensor) -> None:
 def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
     batches, picks = [], {}
     for arguments in split(samples.x, batch):
-        size, outputs = len(arguments[0]), output_tensors(network(*(part.clone() for part in arguments)))
-        rows = [out.reshape(size, -1) for out in outputs if out.is_floating_point() and out.shape[:1] == (size,)]
+        given = at_least_two(arguments)
+        size, outputs = len(given[0]), output_tensors(network(*given))
+        floats = [out for out in outputs if out.is_floating_point() and out.shape[:1] == (size,)]
+        rows = [out.reshape(size, -1)[: len(arguments[0])] for out in floats]
         if not rows:
             raise InputError("no output of the network is a batch of floats: return scores, not only decisions")
         for index, output in enumerate(rows):

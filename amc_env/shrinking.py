@@ -1,6 +1,6 @@
 """`shrink`: from a network masked by zeros to a smaller one with the same outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amc_env.analysis import Analysis, analyze
+from amc_env.analysis import analyze
 from amc_env.copying import Module, copy_module, without_masks, working_copy
-from amc_env.graph.export import Example, as_arguments, output_tensors, run_example
-from amc_env.graph.groups import ChannelMap
+from amc_env.graph.export import Example, output_tensors, run_example
+from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
 from amc_env.plan import Selection
@@ -19,7 +19,7 @@ from amc_env.surgery.masks import masked_state
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.program import Program
 from amc_env.surgery.silence import Reading, find_readings
-from amc_env.surgery.trial import agree, varied
+from amc_env.surgery.trial import agree, find_culprits
 
 
 def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None = None) -> Module:
@@ -34,19 +34,28 @@ def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None =
     if masks:
         model = copy_module(model, masked_state(model, masks, program.layers), share=True)
         program = Program(_with_weights(program.trace, working_copy(model)), program.groups, program.channels)
-    arguments = varied(as_arguments(example), program)
-    fixed = _fixed_channels(analysis)
-    readings = find_readings(program, arguments, fixed)
+    arguments, channels = analysis.trial.arguments, program.channels
+    readings = find_readings(program, arguments, _fixed_channels(channels, analysis.groups))
+    expected = output_tensors(run_example(working_copy(model), arguments))
 
-    def cut(drop_groups: bool) -> Module:
-        keeps = _needed(readings, program.channels, fixed, drop_groups)
+    def cut(groups: Sequence[Group], drop_groups: bool) -> Module:
+        keeps = _needed(readings, channels, _fixed_channels(channels, groups), drop_groups)
         absorbed = copy_module(model, _absorb_constants(model.state_dict(), readings, keeps), share=True)
-        return cut_module(absorbed, program, Selection(keeps, program.channels))
+        return cut_module(absorbed, program, Selection(keeps, channels))
 
-    smaller = cut(drop_groups=True)
-    # The analysis has tried narrower groups, but not fewer of them, which `forward` may hold as a number.
-    has_groups = any(name in program.channels.sides for name in program.channels.balances)
-    return cut(drop_groups=False) if has_groups and not _runs_alike(model, smaller, arguments) else smaller
+    def failure(smaller: Module) -> str | None:
+        try:
+            alike = agree(expected, output_tensors(run_example(working_copy(smaller), arguments)))
+        except Exception:  # the user's forward can raise anything
+            alike = False
+        return None if alike else "its outputs change"
+
+    # The analysis has tried neither these very widths nor fewer groups, and `forward` may depend on either.
+    smaller = cut(analysis.groups, drop_groups=True)
+    if not failure(smaller) or not agree(expected, expected):  # NaN outputs prove nothing
+        return smaller
+    culprits = find_culprits(analysis.groups, lambda some: failure(cut(some, drop_groups=False)))
+    return cut([group for group in analysis.groups if group.name not in culprits], drop_groups=False)
 
 
 def _with_weights(trace: Trace, model: torch.nn.Module) -> Trace:
@@ -54,10 +63,9 @@ def _with_weights(trace: Trace, model: torch.nn.Module) -> Trace:
     return replace(trace, state={name: state[name] for name in trace.state})
 
 
-def _fixed_channels(analysis: Analysis) -> np.ndarray:
-    channels = analysis.program.channels
+def _fixed_channels(channels: ChannelMap, cuttable: Sequence[Group]) -> np.ndarray:
     free = np.zeros(channels.count, dtype=bool)
-    for group in analysis.groups:
+    for group in cuttable:
         free[channels.span(group)] = True
     return np.asarray(~free | channels.mixed)
 
@@ -113,11 +121,3 @@ def _absorb_constants(state: Mapping[str, Tensor], readings: list[Reading], keep
             elif layer.norm:
                 changed[layer.norm.running_mean] = state[layer.norm.running_mean] - offset
     return changed
-
-
-def _runs_alike(model: torch.nn.Module, smaller: torch.nn.Module, arguments: tuple[Any, ...]) -> bool:
-    try:
-        expected, outputs = (output_tensors(run_example(working_copy(m), arguments)) for m in (model, smaller))
-    except Exception:  # the user's forward can raise anything
-        return False
-    return agree(expected, outputs)

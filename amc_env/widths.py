@@ -58,7 +58,9 @@ def allowed_widths(
         *parse_bounds(bounds).items(),
         *((name, (1.0, 1.0)) for name in as_patterns(exclude)),
     ]:
-        matched = [group.name for group in (*groups, *locked) if _matches(group, pattern)]
+        matched = [group.name for group in (*groups, *locked) if _matches((group.name, *group.producers), pattern)]
+        # A depthwise layer or a norm writes no group of its own.
+        matched = matched or [group.name for group in (*groups, *locked) if _matches(group.layers, pattern)]
         if not matched:
             raise InputError(
                 f"the pattern {pattern!r} matches no group{suggest(pattern, ranges)}: "
@@ -68,9 +70,9 @@ def allowed_widths(
     return [_choices(group, *ranges[group.name], round_to) for group in groups]
 
 
-def _matches(group: Group, pattern: str) -> bool:
-    """A pattern names a layer that writes the group, or a module that holds one."""
-    return any(fnmatchcase(name, p) for name in (group.name, *group.producers) for p in (pattern, f"{pattern}.*"))
+def _matches(layers: Sequence[str], pattern: str) -> bool:
+    """A pattern names a layer, or a module that holds one."""
+    return any(fnmatchcase(name, p) for name in layers for p in (pattern, f"{pattern}.*"))
 
 
 def _choices(group: Group, low: float, high: float, round_to: int | None) -> np.ndarray:

@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # No reward guides anything here, and this one needs no labels.
     settings = fill(ProblemSettings, given | {"budget": 1.0, "reward": "divergence"})
     loaded, problem = pose(fill(Source, given), fill(OwnMetric, given), settings, output)
-    widths = action_list.widths(problem.analysis)
+    widths = problem.analysis.workable(action_list.widths(problem.analysis))
     with open_run(loaded, problem, output) as folder:
         reward, outcome = problem.outcome(widths)
         folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})

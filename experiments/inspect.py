@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from amc_env.analysis import analyze
 from amc_env.cost.budget import COSTS
-from amc_env.limits import least_reachable
+from amc_env.limits import choices_for, least_reachable
 from amc_env.settings import WidthSettings
-from amc_env.widths import allowed_widths
 from experiments.command import Parser, fill, run_command
 from experiments.source import Source, load_with_example
 
@@ -16,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     given = Parser("inspect", __doc__, Source, WidthSettings).given(arguments)
     widths = fill(WidthSettings, given)
     analysis = analyze(*load_with_example(fill(Source, given)))
-    choices = allowed_widths(analysis.groups, analysis.locked, widths.bounds, widths.exclude, widths.round_to)
+    choices = choices_for(analysis, widths)
     print(analysis)
     print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))
 

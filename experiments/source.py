@@ -21,6 +21,8 @@ from models.sources import Network, Size, load_network, runs_code
 from models.zoo import ARCHITECTURES
 
 MOST_SIDE = 8192
+# Photographs this many times the architecture's published size were hardly trained on as they are.
+CAMERA_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def _with_data(source: Source, network: Network, most: int, seed: int) -> Loaded
         return _from_arrays(source, network, load_public(public, path))
     if path.is_dir() and not any(path.glob("*.npz")):
         return _from_folder(source, network, path, most, seed)
-    return _from_arrays(source, network, load_splits(path))
+    return _from_arrays(source, network, load_splits(path, signals=runs_code(source.model) and not network.channels))
 
 
 def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
@@ -131,7 +133,9 @@ def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
             f"the images in {splits.train.path} have {channels} channel(s) and the network takes {network.channels}: "
             "give the data that it was trained for"
         )
-    preprocessing = network.preprocessing
+    preprocessing = replace(network.preprocessing, axes=splits.train.x.ndim - 2)
+    if source.size and preprocessing.axes != 2:
+        raise InputError(f"the samples in {splits.train.path} are not images: leave --input-size out")
     if not source.size and not _needs_own_size(source, network):
         preprocessing = replace(preprocessing, size=None)
     preprocessing.check_channels(channels)
@@ -148,7 +152,9 @@ def _from_folder(source: Source, network: Network, path: Path, most: int, seed: 
     train, validation, test = find_folders(path)
     files, preprocessing = train.sample(most, seed), network.preprocessing
     if not source.size and not _needs_own_size(source, network):
-        preprocessing = replace(preprocessing, size=common_size(train.sample(32, 0)) or preprocessing.size)
+        size, published = common_size(train.sample(32, 0)), preprocessing.size
+        is_camera_size = size and published and min(size) > CAMERA_FACTOR * min(published)
+        preprocessing = replace(preprocessing, size=published if is_camera_size else size or published)
     if preprocessing.size is None:
         raise InputError(
             f"the images in {path} have different sizes: give --input-size, the one that the network takes"

@@ -1,4 +1,4 @@
-"""Labelled images from `.npz` files."""
+"""Labelled images, or other samples, from `.npz` files."""
 
 import zipfile
 import zlib
@@ -15,11 +15,16 @@ from models.errors import LoadError
 from models.preprocessing import Preprocessing
 
 CHANNEL_COUNTS = (1, 3)
+# Floats that reach from 0 to above this are pixels that were never divided by 255.
+UNSCALED = 100
 
 
 @dataclass(frozen=True)
 class Images:
-    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices, if the file has such."""
+    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices, if the file has such.
+
+    Samples that are not images keep the shape that they were saved in, and may be int64.
+    """
 
     x: Tensor
     y: Tensor | None
@@ -52,16 +57,21 @@ class NormalisedImages(Dataset[Any]):
         return x if self.targets is None else (x, self.targets[index])
 
 
-def load_splits(path: Path) -> Splits:
-    """One `.npz`, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`."""
+def load_splits(path: Path, signals: bool = False) -> Splits:
+    """One `.npz`, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
+
+    With `signals`, an `x` of other than four axes is not taken for images.
+    """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
     if not path.is_dir():
-        return Splits(read_npz(path))
+        return Splits(read_npz(path, signals))
     if not (path / "train.npz").is_file():
         raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
     others = (path / "val.npz", path / "test.npz")
-    splits = Splits(read_npz(path / "train.npz"), *(read_npz(p) if p.exists() else None for p in others))
+    splits = Splits(
+        read_npz(path / "train.npz", signals), *(read_npz(p, signals) if p.exists() else None for p in others)
+    )
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
             raise LoadError(
@@ -71,7 +81,7 @@ def load_splits(path: Path) -> Splits:
     return splits
 
 
-def read_npz(path: Path) -> Images:
+def read_npz(path: Path, signals: bool = False) -> Images:
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
         with np.load(path, allow_pickle=False) as arrays:
@@ -81,14 +91,22 @@ def read_npz(path: Path) -> Images:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
     if x is None:
         raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
-    return as_images(x, y, path)
+    return as_images(x, y, path, signals)
 
 
-def as_images(x: np.ndarray, y: np.ndarray | None, path: Path) -> Images:
-    images = _as_images(x, path)
+def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, signals: bool = False) -> Images:
+    is_signal = signals and x.ndim not in (0, 1, 4) and x.size > 0 and x.dtype.kind in "uif"
+    images = _as_signals(x, path) if is_signal else _as_images(x, path)
     if y is not None and y.shape[:1] != (len(images),):
         raise LoadError(f"{path} has {len(images)} images and {len(np.atleast_1d(y))} labels: give one label an image")
     return Images(images, None if y is None else _as_labels(y, path), path)
+
+
+def _as_signals(x: np.ndarray, path: Path) -> Tensor:
+    if not np.isfinite([x.min(), x.max()]).all():
+        raise LoadError(f"x in {path} holds NaN or infinite values: remove those samples")
+    dtype = np.float32 if x.dtype.kind == "f" else np.uint8 if x.dtype == np.uint8 else np.int64
+    return torch.from_numpy(np.ascontiguousarray(x, dtype=dtype))
 
 
 def _as_images(x: np.ndarray, path: Path) -> Tensor:
@@ -104,11 +122,10 @@ def _as_images(x: np.ndarray, path: Path) -> Tensor:
     low, high = x.min(), x.max()
     if not np.isfinite([low, high]).all():
         raise LoadError(f"x in {path} holds NaN or infinite values: remove those images")
-    if x.dtype.kind != "f":
-        if low < 0 or high > 255:
-            raise LoadError(f"x in {path} runs from {low} to {high}: save uint8, or floats in [0, 1]")
-        return torch.from_numpy(np.ascontiguousarray(x, dtype=np.uint8))
-    return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
+    is_float = x.dtype.kind == "f"
+    if (low >= 0 and UNSCALED < high <= 255) if is_float else (low < 0 or high > 255):
+        raise LoadError(f"x in {path} runs from {low:g} to {high:g}: save uint8, or floats in [0, 1]")
+    return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32 if is_float else np.uint8))
 
 
 def _as_labels(y: np.ndarray, path: Path) -> Tensor | None:

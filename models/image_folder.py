@@ -80,6 +80,8 @@ class AllImages(IterableDataset[tuple[Tensor, int]]):
 def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
     """The training, validation and test splits. A test folder without classes has nothing to report on."""
     train, validation, test = (next((path / n for n in names if (path / n).is_dir()), None) for names in SPLIT_NAMES)
+    if train is None and (split := validation or test) and _subfolders(split):
+        raise LoadError(f"{path} has {split.name}/ but no train/: add that, or give --data {split}")
     if train is None:
         return Folder(path, _subfolders(path)), None, None
     classes = _subfolders(train)

@@ -16,6 +16,7 @@ class Preprocessing:
     """Scale to [0, 1], subtract `mean`, divide by `std`; one value serves every channel.
 
     Given a `size`, an image of another size is first scaled until it covers `size / crop`, and cut to its centre.
+    `axes` counts those after the channels: it is not 2 for signals, volumes and rows of a table.
     """
 
     mean: Sequence[float]
@@ -23,16 +24,20 @@ class Preprocessing:
     size: tuple[int, int] | None = None
     crop: float = 1.0
     interpolation: str = "bilinear"
+    axes: int = 2
 
     def __post_init__(self) -> None:
         if not all(math.isfinite(value) for value in (*self.mean, *self.std)) or min(self.std) <= 0:
             raise LoadError(f"cannot normalise with {self}: give finite numbers, and a --std above 0")
 
     def __call__(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.int64:  # tokens
+            return images
         if self.size and images.shape[-2:] != self.size:
             images = self._resize(images, *self.size)
         scaled = images / 255 if images.dtype == torch.uint8 else images
-        return (scaled - torch.tensor(self.mean).view(-1, 1, 1)) / torch.tensor(self.std).view(-1, 1, 1)
+        mean, std = (torch.tensor(values).view(-1, *[1] * self.axes) for values in (self.mean, self.std))
+        return (scaled - mean) / std
 
     def _resize(self, images: Tensor, height: int, width: int) -> Tensor:
         scale = max(height / images.shape[-2], width / images.shape[-1]) / min(self.crop, 1)

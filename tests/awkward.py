@@ -1,5 +1,6 @@
 """Networks of the kinds that break pruning tools. Each says which layers' outputs must be cut."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 
 import torch
@@ -258,6 +259,24 @@ def learnt_token():
 
     layers = {"query": nn.Linear(3, 12), "a": nn.Linear(5, 12), "b": nn.Linear(12, 4)}
     return Case(Net(forward, token=nn.Parameter(torch.randn(1, 1, 3)), **layers), ("a", "query"), ((6, 5),))
+
+
+def norms_without_tensors():
+    def middle(s, y):
+        return s.layer(s.c(s.instance(y)).movedim(1, -1)).movedim(-1, 1)
+
+    norms = {"instance": nn.InstanceNorm2d(12), "layer": nn.LayerNorm(12, elementwise_affine=False)}
+    return between(middle, 12, 12, ("a", "c"), ("c",), c=conv(12, 12), **norms)
+
+
+def mean_over_the_batch():
+    return between(lambda s, y: y + s.c(y.mean(0, keepdim=True)), 12, 12, ("a", "c"), c=conv(12, 12))
+
+
+def named_outputs():
+    Pair = namedtuple("Pair", "scores mask")
+    layers = {"a": unit(3, 12), "head": head(12), "mask": conv(12, 1)}
+    return Case(Net(lambda s, x: Pair(s.head(y := s.a(x)), s.mask(y)), **layers), ("a.0",))
 
 
 def pre_activation():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from amc_env.copying import Module, without_masks
 from amc_env.deploy.files import FORMAT, check_format, write_whole
 from amc_env.errors import InputError
-from amc_env.surgery.module import with_state
+from amc_env.surgery.module import bare_norms, with_state
 
 METADATA_KEY = "amc_prune"
 FILE_NAME = "pruned.safetensors"
@@ -23,7 +23,8 @@ def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description:
     # Cloning separates tied tensors, which safetensors refuses to store.
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in _tensors(pruned).items()}
     shapes = {name: list(t.shape) for name, t in _tensors(original).items() if t.shape != tensors[name].shape}
-    metadata = {"format": FORMAT, **description, "original_shapes": shapes}
+    norms = {name: sizes for name, _, sizes in bare_norms(pruned)}
+    metadata = {"format": FORMAT, **description, "original_shapes": shapes, "norms": norms}
     write_whole(path, save(tensors, {METADATA_KEY: json.dumps(metadata)}))
 
 
@@ -48,7 +49,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                 f"{file} was pruned from another network ({name} is {found.get(name, 'absent')} in this one and "
                 f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
             )
-    return with_state(model, tensors)
+    return with_state(model, tensors, metadata["norms"])
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

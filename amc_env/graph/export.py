@@ -40,6 +40,7 @@ def as_arguments(example: Example, batch: int = TRACED_BATCH) -> tuple[Any, ...]
 def run_example(model: nn.Module, arguments: tuple[Any, ...]) -> Any:
     """The network's output, on copies since a `forward` may write into its input."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         return model(*tree_map_only(Tensor, Tensor.clone, arguments))
 
 

@@ -99,8 +99,9 @@ def _is_layer(operation: Operation, trace: Trace) -> bool:
         len(trace.shapes[operation.argument("weight").name]),
     )
     batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
-    # A layer that reads a constant, such as a table of positions, has no samples to be fitted on.
-    return batched and operation.output not in trace.static
+    # A layer that reads a table of positions, a mean over the batch or rows chosen by the data has no samples.
+    has_samples = operation.output in trace.batched if trace.batched else operation.output not in trace.static
+    return batched and has_samples and 0 not in trace.shapes[operation.output]
 
 
 def _bare_layer(operation: Operation, trace: Trace) -> Layer:

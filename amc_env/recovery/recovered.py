@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from amc_env.copying import Module
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments, swap_layout, unfold
-from amc_env.surgery.module import narrow_state, with_state
+from amc_env.surgery.module import bare_norm_sizes, narrow_state, with_state
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,4 @@ class Recovered:
             if layer.name in self.moments:
                 state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
                 state[layer.weight] = swap_layout(layer, state[layer.weight], self.network.groups(layer))
-        return with_state(original, state)
+        return with_state(original, state, bare_norm_sizes(original, program, self.network.selection))

@@ -130,7 +130,11 @@ class FoldedNetwork:
                 args[size.argument] = kept
             else:
                 args[size.argument] = [kept if i == size.item else old for i, old in enumerate(args[size.argument])]
-        return operation.target(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded not in getattr(operation.target, "tags", ()):
+            return operation.target(*args, **kwargs)
+        with torch.random.fork_rng(devices=[]):  # every network draws the same noise, and the user's generator stays
+            torch.default_generator.manual_seed(0)
+            return operation.target(*args, **kwargs)
 
 
 def _channels_last(value: Any) -> Any:

@@ -28,7 +28,7 @@ class Program:
         steps = fuse_layers(trace)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         fresh = {layer.output for layer in self.layers if trace.sole_reader(layer.output)}
-        self.steps = tuple(_speed_up(step, fresh) for step in steps)
+        self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
         last_reader = {name: step.output for step in steps for name in (*step.inputs, step.output)}
         self.released: dict[str, list[str]] = {step.output: [] for step in steps}
         for name, reader in last_reader.items():
@@ -58,13 +58,16 @@ class Program:
         return 4 * math.prod(self.trace.shapes[name]) // TRACED_BATCH if name in self.trace.batched else 0
 
 
-def _speed_up(step: Step, fresh: set[str]) -> Step:
+def _adapt(step: Step, fresh: set[str], trace: Trace) -> Step:
     if isinstance(step, Layer):
         return step
     if step.target in IN_PLACE and step.inputs[0] in fresh:
         return replace(step, target=IN_PLACE[step.target])
     if step.target in (aten.view.default, aten._unsafe_view.default):  # a view would refuse channels-last
         return replace(step, target=aten.reshape.default)
+    if step.target is aten.squeeze.default:  # it would also take the axis of one sample, or of one channel
+        ones = [axis for axis, size in enumerate(trace.shapes[step.inputs[0]]) if size == 1]
+        return replace(step, target=aten.squeeze.dims, args=(step.args[0], ones))
     if step.target is aten.view_as.default:
         return replace(step, target=aten.reshape_as.default)
     return step

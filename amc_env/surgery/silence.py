@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from amc_env.graph.layers import Layer, Step
-from amc_env.graph.operators import CHANNEL_NORMS, TRANSPOSED_CONVOLUTIONS
+from amc_env.graph.operators import CHANNEL_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation
 from amc_env.graph.tracker import Sides
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.program import Program
+
+# Along an axis whose length varies, these turn a constant into another for each length; the first three, zeros too.
+NORMALISING = ("softmax", "log_softmax", "logsumexp")
+ACCUMULATING = ("sum", "cumsum", "linalg_vector_norm", "pad")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ def find_readings(program: Program, arguments: tuple[Any, ...], fixed: np.ndarra
     for step in program.steps:
         operation = step.origin if isinstance(step, Layer) else step
         flags = fixed.copy()
+        if _depends_on_size(step) and step.inputs[0] in varying:
+            read = channels.values[step.inputs[0]]
+            is_zero = ~_rows(values[step.inputs[0]], read.axis).any(1).numpy() & (operation.kind not in NORMALISING)
+            varying[step.inputs[0]][read.ids[~is_zero]] = True
         if sides := channels.sides.get(operation.output):
             reading = _reading(step, sides, network, values, varies(step.inputs[0])[sides.inputs])
             readings.append(reading)
@@ -65,6 +73,19 @@ def find_readings(program: Program, arguments: tuple[Any, ...], fixed: np.ndarra
         for name in program.released[step.output]:
             varying.pop(name, None)
     return readings
+
+
+def _depends_on_size(step: Step) -> bool:
+    """Whether a constant that passes through comes out differently for an input of another size."""
+    operation = step.origin if isinstance(step, Layer) else step
+    if operation.kind in (*NORMALISING, *ACCUMULATING, *TRANSPOSED_CONVOLUTIONS):
+        return True
+    if operation.kind not in CONVOLUTIONS and not operation.kind.startswith("avg_pool"):
+        return False
+    if isinstance(step, Layer) and step.window:
+        return any(step.window.pad_argument())
+    padding = operation.argument("padding")
+    return padding == "same" or (padding != "valid" and any(padding))
 
 
 def _reading(step: Step, sides: Sides, network: FoldedNetwork, values: Values, varying: np.ndarray) -> Reading:

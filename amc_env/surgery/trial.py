@@ -1,6 +1,6 @@
-"""Try the cuts on the user's own module. An export cannot tell a literal width from a computed one."""
+"""Try cuts on the user's own module. An export cannot tell a literal width from a computed one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,36 +18,78 @@ from amc_env.surgery.program import Program
 
 TOLERANCE = 1e-3
 LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor's own shape"
+Attempt = Callable[[Sequence[Group]], str | None]
 
 
-def find_failures(model: nn.Module, arguments: tuple[Any, ...], program: Program) -> dict[str, str]:
-    """For each group whose cut breaks the module, the reason."""
-    arguments = varied(arguments, program)
-    original = output_tensors(run_example(model, arguments))
-    repeatable = agree(original, FoldedNetwork(program).outputs(*arguments))
-    trains = _training_error(copy_module(model, share=True), arguments) is None
+class Trial:
+    """Whether the module, once narrower, still runs and computes what its trace does."""
 
-    def attempt(groups: Sequence[Group]) -> str | None:
-        # Unequal cuts, so that two widths which forward takes for one another come apart.
-        plan = Plan({group.name: _without(group, 1 + index % 3, program) for index, group in enumerate(groups)})
-        narrower = cut_module(model, program, program.select(plan), share=True)
+    def __init__(self, model: nn.Module, arguments: tuple[Any, ...], program: Program) -> None:
+        self._model, self._program = model, program
+        self.arguments = _varied(arguments, program)
+        original = output_tensors(run_example(model, self.arguments))
+        self._shapes = [output.shape for output in original]
+        self._repeatable = agree(original, FoldedNetwork(program).outputs(*self.arguments))
+        self._trains = _training_error(copy_module(model), self.arguments) is None
+
+    def locks(self) -> dict[str, str]:
+        """The groups that cannot be cut, with the reasons.
+
+        The cuts are deep, so that a formula with the width in it shows, and unequal, so that two widths which
+        `forward` takes for one another come apart.
+        """
+        widths = {}
+        for index, group in enumerate(group for group in self._program.groups if group.lock is None):
+            units = group.width // group.step
+            widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
+        return self.culprits(widths)
+
+    def culprits(self, widths: Mapping[Group, int]) -> dict[str, str]:
+        """The groups that keep the module from working at these widths, with the reasons."""
+        cut = [group for group, width in widths.items() if width < group.width]
+        return find_culprits(cut, lambda some: self._failure({g.name: self._first(g, widths[g]) for g in some}))
+
+    def _first(self, group: Group, width: int) -> tuple[int, ...]:
+        channels = self._program.channels
+        parts = torch.from_numpy(channels.parts[channels.span(group)])
+        return tuple(sorted(interleave(torch.arange(group.width), parts, group.width // group.step)[:width].tolist()))
+
+    def _failure(self, kept: Mapping[str, tuple[int, ...]]) -> str | None:
+        narrower = cut_module(self._model, self._program, self._program.select(Plan(kept)))
         try:
-            outputs = output_tensors(run_example(narrower, arguments))
-            expected = FoldedNetwork(program, plan).outputs(*arguments)
+            outputs = output_tensors(run_example(narrower, self.arguments))
+            expected = FoldedNetwork(self._program, Plan(kept)).outputs(*self.arguments)
         except Exception as error:  # the user's forward can raise anything
             return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
-        if [output.shape for output in outputs] != [output.shape for output in original]:
+        if [output.shape for output in outputs] != self._shapes:
             return f"a trial cut changes the output's shape: {LITERAL}"
-        if repeatable and not agree(outputs, expected):
-            return "a trial cut changes what forward computes: it calculates with this width"
-        if trains and (failure := _training_error(narrower, arguments)):
+        if self._repeatable and not agree(outputs, expected):
+            return "a trial cut changes what forward computes: it calculates with this width, or branches on it"
+        if self._trains and (failure := _training_error(narrower, self.arguments)):
             return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
         return None
 
-    return _bisect([], [group for group in program.groups if group.lock is None], attempt)
+
+def find_culprits(groups: Sequence[Group], attempt: Attempt, safe: Sequence[Group] = ()) -> dict[str, str]:
+    """By bisection, those of `groups` that fail the `attempt` along with the `safe` ones, and their reasons."""
+    reason = attempt([*safe, *groups]) if groups else None
+    if reason is None:
+        return {}
+    if len(groups) == 1:
+        return {groups[0].name: reason}
+    first, second = groups[: len(groups) // 2], groups[len(groups) // 2 :]
+    found = find_culprits(first, attempt, safe)
+    return found | find_culprits(second, attempt, [*safe, *(group for group in first if group.name not in found)])
 
 
-def varied(arguments: tuple[Any, ...], program: Program) -> tuple[Any, ...]:
+def agree(first: list[Tensor], second: list[Any]) -> bool:
+    return all(
+        a.shape == b.shape and torch.dist(a.double(), b.double()) <= TOLERANCE * a.double().norm() + 1e-12
+        for a, b in zip(first, output_tensors(second), strict=True)
+    )
+
+
+def _varied(arguments: tuple[Any, ...], program: Program) -> tuple[Any, ...]:
     """The example at another batch size and under noise, so that neither a blank one nor a coincidence misleads."""
     generator = torch.Generator().manual_seed(0)
     batch = as_arguments(arguments, TRACED_BATCH + bool(program.trace.batched))
@@ -58,24 +100,6 @@ def varied(arguments: tuple[Any, ...], program: Program) -> tuple[Any, ...]:
     return tuple(tree_map_only(Tensor, shake, batch))
 
 
-def _without(group: Group, steps: int, program: Program) -> tuple[int, ...]:
-    parts, units = torch.from_numpy(program.channels.parts[program.channels.span(group)]), group.width // group.step
-    order = interleave(torch.arange(group.width), parts, units)
-    return tuple(sorted(order[min(steps, units - 1) * group.step :].tolist()))
-
-
-def _bisect(safe: list[Group], groups: list[Group], attempt: Callable[[Sequence[Group]], str | None]) -> dict[str, str]:
-    """Add to `safe` those of `groups` that can be cut along with it, and give the others' reasons."""
-    reason = attempt(safe + groups) if groups else None
-    if reason is None:
-        safe += groups
-        return {}
-    if len(groups) == 1:
-        return {groups[0].name: reason}
-    half = len(groups) // 2
-    return _bisect(safe, groups[:half], attempt) | _bisect(safe, groups[half:], attempt)
-
-
 def _training_error(model: nn.Module, arguments: tuple[Any, ...]) -> Exception | None:
     """Auxiliary heads run only in training mode, so the trace does not hold them."""
     try:
@@ -83,10 +107,3 @@ def _training_error(model: nn.Module, arguments: tuple[Any, ...]) -> Exception |
     except Exception as error:
         return error
     return None
-
-
-def agree(first: list[Tensor], second: list[Any]) -> bool:
-    return all(
-        a.shape == b.shape and torch.dist(a.double(), b.double()) <= TOLERANCE * a.double().norm() + 1e-12
-        for a, b in zip(first, output_tensors(second), strict=True)
-    )

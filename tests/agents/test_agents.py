@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from agents.baselines import RandomAgent
-from agents.episodes import Episode, by_merit, choose_finalists, play
+from agents.episodes import Episode, by_merit, candidates, play
 from agents.off_policy import DDPGAgent, SACAgent, truncated_normal
 
 PRIOR = [0.5, 0.5]
@@ -58,4 +58,4 @@ def test_ties_go_to_the_smaller_divergence_and_the_prior_is_a_finalist():
     rows = [(1, 0.5, 0.9), (2, 0.9, 0.5), (3, 0.9, 0.4), (3, 0.9, 0.4), (4, 0.6, 0.1)]
     episodes = [Episode(n, [], [width], reward, reward, far, 0, 0, 0, 0) for n, (width, reward, far) in enumerate(rows)]
     assert [episode.episode for episode in by_merit(episodes)] == [2, 1, 4, 0]
-    assert [episode.episode for episode in choose_finalists(episodes, 3)] == [2, 0, 4]
+    assert [episode.episode for episode in candidates(episodes)[:3]] == [2, 0, 4]

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 from agents import search
-from amc_env import InputError
+from amc_env import InputError, NearChanceWarning
 from tests.awkward import CASES
 from tests.networks import counted_macs, settle
 
@@ -31,14 +32,16 @@ def test_divergence_needs_no_labels(wrap, trained, data):
         search(trained, wrap(x), **QUICK)
 
 
-@pytest.mark.parametrize("name", ["two_inputs", "dict_of_outputs", "transformer_layer", "grouped", "u_net_skip"])
+@pytest.mark.parametrize(
+    "name", ["two_inputs", "dict_of_outputs", "named_outputs", "transformer_layer", "grouped", "u_net_skip"]
+)
 def test_several_inputs_and_structured_outputs_reach_a_whole_run_folder(name, tmp_path):
     case = CASES[name]()
     model, inputs = settle(case.model, *case.inputs(16)), case.inputs(7, seed=1)
     result = search(model, (case.inputs(128), None), 0.7, reward="divergence", out=tmp_path, **QUICK)
     assert counted_macs(result.model, *inputs) <= 0.7 * counted_macs(model, *inputs)
     exported = torch.export.load(tmp_path / "model.pt2").module()
-    torch.testing.assert_close(exported(*inputs), result.model(*inputs), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(tree_leaves(exported(*inputs)), tree_leaves(result.model(*inputs)), atol=1e-5, rtol=1e-4)
     assert json.loads((tmp_path / "best.json").read_text())["input"]["shapes"] == [list(s) for s in case.shapes]
 
 
@@ -47,3 +50,18 @@ def test_a_metric_that_returns_no_number_is_refused_before_the_search(value, tra
     with pytest.raises(InputError, match="one finite number"):
         search(trained, data, evaluate=lambda model: value, out=tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
+
+
+def test_labels_that_are_not_the_networks_are_found_before_the_search(trained, data):
+    x, y = data
+    with pytest.raises(InputError, match="labels run from 10"):
+        search(trained, data, test=(x, y + 10), **QUICK)
+    some = (y == 0) | (y >= 2)
+    renumbered = x[some], (y[some] > 0).long()
+    with pytest.warns(NearChanceWarning, match="add an empty folder for each missing class"):
+        search(trained, renumbered, agent="uniform", **QUICK)
+
+
+def test_the_flops_reward_refuses_a_metric_that_would_pay_for_more_macs(trained, data):
+    with pytest.raises(InputError, match=r"scale it to \[0, 1\]"):
+        search(trained, data, reward="flops", evaluate=lambda model: 30.0, **QUICK)

@@ -32,6 +32,7 @@ def width(model, name):
     return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
 
 
+@pytest.mark.filterwarnings("error:input's size")
 @pytest.mark.parametrize("name", CASES)
 def test_awkward_networks_are_cut_counted_and_reloaded(name, tmp_path):
     case = built(name)

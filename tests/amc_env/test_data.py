@@ -53,3 +53,12 @@ def test_little_data_is_shared_out():
 def test_bad_data(data):
     with pytest.raises(InputError):
         draw_split(data, None, 10, 10, seed=0)
+
+
+def test_a_draw_ends_where_memory_does(monkeypatch):
+    monkeypatch.setattr("amc_env.data.MOST_DRAWN_BYTES", 400)
+    assert draw(Counting(), 500, 0).y.bincount().tolist() == [20] * 5
+    monkeypatch.setattr("amc_env.data.MOST_DRAWN_BYTES", 40)
+    with pytest.raises(InputError, match="--input-size"):
+        draw(huge := Counting(), 500, 0)
+    assert huge.reads == 1

@@ -150,3 +150,38 @@ def test_fashion_mnist_in_torchvisions_layout(tmp_path):
     )
     assert best(tmp_path / "run")["before"]["test_accuracy"] > 0.85
     assert json.loads((tmp_path / "run/config.json").read_text())["data"] == f"fashion-mnist:{tmp_path}"
+
+
+@pytest.mark.parametrize(
+    ("first", "x"),
+    [
+        ("Conv1d(3, 16, 20)", np.random.default_rng(0).normal(size=(60, 3, 20))),
+        ("Linear(8, 16)", np.random.default_rng(0).normal(size=(60, 8)) + 150),
+        ("Embedding(1000, 16)", np.arange(900, 960)[:, None]),
+    ],
+)
+def test_samples_that_are_not_images_are_taken_as_saved(first, x, project):
+    layers = f"{first}, Flatten(), Linear(16, 16), Tanh(), Linear(16, 3)"
+    Path("signal_net.py").write_text(f"from torch.nn import *\ndef build():\n    return Sequential({layers})")
+    np.savez("x.npz", x=x)
+    assert np.allclose(load(Source("signal_net.py:build", data="x.npz")).train[7], x[7])
+    flags = ["--data", "x.npz", "--reward", "divergence", "--out", "run", *QUICK]
+    assert amc("search", "--model", "signal_net.py:build", *flags) == 0
+    assert best(project / "run")["input"]["shape"] == list(x.shape[1:])
+
+
+def test_data_that_would_be_misread_is_refused(project, capsys):
+    np.savez("unscaled.npz", x=np.random.default_rng(0).uniform(0, 255, (9, 3, 8, 8)))
+    Path("splits").mkdir()
+    Path("images").rename("splits/val")
+    for data, message in (("unscaled.npz", "floats in [0, 1]"), ("splits", "no train/")):
+        assert amc("search", "--model", "net.py:build", "--data", data, "--reward", "divergence") == 2
+        assert message in capsys.readouterr().err
+
+
+def test_camera_sized_photographs_get_the_published_size(tmp_path):
+    torch.save(torchvision.models.squeezenet1_1(num_classes=2).state_dict(), tmp_path / "tuned.pt")
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (800, 600)).save(tmp_path / "photos/1.jpg")
+    loaded = load(Source("torchvision:squeezenet1_1", tmp_path / "tuned.pt", str(tmp_path / "photos")))
+    assert loaded.train[0].shape == (3, 224, 224)

@@ -18,7 +18,7 @@ def test_surgery_equals_masking_and_costs_what_pytorch_counts(seed):
     assert not [group for group in analysis.locked if "trial" in group.lock]
     for trial in range(4):
         kept = random_plan(analysis.groups, trial)
-        pruned = with_state(model, narrow_state(model.state_dict(), analysis.program.select(Plan(kept))))
+        pruned = with_state(model, narrow_state(model.state_dict(), analysis.program.select(Plan(kept))), {})
         expected = masked(model, analysis.groups, kept)(x)
         torch.testing.assert_close(pruned(x), expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(FoldedNetwork(analysis.program, Plan(kept))(x), expected, atol=1e-4, rtol=1e-4)
