@@ -115,7 +115,7 @@ def warn_if_near_chance(exam: Exam) -> None:
 def warn_if_classes_are_missing(exam: Exam) -> None:
     """Ten folders of ImageNet's classes are numbered 0 to 9, and the network answers with ImageNet's numbers."""
     labels, scores = exam.samples.y, exam.reference[0]
-    if labels is not None and (beyond := float((scores.argmax(1) > labels.max()).float().mean())) > 0.5:
+    if labels is not None and (beyond := float((scores.argmax(1) > labels.max()).float().mean())) > 0.4:
         warnings.warn(
             f"the labels end at {int(labels.max())}, but for {beyond:.0%} of the samples the network answers with a "
             f"later one of its {scores.shape[1]} classes: number them as it does (in an image folder, add an empty "

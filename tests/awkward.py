@@ -269,10 +269,6 @@ def norms_without_tensors():
     return between(middle, 12, 12, ("a", "c"), ("c",), c=conv(12, 12), **norms)
 
 
-def mean_over_the_batch():
-    return between(lambda s, y: y + s.c(y.mean(0, keepdim=True)), 12, 12, ("a", "c"), c=conv(12, 12))
-
-
 def named_outputs():
     Pair = namedtuple("Pair", "scores mask")
     layers = {"a": unit(3, 12), "head": head(12), "mask": conv(12, 1)}

@@ -83,7 +83,9 @@ def test_ctrl_c_returns_the_best_so_far_and_restores_the_handler(trained, data, 
         return calls[-1]
 
     result = search(trained, data, episodes=500, evaluate=evaluate, out=tmp_path, **QUICK)
-    assert len(log(tmp_path)) < 10 and result.model[1].conv1.out_channels == max(calls[:4])
+    assert len(log(tmp_path)) < 10 and result.model[1].conv1.out_channels == max(
+        calls[1:4]
+    )  # the first is the original
     assert json.loads((tmp_path / "best.json").read_text())["interrupted"]
     assert signal.getsignal(signal.SIGINT) == handler
 

@@ -93,7 +93,7 @@ def test_an_unknown_name_suggests_the_nearest():
 
 
 def test_array_layouts_give_one_result(tmp_path):
-    x, y = np.random.default_rng(0).integers(256, size=(5, 3, 8, 6), dtype=np.uint8), np.arange(5)
+    x, y = np.random.default_rng(0).integers(256, size=(5, 3, 32, 32), dtype=np.uint8), np.arange(5)
     last = x.transpose(0, 2, 3, 1)
     for images, labels in [(x, y), (last, y[:, None]), (last / 255, y * 1.0), (x.astype(np.int64), y)]:
         np.savez(tmp_path / "data.npz", x=images, y=labels)

@@ -107,6 +107,14 @@ def test_rows_chosen_by_the_data_lock_only_their_own_layers():
     assert prune(model, x, 0.5, data=x).a.out_features == 4
 
 
+def test_a_layer_that_reads_a_mean_over_the_batch_is_cut_but_not_fitted():
+    def forward(s, x):
+        return s.b((h := s.a(x).relu()) + s.c(h.mean(0, keepdim=True)))
+
+    model, x = Net(forward, a=nn.Linear(4, 8), b=nn.Linear(8, 3), c=nn.Linear(8, 8)), torch.randn(64, 4)
+    assert prune(model, x, 0.5, data=x).c.weight.shape == (4, 4)
+
+
 def test_a_dataclass_is_exported_as_a_dict(tmp_path):
     Answer = dataclasses.make_dataclass("Answer", ["scores"])
     model, x = Net(lambda s, x: Answer(s.head(s.a(x).relu())), a=conv(3, 8), head=head(8)), images()
