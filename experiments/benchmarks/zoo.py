@@ -1,6 +1,5 @@
 """Whole model libraries, with random weights: is each network pruned, does it run, and is `shrink` exact?"""
 
-import multiprocessing
 import signal
 import sys
 import time
@@ -42,7 +41,6 @@ HEADER = [
 CLASSES = 7
 # Small inputs keep this to minutes. Networks with learnt positions that cannot be resized take their own.
 SIDE = 64
-WORKERS = 2
 PEER_SECONDS = 60
 # `shrink` is exact if its error is below this share of the outputs' spread or, since a deep random network
 # amplifies rounding, within this multiple of the original's own difference between float32 and float64.
@@ -89,8 +87,8 @@ def silence(model: nn.Module, share: float, seed: int, thorough: bool = True) ->
 def row(library: str) -> list[str]:
     models = torchvision.models
     names = TIMM_FAMILIES if library == "timm" else models.list_models(models) + models.list_models(models.segmentation)
-    with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
-        outcomes = pool.starmap(measure, [(library, name) for name in names], chunksize=1)
+    # One at a time: the largest take more than 10 GB each.
+    outcomes = [measure(library, name) for name in names]
 
     def counts(shares: list[float | None]) -> list[str]:
         ran = [share for share in shares if share is not None]
@@ -108,7 +106,6 @@ def row(library: str) -> list[str]:
 
 
 def measure(library: str, name: str) -> Outcome:
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     start = time.perf_counter()
