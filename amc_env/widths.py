@@ -12,7 +12,7 @@ from amc_env.graph.groups import Group
 Bounds = Mapping[str, tuple[float, float]] | Sequence[str]
 # Kernels like multiples of 8, but a narrow group takes finer steps so that it has this many choices.
 COARSEST_STEP = 8
-LEAST_CHOICES = 8
+LEAST_CHOICES = 16
 
 
 def default_step(width: int) -> int:

@@ -9,8 +9,9 @@ TRANSPOSED_CONVOLUTIONS = _names("conv_transpose1d conv_transpose2d conv_transpo
 CONVOLUTIONS = (*_names("conv1d conv2d conv3d"), *TRANSPOSED_CONVOLUTIONS)
 CHANNEL_NORMS = _names("batch_norm instance_norm")
 NORM_STATE = _names("weight bias running_mean running_var")
-ELEMENTWISE = _names("""
-    relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh softplus softsign
+ACTIVATIONS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish softplus")
+ELEMENTWISE = ACTIVATIONS + _names("""
+    hardsigmoid sigmoid tanh softsign
     log_sigmoid threshold hardshrink softshrink clamp clamp_min clamp_max clip abs neg sign exp expm1 log log1p erf
     sin cos sqrt rsqrt square pow reciprocal floor ceil round nan_to_num add sub rsub mul div addcmul lerp maximum
     minimum where masked_fill gt ge lt le eq ne dropout feature_dropout alpha_dropout clone contiguous detach alias to

@@ -33,14 +33,14 @@ class RunningSums:
         self._rows = 0
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        """`x` is groups x rows x unknowns, and is overwritten; `y` is groups x rows x outputs."""
+        """`x` is groups x rows x unknowns; `y` is groups x rows x outputs."""
         groups, rows, unknowns = x.shape
         if not self._rows:
             self._origin = x.mean(1, keepdim=True) * self._centred
             self._xx = x.new_zeros(groups, unknowns, unknowns)
             self._xy = x.new_zeros(groups, unknowns, y.shape[2])
             self._x, self._y = x.new_zeros(groups, 1, unknowns), x.new_zeros(groups, 1, y.shape[2])
-        x -= self._origin
+        x = x - self._origin
         # X'X is symmetric, so only the blocks on and above the diagonal are computed.
         for start in range(0, unknowns, GRAM_BLOCK):
             stop = start + GRAM_BLOCK
@@ -60,26 +60,31 @@ class RunningSums:
         return Statistics(gram, cross, x_mean + self._origin, y_mean, self._rows, self._centred)
 
 
-def damped_cholesky(gram: Tensor, rows: int) -> Tensor:
-    """The float64 factor of G + d I, with d in proportion to G's mean diagonal."""
-    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).double()
+def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
+    """The factor of G + d I, and d, which is in proportion to G's mean diagonal."""
+    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).to(dtype)
     level = torch.where(level > 1e-20, level, 1.0)  # a constant input: any damping keeps the old weights
     share = LEAST_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows
-    for growth in (1, 1e2, 1e4):  # rounding in float32 can leave G slightly indefinite
-        damped = gram.to(torch.float64, copy=True)
+    for growth in (1, 1e2, 1e4):  # float32 sums can leave G slightly indefinite
+        damped = gram.to(dtype, copy=True)
         damped.diagonal(dim1=-2, dim2=-1).add_(growth * share * level)
         factor, failed = torch.linalg.cholesky_ex(damped)
         if not failed.any():
-            return factor
+            return factor, (growth * share * level)[..., None].float()
     raise FloatingPointError("a layer's input statistics are not finite")
 
 
-def solve(statistics: Statistics, start: Tensor) -> tuple[Tensor, Tensor]:
-    """The W and b that minimise E|W'x + b - y|^2 + d |W - start|^2. Unless `centred`, b is 0.
+def solve_factored(factor: Tensor, right: Tensor) -> Tensor:
+    """As `torch.cholesky_solve`, which copies the factor and is slower."""
+    half = torch.linalg.solve_triangular(factor, right.to(factor.dtype), upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True).float()
+
+
+def solve(statistics: Statistics, start: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """The W and b that minimise E|y - W'x - b|^2 + d |W - start|^2, given the `factor` of G + d I.
 
     W = start + (G + d I)^-1 (C - G start), and b = E[y] - W' E[x].
     """
-    shortfall = (statistics.cross - statistics.gram @ start).double()
-    matrix = start + torch.cholesky_solve(shortfall, damped_cholesky(statistics.gram, statistics.rows)).float()
+    matrix = start + solve_factored(factor, statistics.cross - statistics.gram @ start)
     bias = (statistics.y_mean - statistics.x_mean @ matrix) * statistics.centred
     return matrix, bias.flatten()

@@ -10,7 +10,7 @@ from amc_env.recovery.calibration import MATCHING_SAMPLES, calibrate
 from amc_env.recovery.quick import QuickRecovery
 from amc_env.recovery.ranking import Ranker, reading_layers
 from amc_env.recovery.recovered import Recovered
-from amc_env.recovery.refit import refit
+from amc_env.recovery.refit import ROUNDS, refit
 
 
 class Pruner:
@@ -32,5 +32,6 @@ class Pruner:
     def quick(self, widths: Sequence[int]) -> Recovered:
         return self._quick(self.plan(widths))
 
-    def refit(self, widths: Sequence[int]) -> Recovered:
-        return refit(self._program, self.plan(widths), self._samples)
+    def refit(self, widths: Sequence[int], rounds: int = ROUNDS) -> Recovered:
+        self._quick.forget()  # the refit is the peak of memory, and comes after the episodes
+        return refit(self._program, self.plan(widths), self._samples, rounds)

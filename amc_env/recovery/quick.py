@@ -1,29 +1,44 @@
-"""An episode's recovery: solve from remembered statistics, then restore each layer's mean and variance."""
+"""An episode's recovery: the refit in miniature, on a few samples and with the original's remembered statistics."""
 
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from amc_env.graph.layers import Layer
 from amc_env.plan import Plan
+from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import Calibration
-from amc_env.recovery.least_squares import solve
+from amc_env.recovery.least_squares import damped_cholesky, solve_factored
 from amc_env.recovery.moments import match_moments
-from amc_env.recovery.patches import as_matrix, as_weight, columns_of
+from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
-from amc_env.surgery.folded import FoldedNetwork
-from amc_env.surgery.folding import Affine
+from amc_env.surgery.folded import FoldedNetwork, Values
+from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.program import Program
 
-CACHE_BYTES = 256 * 2**20
+CACHE_BYTES = 384 * 2**20
+# With fewer, the damping that suits an episode's rows would spoil the solution from all the calibration samples.
+AMPLE_ROWS_PER_UNKNOWN = 4
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The `matrix` that best gives the original's outputs from some of its inputs, and the `factor` of their X'X."""
+
+    matrix: Tensor
+    factor: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes + self.factor.nbytes
 
 
 class QuickRecovery:
     def __init__(self, program: Program, calibration: Calibration) -> None:
         self._program, self._calibration = program, calibration
-        self._solved: OrderedDict[tuple[str, bytes], Affine] = OrderedDict()
+        self._solved: OrderedDict[tuple[str, bytes], Solution] = OrderedDict()
         self._cached_bytes = 0
 
     @torch.no_grad()
@@ -33,41 +48,69 @@ class QuickRecovery:
         changed = network.changed_layers()
         chunks = network.chunks(self._calibration.matching_samples)
         for layer in network.sweep(chunks):
-            sides = self._program.sides(layer)
-            kept = network.selection.positions(sides.inputs)
-            if kept is not None and layer.name in self._calibration.inputs:
-                whole = self._solution(layer, kept)
-                narrowed = (network.selection.take(sides.outputs, part) for part in (whole.weight, whole.bias))
-                network.assign(layer, Affine(*narrowed))
-            if layer.name in changed:
+            if layer.name in changed and layer.name not in self._calibration.targets:
                 moments[layer.name] = match_moments(network, layer, chunks, self._calibration.moments[layer.name])
-            else:
-                for values in chunks:
-                    network.advance(layer, values)
+                continue
+            if layer.name in changed:
+                moments[layer.name] = self._fit(network, layer, chunks)
+            for values in chunks:
+                network.advance(layer, values)
         return Recovered(network, moments)
 
-    def _solution(self, layer: Layer, kept: Tensor) -> Affine:
-        key = (layer.name, kept.numpy().tobytes())
+    def forget(self) -> None:
+        self._solved.clear()
+        self._cached_bytes = 0
+
+    def _fit(self, network: FoldedNetwork, layer: Layer, chunks: list[Values]) -> Moments:
+        """From the remembered solution, one round towards the original's values on what the network now feeds it."""
+        sides, take = self._program.sides(layer), network.selection.take
+        solution = self._solution(layer, network.selection.positions(sides.inputs))
+        places, target = self._calibration.targets[layer.name]
+        parts = list(zip(chunks, places.split(self._program.chunk), strict=True))
+        x = by_group(_join([patches_at(layer, values[layer.input], here) for values, here in parts]), 1)
+        target, shortcut = take(sides.outputs, target, 1)[None], None
+        if layer.shortcut:
+            shortcut = _join([rows_at(layer, values[layer.shortcut], here) for values, here in parts])[None]
+        centre = x.mean(1, keepdim=True) * layer.has_offset
+        mean = (target if shortcut is None else target - shortcut).mean(1, keepdim=True) * layer.has_offset
+        x -= centre
+        matrix = take(sides.outputs, solution.matrix, 2)
+        equations = Equations(solution.factor, torch.zeros(()), matrix, layer.has_offset)
+        activation = activation_after(layer, self._program.trace)
+        matrix, mean = refine(activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, rounds=1)
+        weight = as_weight(matrix, network.weights[layer.name].weight.shape)
+        network.assign(layer, Affine(weight, (mean - centre @ matrix).flatten()))
+        # An episode's network is only evaluated, and there any variance gives the same function.
+        return Moments(mean.flatten(), take(sides.outputs, self._calibration.moments[layer.name].variance))
+
+    def _solution(self, layer: Layer, kept: Tensor | None) -> Solution:
+        key = (layer.name, b"" if kept is None else kept.numpy().tobytes())
         if key not in self._solved:
             self._solved[key] = self._solve(layer, kept)
-            self._cached_bytes += self._solved[key].weight.nbytes
+            self._cached_bytes += self._solved[key].nbytes
         self._solved.move_to_end(key)
         while self._cached_bytes > CACHE_BYTES and len(self._solved) > 1:
-            self._cached_bytes -= self._solved.popitem(last=False)[1].weight.nbytes
+            self._cached_bytes -= self._solved.popitem(last=False)[1].nbytes
         return self._solved[key]
 
-    def _solve(self, layer: Layer, kept: Tensor) -> Affine:
-        """The layer that best gives the original's outputs from only the `kept` of the original's inputs."""
-        original, statistics = self._program.folded[layer.name], self._calibration.inputs[layer.name]
-        whole = as_matrix(original.weight)
-        columns = columns_of(kept, original.weight.shape[1], whole.shape[1]).flatten()
-        band = statistics.gram[:, columns]
-        reduced = replace(
-            statistics,
-            gram=band[:, :, columns],
-            cross=band @ whole,
-            x_mean=statistics.x_mean[:, :, columns],
-            y_mean=statistics.x_mean @ whole + original.bias,
+    def _solve(self, layer: Layer, kept: Tensor | None) -> Solution:
+        """The lost inputs' part of the output is regressed on the kept ones, and added to their weights."""
+        weight, statistics = self._program.folded[layer.name].weight, self._calibration.inputs[layer.name]
+        # The factor is damped for the few rows whose step it steers, which is strongly enough for float32.
+        whole, rows = as_matrix(weight), len(self._calibration.targets[layer.name][1])
+        if kept is None:
+            return Solution(whole, damped_cholesky(statistics.gram, rows, torch.float32)[0])
+        columns = columns_of(kept, weight.shape[1], whole.shape[1]).flatten()
+        lost = torch.ones(whole.shape[1], dtype=torch.bool).index_fill_(0, columns, False).nonzero()[:, 0]
+        band = statistics.gram[0].index_select(0, columns)
+        gram = band.index_select(1, columns)[None]
+        factor = lighter = damped_cholesky(gram, rows, torch.float32)[0]
+        if rows < AMPLE_ROWS_PER_UNKNOWN * len(columns):
+            lighter = damped_cholesky(gram, statistics.rows, torch.float32)[0]
+        return Solution(
+            whole[:, columns] + solve_factored(lighter, band.index_select(1, lost) @ whole[:, lost]), factor
         )
-        matrix, bias = solve(reduced, whole[:, columns])
-        return Affine(as_weight(matrix, original.weight[:, : len(kept)].shape), bias)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -105,7 +105,7 @@ class Ranker:
         gram, matrix = statistics.gram[0], as_matrix(weight)[0]
         inverse = self._inverses.get(layer.name)
         if inverse is None:
-            inverse = torch.cholesky_inverse(damped_cholesky(gram, statistics.rows))
+            inverse = torch.cholesky_inverse(damped_cholesky(gram, statistics.rows)[0])
         columns = columns_of(positions, len(inputs), len(gram)).transpose(0, 1).flatten()
         if len(columns) < len(gram):  # other groups will want it too
             self._inverses[layer.name] = inverse

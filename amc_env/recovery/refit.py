@@ -1,13 +1,17 @@
 """The full refit: every layer in turn is fitted to the original's output, from what the pruned network feeds it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from amc_env.graph.layers import Layer
 from amc_env.inputs import Inputs, count
 from amc_env.plan import Plan
+from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import unknowns
-from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, solve
+from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, damped_cholesky, solve
 from amc_env.recovery.moments import match_moments, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
@@ -15,9 +19,14 @@ from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.program import Program
 
+# A layer's patches are kept between the rounds of its fit up to this size, and beyond it gathered again.
+KEPT_PATCH_BYTES = 2**28
+ROUNDS = 3
+
 
 @torch.no_grad()
-def refit(program: Program, plan: Plan, samples: Inputs) -> Recovered:
+def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -> Recovered:
+    """With no `rounds`, the activations are left out of account."""
     original, pruned = FoldedNetwork(program), FoldedNetwork(program, plan)
     moments = {}
     changed = pruned.changed_layers()
@@ -36,7 +45,7 @@ def refit(program: Program, plan: Plan, samples: Inputs) -> Recovered:
                 original.advance(layer, values, branch)
         else:
             places = choose_places(layer, unknowns(layer, pruned), count(samples), generator)
-            moments[layer.name] = _fit(layer, original, pruned, teacher, student, places)
+            moments[layer.name] = _fit(layer, original, pruned, teacher, student, places, rounds)
     return Recovered(pruned, moments)
 
 
@@ -47,25 +56,49 @@ def _fit(
     teacher: list[Values],
     student: list[Values],
     places: Tensor,
+    rounds: int,
 ) -> Moments:
     """Fit the layer and run it in both networks.
 
     The target is the original's value after the residual sum, less the pruned network's shortcut,
     so that a block also repairs the errors made before it.
     """
-    weight = pruned.weights[layer.name].weight
-    groups = pruned.groups(layer)
+    weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
     outputs = pruned.program.sides(layer).outputs
-    sums = RunningSums(layer.has_offset)
+    activation = activation_after(layer, pruned.program.trace) if rounds else None
+
+    def patches(values: Values, here: Tensor) -> Tensor:
+        return by_group(patches_at(layer, values[layer.input], here), groups)
+
+    sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
     for ours, theirs, here in zip(student, teacher, places.split(pruned.program.chunk), strict=True):
-        target = pruned.selection.take(outputs, rows_at(layer, original.advance(layer, theirs), here), 1)
-        if layer.shortcut:
-            target -= rows_at(layer, ours[layer.shortcut], here)
-        sums.add(by_group(patches_at(layer, ours[layer.input], here), groups), by_group(target[:, None], groups))
-    statistics = sums.statistics()
-    matrix, bias = solve(statistics, as_matrix(weight, groups))
+        rows = pruned.selection.take(outputs, rows_at(layer, original.advance(layer, theirs), here), 1)
+        x, target = patches(ours, here), by_group(rows[:, None], groups)
+        shortcut = by_group(rows_at(layer, ours[layer.shortcut], here)[:, None], groups) if layer.shortcut else None
+        sums.add(x, target if shortcut is None else target - shortcut)
+        if activation:
+            room -= x.nbytes
+            seen.append((x if room > 0 else partial(patches, ours, here), target, shortcut))
+
+    statistics, start = sums.statistics(), as_matrix(weight, groups)
+    factor, damping = damped_cholesky(statistics.gram, statistics.rows)
+    matrix, bias = solve(statistics, start, factor)
+    mean = statistics.y_mean
+    if activation:
+        centre = statistics.x_mean * layer.has_offset
+        parts = [Rows(_centred(x, centre), target, shortcut) for x, target, shortcut in seen]
+        equations = Equations(factor, damping, start, layer.has_offset)
+        matrix, mean = refine(activation, parts, equations, matrix, mean * layer.has_offset, rounds)
+        bias = (mean - centre @ matrix).flatten()
     pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))
     for values in student:
         pruned.advance(layer, values)
     variance = (matrix * (statistics.gram @ matrix)).sum(1).clamp_min(0)
-    return Moments(statistics.y_mean.flatten(), variance.flatten())
+    return Moments(mean.flatten(), variance.flatten())
+
+
+def _centred(x: Tensor | Callable[[], Tensor], centre: Tensor) -> Callable[[], Tensor]:
+    if isinstance(x, Tensor):
+        kept = x.sub_(centre)
+        return lambda: kept
+    return lambda: x().sub_(centre)

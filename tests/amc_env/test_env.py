@@ -71,7 +71,7 @@ def test_feasible_widths_are_what_the_wall_lets_through(trained, data):
     env = PruningEnv(trained, data, 0.6, bounds={"0.0": (0.5, 0.75)}, exclude=["2.conv1"])
     env.reset()
     feasible = env.feasible_widths()
-    assert set(feasible) <= {8, 10, 12}
+    assert set(feasible) <= set(range(8, 13))
     assert {run_episode(env, [action])[0][4]["width"] for action in np.linspace(-1, 1, 33)} == set(feasible)
     steps = run_episode(env, [-1] * 4)
     assert steps[2][4]["width"] == 24 and not steps[2][4]["wall_hit"]

@@ -103,8 +103,8 @@ def groups(**widths):
 
 def test_rounding_is_to_eight_only_where_that_leaves_choices():
     wide, narrow, odd = allowed_widths(groups(a=128, b=16, c=70))
-    assert (wide.tolist(), narrow.tolist()) == (list(range(8, 129, 8)), list(range(2, 17, 2)))
-    assert odd.tolist() == [*range(8, 65, 8), 70]
+    assert (wide.tolist(), narrow.tolist()) == (list(range(8, 129, 8)), list(range(1, 17)))
+    assert odd.tolist() == [*range(4, 69, 4), 70]
     assert nearest(wide, 12) == 16
 
 

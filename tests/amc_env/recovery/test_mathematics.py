@@ -3,10 +3,16 @@ import torch
 from torch import nn
 
 from amc_env import analyze
+from amc_env.recovery.activation import LEAK, Equations, Rows, refine
 from amc_env.recovery.elimination import Reader, eliminate
-from amc_env.recovery.least_squares import LEAST_DAMPING, SCARCITY_DAMPING, RunningSums, solve
+from amc_env.recovery.least_squares import LEAST_DAMPING, SCARCITY_DAMPING, RunningSums, damped_cholesky, solve
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.surgery.folding import swap_layout
+
+
+def fit(sums, start):
+    statistics = sums.statistics()
+    return solve(statistics, start, damped_cholesky(statistics.gram, statistics.rows)[0])
 
 
 def test_running_sums_solve_as_lstsq_does():
@@ -15,7 +21,7 @@ def test_running_sums_solve_as_lstsq_does():
     sums = RunningSums(centred=True)
     for rows, targets in zip(x.split(3000), y.split(3000), strict=True):
         sums.add(rows[None].clone(), targets[None])
-    matrix, bias = solve(sums.statistics(), torch.zeros(1, 200, 3))
+    matrix, bias = fit(sums, torch.zeros(1, 200, 3))
     # Ridge regression is least squares with a row of sqrt(damping) for each weight.
     damping = len(x) * (LEAST_DAMPING + SCARCITY_DAMPING * 200 / len(x)) * x.var(0).mean()
     design = torch.cat([torch.cat([x, torch.ones(len(x), 1)], 1), damping.sqrt() * torch.eye(200, 201)]).double()
@@ -28,9 +34,36 @@ def test_what_the_samples_say_nothing_about_keeps_its_weight():
     x = torch.cat([torch.randn(1, 500, 1), torch.zeros(1, 500, 1)], 2)
     sums = RunningSums(centred=False)
     sums.add(x.clone(), 2 * x[:, :, :1])
-    matrix, bias = solve(sums.statistics(), torch.full((1, 2, 1), 7.0))
+    matrix, bias = fit(sums, torch.full((1, 2, 1), 7.0))
     torch.testing.assert_close(matrix.flatten(), torch.tensor([2.0, 7.0]), atol=0.01, rtol=0)
     assert bias == 0
+
+
+@pytest.mark.parametrize("activation", [torch.relu, nn.functional.gelu])
+def test_the_fit_through_an_activation_reaches_what_lbfgs_does(activation):
+    whole = torch.randn(1, 4000, 12)
+    x, target, shortcut = (
+        whole[..., :8] - whole[..., :8].mean(1),
+        whole @ torch.randn(12, 3) - 1,
+        torch.randn(1, 4000, 3),
+    )
+    target += shortcut
+
+    def loss(matrix, mean):
+        z = x @ matrix + mean + shortcut
+        return (activation(z) - activation(target)).square().mean() + LEAK * (z - target).square().mean()
+
+    sums = RunningSums(centred=True)
+    sums.add(x, target - shortcut)
+    statistics, start = sums.statistics(), torch.zeros(1, 8, 3)
+    linear = fit(sums, start)[0], statistics.y_mean
+    equations = Equations(*damped_cholesky(statistics.gram, statistics.rows), start, has_offset=True)
+    refined = refine(activation, [Rows(lambda: x, target, shortcut)], equations, *linear, rounds=12)
+    best = [tensor.clone().requires_grad_() for tensor in linear]
+    optimizer = torch.optim.LBFGS(best, max_iter=200, line_search_fn="strong_wolfe")
+    optimizer.step(lambda: (optimizer.zero_grad(), (value := loss(*best)).backward(), value.detach())[2])
+    assert loss(*best) < 0.95 * loss(*linear)
+    assert loss(*refined) - loss(*best) < 0.02 * (loss(*linear) - loss(*best))
 
 
 def test_elimination_equals_refitting_every_candidate():

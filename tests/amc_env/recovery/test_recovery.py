@@ -100,3 +100,15 @@ def test_a_layer_too_large_to_solve_is_rescaled(monkeypatch):
 def test_a_handful_of_samples_is_no_worse_than_none():
     model, x = settle(nn.Sequential(unit(3, 32), unit(32, 32), head(32)), images()), images(seed=1)
     assert error(prune(model, x, 0.75, data=labelled(images(4))), model, x) < error(prune(model, x, 0.75), model, x)
+
+
+def test_the_quick_recovery_repairs_a_layer_with_more_inputs_than_it_has_samples():
+    model = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 4))  # six channels hold all that the 256 do
+    x = torch.randn(2000, 6)
+    assert error(Pruner(analyze(model, x), x, "elimination", matching=16).quick([32]).network, model, x) < 0.02
+
+
+def test_patches_that_are_gathered_again_give_the_same_refit(trained, data, monkeypatch):
+    kept = prune(trained, data[0], 0.5, data=data)
+    monkeypatch.setattr(refit, "KEPT_PATCH_BYTES", 0)
+    torch.testing.assert_close(prune(trained, data[0], 0.5, data=data).state_dict(), kept.state_dict())
