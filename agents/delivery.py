@@ -1,6 +1,6 @@
-"""From the finalists to the network that the user gets, with its figures before and after."""
+"""From the winning plan to the network that the user gets, with its figures before and after."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from amc_env.data import Data, measure_accuracy
 from amc_env.graph.export import as_arguments, run_example
 from amc_env.problem import Problem
 from amc_env.recovery.recovered import Recovered
-from amc_env.scoring import reward_of
 
 # Latency is timed at batch 1 and at the largest of these batches that stays within this many MACs.
 LARGER_BATCHES = (64, 16, 4)
@@ -34,25 +33,6 @@ class Result:
     before: dict[str, Any]
     after: dict[str, Any]
     out: Path | None = None
-
-
-def judge(problem: Problem, finalists: Iterable[Sequence[int]]) -> tuple[Recovered, list[dict[str, Any]]]:
-    """Refit each plan and score it on images that no episode saw. Returns the winner, and all from best to worst."""
-    table: list[dict[str, Any]] = []
-    for widths in finalists:
-        recovered = problem.pruner.refit(widths)
-        score = problem.score(recovered, problem.final_exam)
-        reward = reward_of(problem.settings.reward, score, int(problem.analysis.costs["macs"](widths)))
-        row = {
-            "widths": list(widths),
-            "reward": reward,
-            "accuracy": score.accuracy,
-            "divergence": score.divergence,
-        }
-        table = sorted([*table, row], key=lambda row: (-row["reward"], row["divergence"]))
-        if table[0] is row:
-            winner = recovered
-    return winner, table
 
 
 def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test: Data | None) -> Result:

@@ -1,7 +1,7 @@
-"""DDPG and SAC from Stable-Baselines3, driven a step at a time, and acting as offsets from a prior."""
+"""DDPG and SAC from Stable-Baselines3, acting as offsets from a prior."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,107 +10,147 @@ import torch
 from gymnasium.spaces import Box
 from stable_baselines3 import DDPG, SAC
 from stable_baselines3.common.logger import Logger
+from torch import Tensor
 
-from agents.baselines import REACH
+from agents.credit import Credit
+from agents.neighbourhood import Neighbourhood
 from agents.randomness import PrivateRandomness
+from amc_env.embedding import FEATURES
 
 HIDDEN_LAYERS = [64, 64]
+# Similar groups have nearly one embedding, so the depth is also given as a bump among this many inputs.
+DEPTH_INPUTS = 32
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
 # The critic has few, noisy rewards to go on: it is kept smooth, and the actor follows it slowly, as in AMC.
 ACTOR_LEARNING_RATE = 3e-4
 CRITIC_WEIGHT_DECAY = 1e-3
-UPDATES_PER_EPISODE = 20
-BASELINE_SPAN = 10
+UPDATES_PER_EPISODE = 12
+# The policy makes this many proposals for each episode, and the most promising is played.
+PROPOSALS = 64
 # AMC explores for 100 of its 800 episodes before it learns, with noise that starts at 0.5 and decays.
 WARM_UP_SHARE = 1 / 8
-FIRST_NOISE = 0.5
-LAST_NOISE = 0.2
+FIRST_NOISE = 0.4
+LAST_NOISE = 0.12
 # SAC's usual start of 1 would drown rewards that have been standardised.
 FIRST_ENTROPY_WEIGHT = 0.3
-TARGET_ENTROPY = 0.0
+TARGET_ENTROPY = -0.5
 
 
-def truncated_normal(mean: float, deviation: float, generator: np.random.Generator) -> float:
-    """A normal draw, repeated until it lies in [-1, 1]. Clipping would pile draws on the ends."""
-    while abs(draw := generator.normal(mean, deviation)) > 1:
-        pass
-    return draw
+def truncated_normal(means: np.ndarray, deviation: float, generator: np.random.Generator) -> np.ndarray:
+    """Normal draws, each repeated until it lies in [-1, 1]. Clipping would pile them on the ends."""
+    draws = generator.normal(means, deviation)
+    while (outside := np.abs(draws) > 1).any():
+        draws[outside] = generator.normal(means[outside], deviation)
+    return draws
 
 
-def advantages(rewards: Sequence[float]) -> np.ndarray:
-    """Each reward less the mean of the episodes around it, standardised.
-
-    Without this baseline, which AMC also has, a step is credited with all that the other steps have learnt.
-    """
-    totals, positions = np.cumsum([0, *rewards]), np.arange(len(rewards))
-    first, last = np.maximum(positions - BASELINE_SPAN, 0), np.minimum(positions + BASELINE_SPAN + 1, len(rewards))
-    gains = rewards - (totals[last] - totals[first]) / (last - first)
-    return np.asarray(gains / (gains.std() + 1e-9))
+def depth_inputs(groups: int) -> np.ndarray:
+    """A row for each group. Its length is the same for every network, so that a policy can move to another."""
+    places = (np.arange(groups)[:, None] + 0.5) / groups - (np.arange(DEPTH_INPUTS) + 0.5) / DEPTH_INPUTS
+    bumps = np.maximum(1 - np.abs(places) * min(groups, DEPTH_INPUTS), 0)
+    return np.asarray(bumps / np.linalg.norm(bumps, axis=1, keepdims=True))
 
 
 class Spaces(gymnasium.Env[np.ndarray, np.ndarray]):
     """All that an algorithm needs of an environment that it never steps itself."""
 
-    def __init__(self, features: int) -> None:
-        self.observation_space = Box(0, 1, (features,), np.float32)
+    def __init__(self) -> None:
+        self.observation_space = Box(0, 1, (len(FEATURES) + DEPTH_INPUTS,), np.float32)
         self.action_space = Box(-1, 1, (1,), np.float32)
+
+
+def _arguments(steps: int) -> dict[str, Any]:
+    return {
+        "policy": "MlpPolicy",
+        "env": Spaces(),
+        "learning_rate": LEARNING_RATE,
+        "buffer_size": steps,
+        "gamma": 1.0,
+        "policy_kwargs": {"net_arch": HIDDEN_LAYERS, "optimizer_kwargs": {"fused": True}},
+        "device": "cpu",
+    }
 
 
 class OffPolicyAgent(ABC):
     """Episode 0 plays the prior, the warm-up explores around it, and later episodes follow the policy.
 
-    As in AMC, the discount is 1 and every step is credited with its episode's final reward.
+    As in AMC, the discount is 1 and every step is paid from its episode's end. The policy is asked for a whole action
+    list at once, at the states that the last episode passed through.
     """
 
-    def __init__(self, prior: Sequence[float], features: int, episodes: int, seed: int) -> None:
-        self._prior, self._episodes = prior, episodes
+    def __init__(self, neighbourhood: Neighbourhood, episodes: int, seed: int) -> None:
+        self._neighbourhood, self._episodes = neighbourhood, episodes
         self._warm_up = max(round(WARM_UP_SHARE * episodes), 2)
         self._generator = np.random.default_rng(seed)
         self._randomness = PrivateRandomness(seed)
-        self._rewards: list[float] = []
-        self._steps: list[tuple[np.ndarray, float]] = []
+        self._played: list[np.ndarray] = []
+        self._merits: list[float] = []
+        self._states = np.zeros(0)
+        self._credit: Credit | None = None
+        self._is_trained = False
         with self._randomness.in_use():
-            self._algorithm = self._build(
-                policy="MlpPolicy",
-                env=Spaces(features + len(prior)),
-                learning_rate=LEARNING_RATE,
-                buffer_size=episodes * len(prior),
-                gamma=1.0,
-                policy_kwargs={"net_arch": HIDDEN_LAYERS},
-                device="cpu",
-            )
+            self._algorithm = self._build(**_arguments(episodes * len(neighbourhood)))
         self._algorithm.set_logger(Logger(None, []))
         # SB3 would set one rate for both networks before every update.
         self._algorithm._update_learning_rate = lambda optimizers: None
         self._algorithm.actor.optimizer.param_groups[0]["lr"] = ACTOR_LEARNING_RATE
         self._algorithm.critic.optimizer.param_groups[0]["weight_decay"] = CRITIC_WEIGHT_DECAY
 
+    @staticmethod
     @abstractmethod
-    def _build(self, **arguments: Any) -> Any:
+    def _build(**arguments: Any) -> Any:
         """The algorithm, with a policy that starts at the prior."""
 
     @abstractmethod
-    def _explore(self, state: np.ndarray) -> float:
-        """An offset in [-1, 1]."""
+    def _explore(self, count: int) -> np.ndarray:
+        """That many rows of offsets."""
 
-    def act(self, step: int, observation: np.ndarray) -> float:
-        # Similar groups have nearly one embedding, so the step is also given one-hot.
-        state = np.concatenate([observation, np.arange(len(self._prior)) == step], dtype=np.float32)
+    @classmethod
+    def shapes(cls) -> dict[str, torch.Size]:
+        """Of the `weights`, which are the same for every network."""
+        with PrivateRandomness(0).in_use():
+            return {name: tensor.shape for name, tensor in cls._build(**_arguments(1)).policy.state_dict().items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self._algorithm.policy.state_dict())
+
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        self._algorithm.policy.load_state_dict(weights)
+        self._is_trained = True
+
+    def propose(self) -> Sequence[float]:
+        return self._neighbourhood.ratios(self._next_offsets()).tolist()
+
+    def _next_offsets(self) -> np.ndarray:
+        if not self._played:
+            return np.zeros(len(self._neighbourhood))
+        if self._is_trained and len(self._played) == 1:
+            return self._neighbourhood.settle(self._policy()[None])[0]
         with self._randomness.in_use():
-            offset = self._explore(state) if self._rewards else 0.0
-        self._steps.append((state, offset))
-        return self._prior[step] + REACH * offset
+            proposals = self._neighbourhood.settle(self._explore(PROPOSALS if self._credit else 1))
+        if self._credit is None:
+            return proposals[0]
+        played = {offsets.round(6).tobytes() for offsets in self._played}
+        is_new = [offsets.round(6).tobytes() not in played for offsets in proposals]
+        return proposals[np.lexsort((self._credit.expected(proposals), is_new))[-1]]
 
-    def learn(self, reward: float) -> dict[str, float]:
-        buffer, steps = self._algorithm.replay_buffer, len(self._steps)
-        for state, offset in self._steps:  # stored as final, so that the critic's target is the reward itself
+    def _policy(self) -> np.ndarray:
+        return np.asarray(self._algorithm.predict(self._states, deterministic=True)[0][:, 0], dtype=np.float64)
+
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+        buffer, offsets = self._algorithm.replay_buffer, self._neighbourhood.offsets(action_list)
+        self._states = np.concatenate([observations, depth_inputs(len(offsets))], 1, dtype=np.float32)
+        # Each step is stored as final, so that the critic's target is the reward itself.
+        for state, offset in zip(self._states, offsets.clip(-1, 1), strict=True):
             buffer.add(state, state, np.array([offset]), np.zeros(1), np.ones(1), [{}])
-        figures = {"train/exploration_offset": float(np.mean([abs(offset) for _, offset in self._steps]))}
-        self._steps.clear()
-        self._rewards.append(reward)
-        buffer.rewards[: len(self._rewards) * steps, 0] = advantages(self._rewards).repeat(steps)
-        if self._warm_up <= len(self._rewards) < self._episodes:
+        self._played.append(offsets)
+        self._merits.append(merit)
+        figures = {"train/exploration_offset": float(np.abs(offsets).mean())}
+        if self._warm_up <= len(self._merits) < self._episodes:
+            self._credit = Credit(self._neighbourhood, np.array(self._played), np.array(self._merits))
+            rewards = self._credit.rewards().flatten()
+            buffer.rewards[: len(rewards), 0] = rewards
             with self._randomness.in_use(), torch.enable_grad():
                 self._algorithm.train(gradient_steps=UPDATES_PER_EPISODE, batch_size=BATCH_SIZE)
             logged = self._algorithm.logger.name_to_value
@@ -119,37 +159,38 @@ class OffPolicyAgent(ABC):
 
 
 class DDPGAgent(OffPolicyAgent):
-    def _build(self, **arguments: Any) -> DDPG:
+    @staticmethod
+    def _build(**arguments: Any) -> DDPG:
         algorithm = DDPG(**arguments)
         _start_at(algorithm.actor.mu[-2], 0.0)
         return algorithm
 
     def _noise(self) -> float:
-        progress = (len(self._rewards) - self._warm_up) / max(self._episodes - self._warm_up, 1)
+        progress = (len(self._merits) - self._warm_up) / max(self._episodes - self._warm_up, 1)
         return float(FIRST_NOISE * (LAST_NOISE / FIRST_NOISE) ** max(progress, 0))
 
-    def _explore(self, state: np.ndarray) -> float:
-        if len(self._rewards) < self._warm_up:
-            return self._generator.uniform(-1, 1)
-        offset = float(self._algorithm.predict(state, deterministic=True)[0][0])
-        return truncated_normal(offset, self._noise(), self._generator)
+    def _explore(self, count: int) -> np.ndarray:
+        return truncated_normal(np.tile(self._policy(), (count, 1)), self._noise(), self._generator)
 
-    def learn(self, reward: float) -> dict[str, float]:
-        return {"train/exploration_noise": self._noise()} | super().learn(reward)
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+        return {"train/exploration_noise": self._noise()} | super().learn(observations, action_list, merit)
 
 
 class SACAgent(OffPolicyAgent):
-    def _build(self, **arguments: Any) -> SAC:
+    @staticmethod
+    def _build(**arguments: Any) -> SAC:
         algorithm = SAC(ent_coef=f"auto_{FIRST_ENTROPY_WEIGHT}", target_entropy=TARGET_ENTROPY, **arguments)
         _start_at(algorithm.actor.mu, 0.0)
         _start_at(algorithm.actor.log_std, np.log(FIRST_NOISE))
         return algorithm
 
-    def _explore(self, state: np.ndarray) -> float:
-        return float(self._algorithm.predict(state, deterministic=False)[0][0])
+    def _explore(self, count: int) -> np.ndarray:
+        draws = self._algorithm.predict(np.tile(self._states, (count, 1)), deterministic=False)[0]
+        return np.asarray(draws, dtype=np.float64).reshape(count, -1)
 
-    def learn(self, reward: float) -> dict[str, float]:
-        return super().learn(reward) | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+        figures = super().learn(observations, action_list, merit)
+        return figures | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
 
 
 def _start_at(layer: Any, value: float) -> None:

@@ -4,21 +4,24 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 from torch import nn
 
-from agents.delivery import Result, deliver, judge
-from agents.episodes import Episode, candidates, play
+from agents.baselines import Agent
+from agents.delivery import Result, deliver
+from agents.episodes import Episode, play
+from agents.finals import choose_finalists, judge, merit
 from agents.interrupt import Interrupt
+from agents.off_policy import OffPolicyAgent
 from agents.progress import Progress
 from agents.run.folder import RunFolder, check_unused
-from agents.settings import AGENTS, SearchSettings
+from agents.run.policy import save_policy
+from agents.settings import SearchSettings
 from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data
 from amc_env.env import PruningEnv
-from amc_env.errors import InputError
 from amc_env.problem import Metric, Problem
 
 
@@ -39,7 +42,7 @@ def search(
     `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`,
     its images are drawn from `data`; `test` is only reported on. `evaluate(model) -> float` replaces the
     accuracy. A run folder is written only if `out` is given. The other keywords are `agent`, `episodes`,
-    `finalists` and those of `PruningEnv`. Ctrl-C returns the best found so far.
+    `finalists`, `start_from` and those of `PruningEnv`. Ctrl-C returns the best found so far.
     """
     checked = SearchSettings.from_keywords(budget=budget, **settings)
     if out is not None:
@@ -59,31 +62,28 @@ def run_search(
     progress: Progress,
 ) -> Result:
     progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
-    env = PruningEnv._of(problem)
+    env, agent = PruningEnv._of(problem), settings.build_agent(problem)
     total = settings.episode_count(problem)
-    agent = AGENTS[settings.agent](problem, total, settings.seed)
     episodes: list[Episode] = []
     with Interrupt(announce=not progress.quiet) as interrupt:
         with progress.bar(f"Searching with {settings.agent}", total) as bar:
             while len(episodes) < total and not (episodes and interrupt.requested):
-                episode = play(env, agent, len(episodes))
-                figures = agent.learn(episode.reward)
+                episode, figures = take_turn(env, problem, agent, len(episodes))
                 episodes.append(episode)
                 if folder:
                     folder.record(episode, figures)
                 bar.set_postfix_str(f"best reward {max(played.reward for played in episodes):.4f}", refresh=False)
                 bar.update()
-        return finish(problem, _finalists(problem, episodes, settings.finalists), folder, test, progress, interrupt)
+        if folder and isinstance(agent, OffPolicyAgent):
+            save_policy(folder.path, settings.agent, agent.weights())
+        finalists = choose_finalists(problem, episodes, settings.finalists, hurry=interrupt.requested)
+        return finish(problem, finalists, folder, test, progress, interrupt)
 
 
-def _finalists(problem: Problem, episodes: list[Episode], count: int) -> list[list[int]]:
-    """Episodes are scored on the trace, so the user's own `forward` has yet to be tried at these widths."""
-    plans = [episode.widths for episode in candidates(episodes)]
-    finalists = list(islice((widths for widths in plans if not problem.analysis.culprits(widths)), count))
-    if not finalists:
-        name, reason = next(iter(problem.analysis.culprits(plans[0]).items()))
-        raise InputError(f"forward goes wrong at the width found for {name} ({reason}): exclude it, or bound it")
-    return finalists
+def take_turn(env: PruningEnv, problem: Problem, agent: Agent, number: int) -> tuple[Episode, dict[str, float]]:
+    """Play what the agent proposes, and let it learn."""
+    episode, observations = play(env, agent.propose(), number)
+    return episode, agent.learn(observations, episode.action_list, merit(problem, episode))
 
 
 def finish(

@@ -1,4 +1,4 @@
-"""How much a search does by default: less for a heavier network, so that it still ends in minutes."""
+"""How much a search does by default: more for many groups, less for a heavy network, so that it ends in minutes."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,14 @@ class Effort:
     episodes: int
 
     @classmethod
-    def for_network(cls, macs: int) -> "Effort":
+    def for_network(cls, macs: int, groups: int) -> "Effort":
         macs = max(macs, 1)
         images = min(_within(WANTED_EPISODE_MACS // macs, 256, 1000), max(MOST_EPISODE_MACS // macs, 64))
         return cls(
             episode_images=images,
             matching_images=_within(images // 4, 24, 64),
             probe_images=_within(images // 2, 32, 128),
-            episodes=_within(SEARCH_MACS // (images * macs), 40, 160),
+            episodes=_within(min(SEARCH_MACS // (images * macs), 48 + 2 * groups), 40, 160),
         )
 
 

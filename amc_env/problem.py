@@ -26,6 +26,10 @@ from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
 
 Metric = Callable[[nn.Module], float]
+# Beyond this many groups, neighbours share a trial cut.
+MOST_PROBES = 48
+# On this many images, a point of accuracy counts as much as 0.01 of divergence.
+EVEN_IMAGES = 2500
 
 
 class Problem:
@@ -61,7 +65,7 @@ class Problem:
                 f"the flops reward takes 1 minus the metric for an error, and it is {self.original_metric:.4g}: "
                 "scale it to [0, 1], or use the default reward"
             )
-        self.effort = Effort.for_network(analysis.macs)
+        self.effort = Effort.for_network(analysis.macs, len(analysis.groups))
         seen = max(min(settings.episode_images or min(self.effort.episode_images, len(samples) // 2), len(samples)), 1)
         self.episode_exam = self.exam[:seen]
         self.final_exam = self.exam[seen:] if len(samples) > seen else self.exam
@@ -95,16 +99,17 @@ class Problem:
 
         The loss of fit gives each curve its shape, and one trial at half width its height.
         """
-        exam, curves = self.exam[: self.effort.probe_images], []
-        for index, ranking in enumerate(self.pruner.rankings.values()):
-            widths, losses = self.analysis.widths, ranking.losses.numpy()
-            if len(self.choices[index]) == 1:
-                curves.append(0 * losses)
-                continue
-            widths[index] = probed = _probe_width(losses, self.analysis.groups[index].step)
+        exam, groups = self.exam[: self.effort.probe_images], self.analysis.groups
+        losses = [ranking.losses.numpy() for ranking in self.pruner.rankings.values()]
+        free = [index for index, options in enumerate(self.choices) if len(options) > 1]
+        heights = np.zeros(len(groups))
+        for bundle in np.array_split(free, min(len(free), MOST_PROBES)) if free else []:
+            widths = self.analysis.widths
+            for index in bundle:
+                widths[index] = _probe_width(losses[index], groups[index].step)
             measured = exam.score(self.pruner.quick(widths).network.outputs).divergence
-            curves.append(losses * measured / max(losses[probed], 1e-12))
-        return curves
+            heights[bundle] = measured / max(sum(losses[index][widths[index]] for index in bundle), 1e-12)
+        return [curve * height for curve, height in zip(losses, heights, strict=True)]
 
     @cached_property
     def sensitivity_widths(self) -> list[int]:
@@ -132,6 +137,12 @@ class Problem:
             "params": int(self.analysis.costs["params"](widths)),
             "pruning_ratio": 1 - macs / self.analysis.macs,
         }
+
+    def merit(self, score: Score, macs: int, images: int) -> float:
+        """The reward, steadied. Accuracy on a few images is mostly luck, so the fewer, the more divergence counts."""
+        if self.evaluate is None and score.accuracy is not None:
+            score = Score(score.accuracy - score.divergence * EVEN_IMAGES / images, score.divergence)
+        return reward_of(self.settings.reward, score, macs)
 
     def score(self, recovered: Recovered, exam: Exam) -> Score:
         score = exam.score(recovered.network.outputs)

@@ -20,7 +20,7 @@ class Board:
         self._best: Episode | None = None
 
     def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
-        if self._best is None or episode.merit > self._best.merit:
+        if self._best is None or episode.standing > self._best.standing:
             self._best = episode
             self.draw("ratios/best", episode.action_list, episode.episode)
         scalars = {

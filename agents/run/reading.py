@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from agents.episodes import Episode, by_merit, distinct
+from agents.episodes import Episode, by_reward, distinct
 from agents.run.folder import BEST, CONFIG, EPISODES
 from amc_env.deploy.files import check_format
 from amc_env.errors import InputError
@@ -22,7 +22,7 @@ class Run:
     def ranking(self) -> list[Episode]:
         """The distinct action lists: the finalists as the refit ranked them, then the rest by reward."""
         refitted = [episode for number in self.finalists for episode in self.episodes if episode.episode == number]
-        return distinct(refitted + by_merit(self.episodes))
+        return distinct(refitted + by_reward(self.episodes))
 
 
 def read_run(path: Path) -> Run:

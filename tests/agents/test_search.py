@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from agents import search
 from amc_env import InputError, load_pruned
@@ -22,7 +23,7 @@ def global_state():
     return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate(), torch.get_num_threads()
 
 
-@pytest.mark.parametrize("agent", ["ddpg", "sac", "random"])
+@pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
 def test_one_seed_gives_one_log_whatever_the_global_generators_hold(agent, trained, data, tmp_path):
     logs = []
     for number, seed in enumerate([3, 3, 4]):
@@ -104,3 +105,24 @@ def test_a_run_that_fails_before_its_first_episode_leaves_its_folder_free(traine
     with pytest.raises(ZeroDivisionError):
         search(trained, data, evaluate=lambda model: 1 / (model[1].conv1.out_channels // 16), out=tmp_path, **QUICK)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_agent_starts_another_search_and_a_wrong_one_is_refused(trained, data, tmp_path):
+    first = search(trained, data, episodes=24, out=tmp_path / "first", **QUICK).out
+    new, reused = (
+        search(trained, data, 0.3, episodes=3, start_from=start, out=tmp_path / name, **QUICK).out
+        for name, start in (("new", None), ("reused", first))
+    )
+    assert log(new)[0] == log(reused)[0] and log(new) != log(reused)
+    assert json.loads((reused / "config.json").read_text())["start_from"] == str(first)
+    save_file({"actor": torch.zeros(1)}, tmp_path / "other", {"amc_agent": json.dumps({"format": 1, "agent": "ddpg"})})
+    for bad, message in (
+        ({"start_from": first, "agent": "sac"}, "give --agent ddpg"),
+        ({"start_from": first, "agent": "random"}, "use ddpg or sac"),
+        ({"start_from": first / "pruned.safetensors"}, "holds no agent"),
+        ({"start_from": tmp_path}, "is missing"),
+        ({"start_from": tmp_path / "other"}, "is damaged"),
+    ):
+        with pytest.raises(InputError, match=message):
+            search(trained, data, out=tmp_path / "bad", **bad)
+    assert not (tmp_path / "bad").exists()

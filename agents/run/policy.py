@@ -1,0 +1,38 @@
+"""`agent.safetensors`: a trained agent's networks, for another search to start from."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Size, Tensor
+
+from amc_env.deploy.files import FORMAT, check_format, write_whole
+from amc_env.errors import InputError
+
+FILE_NAME = "agent.safetensors"
+METADATA_KEY = "amc_agent"
+
+
+def save_policy(run: Path, agent: str, weights: Mapping[str, Tensor]) -> None:
+    metadata = {METADATA_KEY: json.dumps({"format": FORMAT, "agent": agent})}
+    write_whole(run / FILE_NAME, save({name: tensor.clone() for name, tensor in weights.items()}, metadata))
+
+
+def load_policy(path: Path, agent: str, shapes: Mapping[str, Size]) -> dict[str, Tensor]:
+    """`path` is a run folder, or the file itself."""
+    file = path / FILE_NAME if path.is_dir() else path
+    try:
+        with safe_open(file, "pt") as stored:
+            metadata = json.loads((stored.metadata() or {})[METADATA_KEY])
+            version, trained = metadata["format"], metadata["agent"]
+            weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        raise InputError(f"{file} is missing or holds no agent: give the run of a ddpg or sac search") from error
+    check_format(version, file)
+    if trained != agent:
+        raise InputError(f"{file} holds a {trained} agent, and this search uses {agent}: give --agent {trained}")
+    if {name: tensor.shape for name, tensor in weights.items() if tensor.isfinite().all()} != shapes:
+        raise InputError(f"{file} is damaged: give another run, or search without --start-from")
+    return weights
