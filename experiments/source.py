@@ -95,7 +95,7 @@ class Loaded:
 
 
 def load(source: Source, most: int = 1, seed: int = 0) -> Loaded:
-    """Of an image folder, `most` training and validation images can be drawn."""
+    """Of an image folder or a large array, `most` training and validation images can be drawn."""
     return _with_data(source, source.network(), most, seed)
 
 
@@ -122,7 +122,8 @@ def _with_data(source: Source, network: Network, most: int, seed: int) -> Loaded
         return _from_arrays(source, network, load_public(public, path))
     if path.is_dir() and not any(path.glob("*.npz")):
         return _from_folder(source, network, path, most, seed)
-    return _from_arrays(source, network, load_splits(path, signals=runs_code(source.model) and not network.channels))
+    signals = runs_code(source.model) and not network.channels
+    return _from_arrays(source, network, load_splits(path, signals, most, seed))
 
 
 def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from models.errors import LoadError
+from models.npz import read_arrays
 from models.preprocessing import Preprocessing
 
 CHANNEL_COUNTS = (1, 3)
@@ -57,20 +58,22 @@ class NormalisedImages(Dataset[Any]):
         return x if self.targets is None else (x, self.targets[index])
 
 
-def load_splits(path: Path, signals: bool = False) -> Splits:
+def load_splits(path: Path, signals: bool = False, most: int | None = None, seed: int = 0) -> Splits:
     """One `.npz`, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
 
-    With `signals`, an `x` of other than four axes is not taken for images.
+    With `signals`, an `x` of other than four axes is not taken for images. Given the `most` samples that will be
+    drawn, only a part of a large training or validation file is kept.
     """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
     if not path.is_dir():
-        return Splits(read_npz(path, signals))
+        return Splits(read_npz(path, signals, most, seed))
     if not (path / "train.npz").is_file():
         raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
-    others = (path / "val.npz", path / "test.npz")
+    others = {path / "val.npz": most, path / "test.npz": None}
     splits = Splits(
-        read_npz(path / "train.npz", signals), *(read_npz(p, signals) if p.exists() else None for p in others)
+        read_npz(path / "train.npz", signals, most, seed),
+        *(read_npz(file, signals, wanted, seed) if file.exists() else None for file, wanted in others.items()),
     )
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
@@ -81,12 +84,10 @@ def load_splits(path: Path, signals: bool = False) -> Splits:
     return splits
 
 
-def read_npz(path: Path, signals: bool = False) -> Images:
+def read_npz(path: Path, signals: bool = False, most: int | None = None, seed: int = 0) -> Images:
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
-        with np.load(path, allow_pickle=False) as arrays:
-            names = list(arrays)
-            x, y = arrays.get("x"), arrays.get("y")
+        names, x, y = read_arrays(path, most, seed)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
     if x is None:
