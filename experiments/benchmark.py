@@ -1,66 +1,110 @@
 """Measure every figure in the docs, and print each beside its target."""
 
 import importlib.util
-import itertools
 import os
 import platform
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from agents.settings import AGENTS
 from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.options import option
-from experiments.benchmarks import imagenet, searches, wall, zoo
+from experiments.benchmarks import comparison, contest, imagenet, reuse, scaling, searches, wall, zoo
+from experiments.benchmarks.referee import source_of
+from experiments.benchmarks.tables import report
 from experiments.command import Parser, fill, run_command
+from models.zoo import ARCHITECTURES
 
-NAMES = (*searches.CASES, "wall", *zoo.LIBRARIES, *imagenet.CASES)
-NEED_DATA = (*searches.CIFAR_CASES, *imagenet.CASES)
+# The built-in networks that each benchmark needs the weights of.
+NETWORKS = {
+    **{name: [case.model] for name, case in searches.CASES.items()},
+    **{name: ["resnet20"] for name in ("agents", "ablation")},
+    **{name: [model] for name, (model, _) in comparison.CASES.items()},
+    "reuse": ["resnet20", "resnet56"],
+    **{name: [] for name in ("scaling", "wall", *zoo.LIBRARIES, *imagenet.CASES)},
+}
+NEED_DATA = [
+    name
+    for name, models in NETWORKS.items()
+    if name in imagenet.CASES or any(ARCHITECTURES[model].weights is None for model in models)
+]
+PACKAGES = {
+    **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
+    **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
+}
+SEEDS = 3
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    only: Sequence[str] = option(f"some of {', '.join(NAMES)} (default: all that have their data)", (), nargs="+")
+    only: Sequence[str] = option(f"some of {', '.join(NETWORKS)} (default: all that have their data)", (), nargs="+")
     data: Path | None = option("a folder with cifar10/, checkpoints/ and imagenet-sample/", None, type=Path)
-    agents: Sequence[str] = option("the agents to search with (default: ddpg)", (), nargs="+")
-    seeds: int = option("runs of each search", 3)
+    seeds: int | None = option(
+        f"runs of each search (default: {SEEDS}; {contest.AGENTS_SEEDS} for agents)", None, type=int
+    )
+    docs: Path | None = option(
+        "write the tables into DIR/benchmarks.md, and the plot beside it", None, type=Path, metavar="DIR"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     benchmark = fill(Benchmark, Parser("benchmark", __doc__, Benchmark).given(arguments))
-    check_whole_number("--seeds", benchmark.seeds, 1)
-    for name in benchmark.only:
-        check_choice("benchmark", name, NAMES)
-    for agent in benchmark.agents:
-        check_choice("agent", agent, AGENTS)
-    names = benchmark.only or [name for name in NAMES if benchmark.data or name not in NEED_DATA]
-    sources = {name: searches.source_of(name, benchmark.data) for name in names if name in searches.CASES}
-    heavy = [name for name in names if name in imagenet.CASES]
-    libraries = [name for name in names if name in zoo.LIBRARIES]
-    photographs = imagenet.find_photographs(benchmark.data) if heavy else Path()
-    if (heavy or libraries) and not all(map(importlib.util.find_spec, ("timm", "torch_pruning"))):
-        raise InputError("these benchmarks need timm and Torch-Pruning: run `pip install '.[benchmark]'`")
+    if benchmark.seeds is not None:
+        check_whole_number("--seeds", benchmark.seeds, 1)
+    if benchmark.docs and not benchmark.docs.is_dir():
+        raise InputError(f"{benchmark.docs} is not a folder: create it, or give --docs another")
+    names = benchmark.only or [name for name in NETWORKS if benchmark.data or name not in NEED_DATA]
+    for name in names:
+        _check(name, benchmark.data)
 
     print(f"{_processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
     if not benchmark.only and not benchmark.data:
         print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
-    if sources:
-        _print_table(searches.HEADER, searches.rows(sources, benchmark.agents or ["ddpg"], benchmark.seeds))
-    if "wall" in names:
-        _print_table(wall.HEADER, wall.rows())
-    if libraries:
-        _print_table(zoo.HEADER, map(zoo.row, libraries))
-    if heavy:
-        _print_table(imagenet.HEADER, (imagenet.row(name, photographs) for name in heavy))
+    for name in names:
+        _run(name, benchmark)
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print()
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("|", " | ".join(row), "|", flush=True)
+def _check(name: str, data: Path | None) -> None:
+    check_choice("benchmark", name, NETWORKS)
+    for model in NETWORKS[name]:
+        source_of(model, data)
+    if name in imagenet.CASES:
+        imagenet.find_photographs(data)
+    for package in PACKAGES.get(name, ()):
+        if not importlib.util.find_spec(package):
+            raise InputError(f"the {name} benchmark needs {package}: run `pip install '.[benchmark]'`")
+
+
+def _run(name: str, benchmark: Benchmark) -> None:
+    table, seeds = partial(report, docs=benchmark.docs), benchmark.seeds or SEEDS
+    sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
+    if name in searches.CASES:
+        table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
+    elif name == "agents":
+        table(name, contest.AGENTS_HEADER, contest.agent_rows(sources[0], benchmark.seeds or contest.AGENTS_SEEDS))
+    elif name == "ablation":
+        table(name, contest.ABLATION_HEADER, contest.ablation_rows(sources[0], seeds))
+    elif name in comparison.CASES:
+        budgets = comparison.CASES[name][1]
+        results = comparison.measure(sources[0], budgets, seeds)
+        table(name, comparison.header(budgets), comparison.rows(sources[0], budgets, results))
+        if benchmark.docs and len(budgets) > 1:
+            comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
+    elif name == "reuse":
+        table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
+    elif name == "scaling":
+        table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
+        table("data", scaling.DATA_HEADER, scaling.data_rows())
+    elif name == "wall":
+        table(name, wall.HEADER, wall.rows())
+    elif name in zoo.LIBRARIES:
+        table("zoo", zoo.HEADER, [zoo.row(name)])
+    else:
+        table("imagenet", imagenet.HEADER, [imagenet.row(name, imagenet.find_photographs(benchmark.data))])
 
 
 def _processor() -> str:

@@ -11,7 +11,8 @@ from torch import Tensor
 from amc_env import analyze
 from amc_env.errors import InputError
 from experiments.benchmarks.peer import peer_settings
-from experiments.benchmarks.searches import flops, run_search
+from experiments.benchmarks.referee import flops
+from experiments.benchmarks.searches import run_search
 from experiments.source import Source
 from models.image_folder import read_image
 
@@ -45,7 +46,7 @@ def row(name: str, photographs: Path) -> list[str]:
             (data / file.parent.name).mkdir(parents=True, exist_ok=True)
         for file in searched:
             (data / file.parent.name / file.name).symlink_to(file.resolve())
-        flags = ["--model", reference, "--data", str(data), "--budget", str(BUDGET), "--out", str(out), "--quiet"]
+        flags = ["--model", reference, "--data", str(data), "--budget", str(BUDGET), "--out", str(out)]
         seconds, gigabytes = run_search(flags)
         pruned = torch.export.load(out / "model.pt2").module()
 

@@ -1,17 +1,24 @@
-"""Torch-Pruning, as its README uses it, told only which layers are outputs."""
+"""Other tools, as their documentation uses them. Torch-Pruning is told only which layers are outputs."""
 
+import contextlib
 import copy
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from experiments.benchmarks.searches import flops
+from experiments.benchmarks.referee import accuracy, flops
 
 IMPORTANCES = ("L1", "L2", "LAMP", "Taylor", "FPGM")
-BISECTIONS = 7
+BISECTIONS = 8
+# FastNAS's own divisor of 32 would leave a 16-channel layer no choice.
+FASTNAS_DIVISOR = 4
+FASTNAS_BATCHES = 50
+FASTNAS_BATCH = 16
 
 
 def peer_prune(
@@ -40,12 +47,13 @@ def peer_prune(
 
 def peer_settings(model: nn.Module, images: Tensor, budget: float, classes: int) -> Iterator[tuple[str, nn.Module]]:
     """Each importance, uniform and global, just under the budget, with BatchNorm re-estimated on `images`."""
+    model = copy.deepcopy(model).requires_grad_()
     scores = model(images[:32])
     F.cross_entropy(scores, scores.argmax(1)).backward()
     example, whole = images[:1], flops(model, images[:1])
     for importance in IMPORTANCES:
         for across in (False, True):
-            low, high, best = 0.0, 0.6, None
+            low, high, best = 0.0, 0.9, None
             for _ in range(BISECTIONS):
                 middle = (low + high) / 2
                 pruned = peer_prune(model, example, middle, classes, importance, across)
@@ -56,3 +64,26 @@ def peer_settings(model: nn.Module, images: Tensor, budget: float, classes: int)
             if best is not None:
                 torch.optim.swa_utils.update_bn(images.split(64), best)
                 yield f"{importance}, {'global' if across else 'uniform'}", best.eval()
+
+
+def fastnas(
+    model: nn.Module, images: Tensor, validation: tuple[Tensor, Tensor], budget: float, scratch: Path
+) -> nn.Module:
+    """NVIDIA ModelOpt's search. Its sensitivities are kept in `scratch`, where another budget finds them."""
+    from modelopt.torch import prune
+
+    space = prune.fastnas.FastNASConfig()
+    space["nn.Conv2d"]["*"]["channel_divisor"] = space["nn.BatchNorm2d"]["*"]["feature_divisor"] = FASTNAS_DIVISOR
+    config = {
+        "data_loader": [(batch,) for batch in images.split(FASTNAS_BATCH)[:FASTNAS_BATCHES]],
+        "collect_func": lambda batch: batch[0],
+        "score_func": lambda candidate: accuracy(candidate, *validation),
+        "checkpoint": str(scratch / "fastnas.pth"),
+        "verbose": False,
+    }
+    with contextlib.redirect_stdout(sys.stderr):
+        pruned, _ = prune.prune(
+            copy.deepcopy(model), [("fastnas", space)], {"flops": f"{budget:.0%}"}, images[:1], config
+        )
+    torch.optim.swa_utils.update_bn(images.split(64), pruned)
+    return pruned.eval()

@@ -1,11 +1,14 @@
 """Whole model libraries, with random weights: is each network pruned, does it run, and is `shrink` exact?"""
 
+import multiprocessing
 import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,8 +90,11 @@ def silence(model: nn.Module, share: float, seed: int, thorough: bool = True) ->
 def row(library: str) -> list[str]:
     models = torchvision.models
     names = TIMM_FAMILIES if library == "timm" else models.list_models(models) + models.list_models(models.segmentation)
-    # One at a time: the largest take more than 10 GB each.
-    outcomes = [measure(library, name) for name in names]
+    # One at a time, each in a new process: the largest take 15 GB, and a heap seldom gives memory back.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        outcomes = list(pool.map(partial(measure, library), names))
 
     def counts(shares: list[float | None]) -> list[str]:
         ran = [share for share in shares if share is not None]

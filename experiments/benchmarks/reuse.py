@@ -1,0 +1,50 @@
+"""How many episodes an agent saves when it starts from one that was trained at another budget or depth."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from torch import Tensor
+
+from agents.finals import merit
+from agents.off_policy import OffPolicyAgent
+from agents.searching import take_turn
+from agents.settings import SearchSettings
+from amc_env import PruningEnv
+from experiments.benchmarks.contest import prepare
+from experiments.benchmarks.tables import spread
+from experiments.source import Source
+
+EPISODES = 48
+HEADER = ["from one search to another", "episodes to the new agent's best: new", "reused", "seeds"]
+
+
+def rows(shallow: Source, deep: Source, seeds: int) -> Iterator[list[str]]:
+    """A reused agent that never gets there counts with all its episodes."""
+    counts: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for seed in range(seeds):
+        half = _search(shallow, 0.5, seed, None)[1]
+        new, third = _search(shallow, 0.3, seed, None)
+        counts[f"{shallow.model}, from 50% to 30%"].append(_race(new, _search(shallow, 0.3, seed, half)[0]))
+        new, reused = (_search(deep, 0.3, seed, weights)[0] for weights in (None, third))
+        counts[f"at 30%, from {shallow.model} to {deep.model}"].append(_race(new, reused))
+    for label, pairs in counts.items():
+        yield [label, *(spread(column, 0) for column in zip(*pairs, strict=True)), str(seeds)]
+
+
+def _search(
+    source: Source, budget: float, seed: int, weights: Mapping[str, Tensor] | None
+) -> tuple[np.ndarray, dict[str, Tensor]]:
+    """Each episode's merit, and the trained agent."""
+    problem = prepare(source, budget, seed)[0]
+    env, agent = PruningEnv._of(problem), SearchSettings(seed=seed, episodes=EPISODES).build_agent(problem)
+    assert isinstance(agent, OffPolicyAgent)
+    if weights:
+        agent.start_from(weights)
+    merits = [merit(problem, take_turn(env, problem, agent, number)[0]) for number in range(EPISODES)]
+    return np.array(merits), agent.weights()
+
+
+def _race(new: np.ndarray, reused: np.ndarray) -> tuple[int, int]:
+    reached = np.flatnonzero(reused >= new.max())
+    return int(new.argmax()) + 1, int(reached[0]) + 1 if len(reached) else len(reused)

@@ -1,0 +1,61 @@
+"""Ten times the groups, and ten times the data."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from agents.searching import take_turn
+from agents.settings import SearchSettings
+from amc_env import PruningEnv
+from amc_env.problem import Problem
+from experiments.benchmarks.searches import run_search
+from experiments.benchmarks.zoo import enliven
+from models.resnet import ResNet
+
+IMAGES = 64
+EPISODES = 8
+DEPTH_HEADER = ["network", "groups", "forward, s", "episode, s", "episode over forward", "the wall's share, %"]
+DATA_HEADER = ["images in the `.npz`", "its size, GB", "seconds", "peak GB"]
+
+
+def depth_rows() -> Iterator[list[str]]:
+    """Untrained networks, with the same number of images at both depths. An episode includes DDPG's learning."""
+    for depth in (56, 542):
+        torch.manual_seed(0)
+        x = torch.randn(4 * IMAGES, 3, 32, 32)
+        model = enliven(ResNet(3, 10, (depth - 2) // 6), x[:IMAGES])
+        settings = SearchSettings(reward="divergence", episode_images=IMAGES, episodes=EPISODES)
+        problem = Problem(model, x, settings)
+        problem.effort = replace(problem.effort, matching_images=IMAGES // 2, probe_images=IMAGES // 4)
+        env, agent = PruningEnv._of(problem), settings.build_agent(problem)
+        episodes, forwards, walls = [], [], []
+        for number in range(EPISODES):
+            start = time.perf_counter()
+            widths = take_turn(env, problem, agent, number)[0].widths
+            played = time.perf_counter()
+            problem.wall.admit(widths)
+            admitted = time.perf_counter()
+            with torch.no_grad():
+                model(x[:IMAGES])
+            episodes.append(played - start)
+            walls.append(admitted - played)
+            forwards.append(time.perf_counter() - admitted)
+        episode, forward, wall = map(np.median, (episodes, forwards, walls))
+        figures = (f"{forward:.2f}", f"{episode:.2f}", f"{episode / forward:.1f}", f"{100 * wall / episode:.1f}")
+        yield [f"ResNet-{depth}", str(len(env.groups)), *figures]
+
+
+def data_rows() -> Iterator[list[str]]:
+    """The whole command for the embedded ResNet, on noise."""
+    for count in (200_000, 2_000_000):
+        with tempfile.TemporaryDirectory() as scratch:
+            file, generator = Path(scratch, "data.npz"), np.random.default_rng(0)
+            np.savez(file, x=generator.integers(256, size=(count, 28, 28), dtype=np.uint8))
+            flags = ["--model", "resnet", "--data", str(file), "--reward", "divergence", "--episodes", str(EPISODES)]
+            seconds, gigabytes = run_search([*flags, "--out", str(Path(scratch, "run"))])
+            yield [f"{count:,}", f"{file.stat().st_size / 1e9:.2f}", f"{seconds:.0f}", f"{gigabytes:.2f}"]
