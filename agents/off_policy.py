@@ -132,7 +132,7 @@ class OffPolicyAgent(ABC):
         if self._credit is None:
             return proposals[0]
         played = {offsets.round(6).tobytes() for offsets in self._played}
-        is_new = [offsets.round(6).tobytes() not in played for offsets in proposals]
+        is_new = np.array([offsets.round(6).tobytes() not in played for offsets in proposals])
         return proposals[np.lexsort((self._credit.expected(proposals), is_new))[-1]]
 
     def _policy(self) -> np.ndarray:
