@@ -91,7 +91,7 @@ def _run(name: str, benchmark: Benchmark) -> None:
     elif name in comparison.CASES:
         budgets = comparison.CASES[name][1]
         results = comparison.measure(sources[0], budgets, seeds)
-        table(name, comparison.header(budgets), comparison.rows(sources[0], budgets, results))
+        table(name, comparison.HEADER, comparison.rows(sources[0], budgets[0], results))
         if benchmark.docs and len(budgets) > 1:
             comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
     elif name == "reuse":

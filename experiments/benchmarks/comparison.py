@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
@@ -19,19 +20,17 @@ from experiments.benchmarks.referee import referee_of
 from experiments.benchmarks.tables import spread
 from experiments.source import Source, load
 
-# The network, and its budgets. Time is reported for the first.
+# The network, and its budgets. The table is for the first, and the plot for all.
 CASES = {"peers-resnet20": ("resnet20", (0.5, 0.3, 0.7)), "peers-resnet56": ("resnet56", (0.5,))}
 AMC_IMAGES = 5000
 AMC_EPISODES = 800
 TIMED_EPISODES = 3
 FASTNAS_IMAGES = 500
+PLOTTED_AGENTS = ("ddpg", "uniform")
+HEADER = ["method", "MACs, %", "accuracy, %", "test passes", "seeds"]
 PEER = "Torch-Pruning"
 # For each method and budget, an entry a seed.
 Results = dict[str, dict[float, list[Entry]]]
-
-
-def header(budgets: Sequence[float]) -> list[str]:
-    return ["method", *(f"{budget:.0%} of the MACs" for budget in sorted(budgets)), f"test passes at {budgets[0]:.0%}"]
 
 
 def measure(source: Source, budgets: Sequence[float], seeds: int) -> Results:
@@ -39,22 +38,23 @@ def measure(source: Source, budgets: Sequence[float], seeds: int) -> Results:
     for seed in range(seeds):
         with TemporaryDirectory() as scratch:
             for budget in budgets:
-                for method, entry in _entries(source, budget, seed, Path(scratch)):
+                agents = AGENTS if budget == budgets[0] else PLOTTED_AGENTS
+                for method, entry in _entries(source, budget, seed, agents, Path(scratch)):
                     results[method][budget].append(entry)
     return results
 
 
-def rows(source: Source, budgets: Sequence[float], results: Results) -> Iterator[list[str]]:
+def rows(source: Source, budget: float, results: Results) -> Iterator[list[str]]:
     for method, entries in results.items():
-        cells = [spread([e.accuracy for e in entries[b]], 1) if entries[b] else "not reached" for b in sorted(budgets)]
-        timed = [entry.passes for entry in entries[budgets[0]]]
-        yield [method, *cells, spread(timed, 1) if timed else ""]
-    passes = _amc_seconds(source, budgets[0]) / referee_of(source).test_pass
-    yield ["AMC's protocol", *["not run"] * len(budgets), f"{passes:.0f}, extrapolated from {TIMED_EPISODES} episodes"]
+        if entries[budget]:
+            columns = zip(*map(astuple, entries[budget]), strict=True)
+            yield [method, *(spread(column, 1) for column in columns), str(len(entries[budget]))]
+    passes = _amc_seconds(source, budget) / referee_of(source).test_pass
+    yield ["AMC's protocol", "", "not run", f"{passes:.0f}, extrapolated from {TIMED_EPISODES} episodes", ""]
 
 
 def plot(source: Source, results: Results, path: Path) -> None:
-    curves = {name: results[name] for name in ("amc-prune, `ddpg`", "amc-prune, `uniform`", "FastNAS")}
+    curves = {name: results[name] for name in (*(f"amc-prune, `{agent}`" for agent in PLOTTED_AGENTS), "FastNAS")}
     curves[f"{PEER}, the best of ten"] = {
         budget: max(
             (entries[budget] for name, entries in results.items() if PEER in name and entries[budget]),
@@ -74,8 +74,10 @@ def plot(source: Source, results: Results, path: Path) -> None:
     figure.savefig(path)
 
 
-def _entries(source: Source, budget: float, seed: int, scratch: Path) -> Iterator[tuple[str, Entry]]:
-    for agent in AGENTS:
+def _entries(
+    source: Source, budget: float, seed: int, agents: Iterable[str], scratch: Path
+) -> Iterator[tuple[str, Entry]]:
+    for agent in agents:
         yield f"amc-prune, `{agent}`", ours(source, budget, seed, agent)
     referee, problem = referee_of(source), prepare(source, budget, seed)[0]
     images, scored = problem.calibration.x, problem.exam.samples[:FASTNAS_IMAGES]
