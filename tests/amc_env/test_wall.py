@@ -111,7 +111,7 @@ def test_rounding_is_to_eight_only_where_that_leaves_choices():
 def test_bounds_exclusions_and_multiples():
     found = allowed_widths(groups(a=64, b=64, c=20), bounds=["*=0.5:1", "a=0.25:0.5"], exclude="b", round_to=16)
     assert [options.tolist() for options in found] == [[16, 32], [64], [16, 20]]
-    assert allowed_widths(groups(a=64), bounds={"a": (0.3, 0.33)})[0].tolist() == [20, 21]
+    assert allowed_widths(groups(a=64), bounds={"a": (0.32, 0.35)})[0].tolist() == [21, 22]
 
 
 @pytest.mark.parametrize("bounds", [["a=0.9:0.1"], ["a"], ["a=0:2"], ["nothing=0:1"], ["a=0.301:0.302"], {"a": 0.5}])
