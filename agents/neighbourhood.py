@@ -7,7 +7,7 @@ import numpy as np
 from amc_env.wall import Wall
 from amc_env.widths import nearest
 
-# Agents stay this close to the prior's preserve ratios. A cold agent learns to keep everything
+# Agents ask for no more than this distance from the prior's preserve ratios. A cold agent learns to keep everything
 # early, and lets the wall gut the last layers.
 REACH = 0.25
 BISECTIONS = 12
@@ -46,6 +46,10 @@ class Neighbourhood:
             fits = self._wall.fits(self._widths((offsets + middle).clip(-1, 1)))[:, None]
             low, high = np.where(fits, middle, low), np.where(fits, high, middle)
         return self.offsets(self._widths((offsets + low).clip(-1, 1)) / self._original)
+
+    def admit(self, offsets: np.ndarray) -> np.ndarray:
+        """What the wall makes of one row: it also fills a budget that the row leaves unused."""
+        return self.offsets(self._wall.admit(self._widths(offsets[None])[0].tolist()) / self._original)
 
     def harm(self, offsets: np.ndarray) -> np.ndarray:
         """The divergence that the prior's curves expect each offset to add."""

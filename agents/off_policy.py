@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import gymnasium
@@ -28,6 +29,7 @@ CRITIC_WEIGHT_DECAY = 1e-3
 UPDATES_PER_EPISODE = 12
 # The policy makes this many proposals for each episode, and the most promising is played.
 PROPOSALS = 64
+SHORTLIST = 2
 # AMC explores for 100 of its 800 episodes before it learns, with noise that starts at 0.5 and decays.
 WARM_UP_SHARE = 1 / 8
 FIRST_NOISE = 0.4
@@ -66,7 +68,6 @@ def _arguments(steps: int) -> dict[str, Any]:
         "env": Spaces(),
         "learning_rate": LEARNING_RATE,
         "buffer_size": steps,
-        "gamma": 1.0,
         "policy_kwargs": {"net_arch": HIDDEN_LAYERS, "optimizer_kwargs": {"fused": True}},
         "device": "cpu",
     }
@@ -75,7 +76,7 @@ def _arguments(steps: int) -> dict[str, Any]:
 class OffPolicyAgent(ABC):
     """Episode 0 plays the prior, the warm-up explores around it, and later episodes follow the policy.
 
-    As in AMC, the discount is 1 and every step is paid from its episode's end. The policy is asked for a whole action
+    As in AMC, every step is paid from its episode's end, undiscounted. The policy is asked for a whole action
     list at once, at the states that the last episode passed through.
     """
 
@@ -131,9 +132,17 @@ class OffPolicyAgent(ABC):
             proposals = self._neighbourhood.settle(self._explore(PROPOSALS if self._credit else 1))
         if self._credit is None:
             return proposals[0]
-        played = {offsets.round(6).tobytes() for offsets in self._played}
-        is_new = np.array([offsets.round(6).tobytes() not in played for offsets in proposals])
-        return proposals[np.lexsort((self._credit.expected(proposals), is_new))[-1]]
+        fresh = self._unplayed(proposals, self._credit)
+        if not fresh:  # a small network soon runs out of plans near the policy's
+            wider = self._neighbourhood.settle(self._generator.uniform(-1, 1, proposals.shape))
+            fresh = self._unplayed(wider, self._credit) or [proposals[0]]
+        return fresh[int(self._credit.expected(np.array(fresh)).argmax())]
+
+    def _unplayed(self, proposals: np.ndarray, credit: Credit) -> list[np.ndarray]:
+        """The most promising that are new once the wall has let them through."""
+        played, distinct = {offsets.tobytes() for offsets in self._played}, np.unique(proposals, axis=0)
+        admitted = map(self._neighbourhood.admit, distinct[np.argsort(-credit.expected(distinct), kind="stable")])
+        return list(islice((offsets for offsets in admitted if offsets.tobytes() not in played), SHORTLIST))
 
     def _policy(self) -> np.ndarray:
         return np.asarray(self._algorithm.predict(self._states, deterministic=True)[0][:, 0], dtype=np.float64)

@@ -57,6 +57,8 @@ class SearchSettings(ProblemSettings):
         check_whole_number("finalists", self.finalists, 1)
         if self.start_from is not None and self.agent not in TRAINED_AGENTS:
             raise InputError(f"the {self.agent} agent learns nothing that it could start from: use ddpg or sac")
+        if not isinstance(self.start_from, str | os.PathLike | None):
+            raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
         _ = self._policy  # a bad file is refused now, before the long work
 
     @cached_property

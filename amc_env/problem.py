@@ -138,6 +138,9 @@ class Problem:
             "pruning_ratio": 1 - macs / self.analysis.macs,
         }
 
+    def forget_scores(self) -> None:
+        self._scores.clear()
+
     def merit(self, score: Score, macs: int, images: int) -> float:
         """The reward, steadied. Accuracy on a few images is mostly luck, so the fewer, the more divergence counts."""
         if self.evaluate is None and score.accuracy is not None:

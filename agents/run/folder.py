@@ -28,7 +28,7 @@ CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
     "tensorboard",
 )
 PREPARATION = ("mean", "std", "resize")
-LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3")
+LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes")
 
 
 def check_unused(out: str | os.PathLike[str]) -> None:

@@ -64,6 +64,7 @@ def refine(
     values = [
         torch.baddbmm(mean if part.shortcut is None else mean + part.shortcut, part.x(), matrix) for part in parts
     ]
+    step = SLOPE_STEP * (float(values[0].abs().mean()) or 1.0)
     previous, direction = None, matrix.new_zeros(())
     for number in range(rounds):
         # The mean is one more unknown, in the last row.
@@ -71,7 +72,7 @@ def refine(
         slopes = []
         for part, z in zip(parts, values, strict=True):
             passed = activation(z)
-            slopes.append(activation(z + SLOPE_STEP).sub_(passed).div_(SLOPE_STEP))
+            slopes.append(activation(z + step).sub_(passed).div_(step))
             left = (activation(part.target) - passed).mul_(slopes[-1]).add_(part.target - z, alpha=LEAK)
             shortfall[:, :-1] += (left.mT @ part.x()).mT
             shortfall[:, -1] += left.sum(1) * equations.has_offset

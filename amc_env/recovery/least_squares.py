@@ -10,6 +10,8 @@ MAX_UNKNOWNS = 4608
 LEAST_DAMPING = 1e-4
 # More damping for each unknown per row, so that a fit on few samples stays near the original weights.
 SCARCITY_DAMPING = 0.5
+# With fewer rows than this for each unknown, a fit that is not held back learns their noise.
+AMPLE_ROWS_PER_UNKNOWN = 4
 GRAM_BLOCK = 192
 
 

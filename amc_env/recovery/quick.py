@@ -10,7 +10,7 @@ from amc_env.graph.layers import Layer
 from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import Calibration
-from amc_env.recovery.least_squares import damped_cholesky, solve_factored
+from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, damped_cholesky, solve_factored
 from amc_env.recovery.moments import match_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
@@ -19,8 +19,6 @@ from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.program import Program
 
 CACHE_BYTES = 384 * 2**20
-# With fewer, the damping that suits an episode's rows would spoil the solution from all the calibration samples.
-AMPLE_ROWS_PER_UNKNOWN = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Solution:
 
     matrix: Tensor
     factor: Tensor
+    damping: Tensor
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +74,8 @@ class QuickRecovery:
         mean = (target if shortcut is None else target - shortcut).mean(1, keepdim=True) * layer.has_offset
         x -= centre
         matrix = take(sides.outputs, solution.matrix, 2)
-        equations = Equations(solution.factor, torch.zeros(()), matrix, layer.has_offset)
+        is_scarce = x.shape[1] < AMPLE_ROWS_PER_UNKNOWN * x.shape[2]
+        equations = Equations(solution.factor, solution.damping * is_scarce, matrix, layer.has_offset)
         activation = activation_after(layer, self._program.trace)
         matrix, mean = refine(activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, rounds=1)
         weight = as_weight(matrix, network.weights[layer.name].weight.shape)
@@ -99,17 +99,17 @@ class QuickRecovery:
         # The factor is damped for the few rows whose step it steers, which is strongly enough for float32.
         whole, rows = as_matrix(weight), len(self._calibration.targets[layer.name][1])
         if kept is None:
-            return Solution(whole, damped_cholesky(statistics.gram, rows, torch.float32)[0])
+            return Solution(whole, *damped_cholesky(statistics.gram, rows, torch.float32))
         columns = columns_of(kept, weight.shape[1], whole.shape[1]).flatten()
         lost = torch.ones(whole.shape[1], dtype=torch.bool).index_fill_(0, columns, False).nonzero()[:, 0]
         band = statistics.gram[0].index_select(0, columns)
         gram = band.index_select(1, columns)[None]
-        factor = lighter = damped_cholesky(gram, rows, torch.float32)[0]
-        if rows < AMPLE_ROWS_PER_UNKNOWN * len(columns):
+        factor, damping = damped_cholesky(gram, rows, torch.float32)
+        lighter = factor
+        if rows < AMPLE_ROWS_PER_UNKNOWN * len(columns):  # that damping would waste the many calibration samples
             lighter = damped_cholesky(gram, statistics.rows, torch.float32)[0]
-        return Solution(
-            whole[:, columns] + solve_factored(lighter, band.index_select(1, lost) @ whole[:, lost]), factor
-        )
+        regained = solve_factored(lighter, band.index_select(1, lost) @ whole[:, lost])
+        return Solution(whole[:, columns] + regained, factor, damping)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

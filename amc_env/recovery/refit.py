@@ -11,7 +11,7 @@ from amc_env.inputs import Inputs, count
 from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import unknowns
-from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, damped_cholesky, solve
+from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, MAX_UNKNOWNS, RunningSums, damped_cholesky, solve
 from amc_env.recovery.moments import match_moments, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
@@ -65,7 +65,8 @@ def _fit(
     """
     weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
     outputs = pruned.program.sides(layer).outputs
-    activation = activation_after(layer, pruned.program.trace) if rounds else None
+    is_ample = places.numel() >= AMPLE_ROWS_PER_UNKNOWN * unknowns(layer, pruned)
+    activation = activation_after(layer, pruned.program.trace) if rounds and is_ample else None
 
     def patches(values: Values, here: Tensor) -> Tensor:
         return by_group(patches_at(layer, values[layer.input], here), groups)

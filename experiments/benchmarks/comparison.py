@@ -97,7 +97,10 @@ def _entries(
 
 
 def _amc_seconds(source: Source, budget: float) -> float:
-    """A cold DDPG on the bare environment, scoring as many images an episode as the paper does."""
+    """A cold DDPG on the bare environment, scoring as many images an episode as the paper does.
+
+    These episodes fall in its warm-up, so the time has no learning in it, and they use our quick recovery.
+    """
     loaded = load(source, 2 * AMC_IMAGES)
     env = PruningEnv(loaded.model, loaded.train, budget, validation_images=AMC_IMAGES, episode_images=AMC_IMAGES)
     agent = DDPG("MlpPolicy", env, gamma=1.0, learning_starts=100 * len(env.groups), seed=0, device="cpu")

@@ -43,6 +43,7 @@ def prepare(source: Source, budget: float, seed: int) -> tuple[Problem, float]:
 def ours(source: Source, budget: float, seed: int, name: str) -> Entry:
     """What `search` delivers with default settings and this agent."""
     referee, (problem, prepared) = referee_of(source), prepare(source, budget, seed)
+    problem.forget_scores()  # an earlier agent's episodes would come free
     start, settings = time.perf_counter() - prepared, SearchSettings(budget=budget, seed=seed, agent=name)
     env, agent = PruningEnv._of(problem), settings.build_agent(problem)
     episodes = [take_turn(env, problem, agent, number)[0] for number in range(settings.episode_count(problem))]

@@ -16,12 +16,11 @@ from experiments.benchmarks.tables import spread
 from experiments.source import Source
 
 EPISODES = 48
-HEADER = ["from one search to another", "episodes to the new agent's best: new", "reused", "seeds"]
+HEADER = ["from one search to another", "episodes to the best merit that both reach: new", "reused", "seeds"]
 
 
 def rows(shallow: Source, deep: Source, seeds: int) -> Iterator[list[str]]:
-    """A reused agent that never gets there counts with all its episodes."""
-    counts: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    counts: dict[str, list[list[int]]] = defaultdict(list)
     for seed in range(seeds):
         half = _search(shallow, 0.5, seed, None)[1]
         new, third = _search(shallow, 0.3, seed, None)
@@ -45,6 +44,7 @@ def _search(
     return np.array(merits), agent.weights()
 
 
-def _race(new: np.ndarray, reused: np.ndarray) -> tuple[int, int]:
-    reached = np.flatnonzero(reused >= new.max())
-    return int(new.argmax()) + 1, int(reached[0]) + 1 if len(reached) else len(reused)
+def _race(*merits: np.ndarray) -> list[int]:
+    """Each search's episodes to the best merit that all of them reach."""
+    goal = min(some.max() for some in merits)
+    return [int((some >= goal).argmax()) + 1 for some in merits]

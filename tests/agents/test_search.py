@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import random
 import signal
@@ -120,9 +121,19 @@ def test_a_saved_agent_starts_another_search_and_a_wrong_one_is_refused(trained,
         ({"start_from": first, "agent": "sac"}, "give --agent ddpg"),
         ({"start_from": first, "agent": "random"}, "use ddpg or sac"),
         ({"start_from": first / "pruned.safetensors"}, "holds no agent"),
+        ({"start_from": 5}, "give the path"),
         ({"start_from": tmp_path}, "is missing"),
         ({"start_from": tmp_path / "other"}, "is damaged"),
     ):
         with pytest.raises(InputError, match=message):
             search(trained, data, out=tmp_path / "bad", **bad)
     assert not (tmp_path / "bad").exists()
+
+
+@pytest.mark.parametrize("agent", ["ddpg", "sac"])
+def test_a_proposal_that_the_wall_changes_is_not_asked_for_again_and_again(agent, tmp_path):
+    sizes = [16, 64, 48, 64, 48, 64]
+    layers = [part for pair in itertools.pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+    model, x = torch.nn.Sequential(*layers, torch.nn.Linear(64, 4)), torch.randn(600, 16)
+    search(model, x, agent=agent, episodes=30, round_to=8, reward="divergence", out=tmp_path, **QUICK)
+    assert len({tuple(line["widths"]) for line in log(tmp_path)}) >= 26

@@ -125,10 +125,10 @@ def test_bad_arrays(arrays, message, tmp_path):
 def test_of_a_large_array_only_a_part_is_held_with_its_own_labels(save, tmp_path, monkeypatch):
     monkeypatch.setattr(npz, "KEPT_BYTES", 100 * 48)
     monkeypatch.setattr(npz, "READ_BYTES", 70 * 48)
-    y = np.arange(1000) // 4
+    y = (np.arange(1000) // 10).clip(max=10) + (np.arange(1000) == 500)  # ten rare classes, a common one, a lone image
     for split in ("train", "test"):
         save(tmp_path / split, x=np.broadcast_to(y.astype(np.uint8)[:, None, None, None], (1000, 4, 4, 3)), y=y)
-    splits = load_splits(tmp_path, most=80)
+    splits = load_splits(tmp_path, most=160)
     assert splits.train.x.shape == (160, 3, 4, 4) and len(splits.test.x) == len(load_splits(tmp_path).train.x) == 1000
     assert torch.equal(splits.train.x[:, 2, 3, 3].long(), splits.train.y)
-    assert splits.train.y.min() < 25 and splits.train.y.max() > 225
+    assert splits.train.y.bincount().tolist() == [10] * 10 + [59, 1]

@@ -112,3 +112,24 @@ def test_patches_that_are_gathered_again_give_the_same_refit(trained, data, monk
     kept = prune(trained, data[0], 0.5, data=data)
     monkeypatch.setattr(refit, "KEPT_PATCH_BYTES", 0)
     torch.testing.assert_close(prune(trained, data[0], 0.5, data=data).state_dict(), kept.state_dict())
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
+
+
+def test_on_few_samples_the_activation_makes_nothing_worse():
+    model, x = perceptron(), torch.randn(1000, 16)
+    pruner = Pruner(analyze(model, x), torch.randn(32, 16), "elimination")
+    assert error(pruner.refit([64, 64]).network, model, x) <= error(pruner.refit([64, 64], rounds=0).network, model, x)
+
+
+def test_the_gain_from_the_activation_does_not_depend_on_the_scale():
+    errors = []
+    for scale in (1, 1e6):
+        torch.manual_seed(0)
+        model, x = perceptron(), scale * torch.randn(3000, 16)
+        for layer in model[::2]:
+            layer.bias.data *= scale
+        errors.append(error(Pruner(analyze(model, x), x, "elimination").refit([32, 64]).network, model, x))
+    assert errors[1] == pytest.approx(errors[0], rel=0.005)
