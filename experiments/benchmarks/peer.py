@@ -1,9 +1,9 @@
-"""Other tools, as their documentation uses them. Torch-Pruning is told only which layers are outputs."""
+"""Other tools, as their documentation uses them."""
 
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amc_env import analyze
 from experiments.benchmarks.referee import accuracy, flops
 
 IMPORTANCES = ("L1", "L2", "LAMP", "Taylor", "FPGM")
@@ -22,9 +23,18 @@ FASTNAS_BATCH = 16
 
 
 def peer_prune(
-    model: nn.Module, x: Tensor, ratio: float, classes: int, importance: str = "L2", across: bool = False
+    model: nn.Module,
+    x: Tensor,
+    ratio: float,
+    classes: int,
+    importance: str = "L2",
+    across: bool = False,
+    spared: Collection[str] = (),
 ) -> nn.Module:
-    """A copy with `ratio` of its channels removed, in each layer or `across` the network. Taylor reads `grad`."""
+    """A copy with `ratio` of its channels removed, in each layer or `across` the network.
+
+    Torch-Pruning is told which layers are outputs, and to leave the `spared` ones whole. Taylor reads `grad`.
+    """
     import torch_pruning
 
     kinds: Any = torch_pruning.importance
@@ -39,6 +49,7 @@ def peer_prune(
     for theirs, ours in zip(pruned.parameters(), model.parameters(), strict=True):
         theirs.grad = None if ours.grad is None else ours.grad.clone()
     outputs = [m for m in pruned.modules() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == classes]
+    outputs += [module for name, module in pruned.named_modules() if name in spared]
     torch_pruning.pruner.BasePruner(
         pruned, x, importance=scorer, pruning_ratio=ratio, global_pruning=across, ignored_layers=outputs
     ).step()
@@ -51,12 +62,14 @@ def peer_settings(model: nn.Module, images: Tensor, budget: float, classes: int)
     scores = model(images[:32])
     F.cross_entropy(scores, scores.argmax(1)).backward()
     example, whole = images[:1], flops(model, images[:1])
+    # Its result does not run if it cuts a shortcut that is padded with zeros, so it is told of our locks.
+    spared = {name for group in analyze(model, example).locked for name in group.producers}
     for importance in IMPORTANCES:
         for across in (False, True):
             low, high, best = 0.0, 0.9, None
             for _ in range(BISECTIONS):
                 middle = (low + high) / 2
-                pruned = peer_prune(model, example, middle, classes, importance, across)
+                pruned = peer_prune(model, example, middle, classes, importance, across, spared)
                 if flops(pruned, example) <= budget * whole:
                     high, best = middle, pruned
                 else:
