@@ -73,6 +73,7 @@ def test_the_best_finalist_by_the_users_metric_is_delivered(trained, data, tmp_p
     )
     widths = [line["widths"][1] for line in log(tmp_path)]
     assert result.model[1].conv1.out_channels == result.after["validation_accuracy"] == max(widths) > widths[0]
+    assert json.loads((tmp_path / "best.json").read_text())["finalists"][1]["episode"] == 0  # the prior is refitted too
 
 
 def test_ctrl_c_returns_the_best_so_far_and_restores_the_handler(trained, data, tmp_path):
