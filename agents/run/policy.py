@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Size, Tensor
 
-from amc_env.deploy.files import FORMAT, check_format, write_whole
+from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
 
 FILE_NAME = "agent.safetensors"
@@ -24,10 +24,8 @@ def load_policy(path: Path, agent: str, shapes: Mapping[str, Size]) -> dict[str,
     """`path` is a run folder, or the file itself."""
     file = path / FILE_NAME if path.is_dir() else path
     try:
-        with safe_open(file, "pt") as stored:
-            metadata = json.loads((stored.metadata() or {})[METADATA_KEY])
-            version, trained = metadata["format"], metadata["agent"]
-            weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+        weights, metadata = read_tensors(file, METADATA_KEY)
+        version, trained = metadata["format"], metadata["agent"]
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise InputError(f"{file} is missing or holds no agent: give the run of a ddpg or sac search") from error
     check_format(version, file)

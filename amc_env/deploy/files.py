@@ -1,8 +1,12 @@
 """What all stored files share: a format version, and writes that are whole or absent."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
 
 from amc_env.errors import InputError
 
@@ -16,6 +20,13 @@ def write_whole(path: Path, content: bytes | str) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_tensors(path: Path, key: str) -> tuple[dict[str, Tensor], Any]:
+    """A safetensors file's tensors, and the JSON under `key` in its metadata."""
+    with safe_open(path, "pt") as stored:
+        metadata = json.loads((stored.metadata() or {})[key])
+        return {name: stored.get_tensor(name) for name in stored.keys()}, metadata  # noqa: SIM118
 
 
 def check_format(version: Any, path: Path) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from amc_env.copying import Module, without_masks
-from amc_env.deploy.files import FORMAT, check_format, write_whole
+from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
 from amc_env.surgery.module import bare_norms, with_state
 
@@ -35,9 +35,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
     """
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     try:
-        with safe_open(file, "pt") as stored:
-            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-            metadata = json.loads((stored.metadata() or {})[METADATA_KEY])
+        tensors, metadata = read_tensors(file, METADATA_KEY)
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{file} is missing or holds no pruned network: give a run's {FILE_NAME}") from error
     check_format(metadata.get("format"), file)

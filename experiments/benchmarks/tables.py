@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 PAGE = "benchmarks.md"
@@ -16,7 +17,7 @@ def spread(values: Sequence[float], digits: int) -> str:
 def report(name: str, header: Sequence[str], rows: Iterable[Sequence[str]], docs: Path | None) -> None:
     print()
     lines = []
-    for row in _chain(header, rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         lines.append(f"| {' | '.join(row)} |")
         print(lines[-1], flush=True)
     if docs:
@@ -36,9 +37,3 @@ def with_table(page: str, name: str, lines: list[str]) -> str:
     kept = old if old[:1] == lines[:1] else []
     merged = {line.split("|")[1]: line for line in (*kept, *lines)}
     return before + marker + "\n".join(merged.values()) + "\n" + rest[table.end() :]
-
-
-def _chain(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterable[Sequence[str]]:
-    yield header
-    yield ["---"] * len(header)
-    yield from rows
