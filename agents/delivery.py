@@ -1,20 +1,19 @@
 """From the winning plan to the network that the user gets, with its figures before and after."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from agents.finals import Final
 from amc_env.copying import copy_module, working_copy
-from amc_env.cost.latency import measure_latencies
 from amc_env.data import Data, measure_accuracy
-from amc_env.graph.export import as_arguments, run_example
+from amc_env.latency.stopwatch import Stopwatch
 from amc_env.problem import Problem
-from amc_env.recovery.recovered import Recovered
+from amc_env.settings import LatencySettings
 
-# Latency is timed at batch 1 and at the largest of these batches that stays within this many MACs.
+# With the default settings, latency is also timed at the largest of these batches that stays within this many MACs.
 LARGER_BATCHES = (64, 16, 4)
 TIMED_MACS = 10**10
 
@@ -23,7 +22,7 @@ TIMED_MACS = 10**10
 class Result:
     """`model` is the pruned network, an instance of the original's class.
 
-    `action_list` has a preserve ratio for each of `groups`. `groups`, `before` and `after` are as in
+    `action_list` has a preserve ratio for each of `groups`. `groups`, `before`, `after` and `dropped` are as in
     `best.json`, and `out` is the run folder if one was written.
     """
 
@@ -33,12 +32,12 @@ class Result:
     before: dict[str, Any]
     after: dict[str, Any]
     out: Path | None = None
+    dropped: list[str] = field(default_factory=list)
 
 
-def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test: Data | None) -> Result:
+def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
     """Every figure of `after` is measured on the module that is returned. Only here is `test` read."""
-    analysis = problem.analysis
-    pruned = recovered.as_module(problem.model)
+    analysis, pruned, widths = problem.analysis, final.winner, final.table[0].widths
     models = [working_copy(problem.model), working_copy(pruned)]
     figures: list[dict[str, Any]] = [
         {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
@@ -53,20 +52,19 @@ def deliver(problem: Problem, widths: Sequence[int], recovered: Recovered, test:
     if test is not None and problem.exam.samples.y is not None:
         for row, model in zip(figures, models, strict=True):
             row["test_accuracy"] = measure_accuracy(model, test)
-    larger = [size for size in LARGER_BATCHES if size * analysis.macs <= TIMED_MACS][:1]
-    for batch in [_least_batch(models[0], problem), *larger]:
-        times = measure_latencies(models, *as_arguments(problem.calibration.x, batch))
-        for row, milliseconds in zip(figures, times, strict=True):
-            row.setdefault("latencies", []).append(
-                {"runtime": "torch", "threads": 1, "batch": batch, "ms": milliseconds}
-            )
-    groups = problem.pruner.plan(widths).describe(analysis.groups)
-    return Result(pruned, problem.ratios(widths), groups, before, after)
+    before["latencies"], after["latencies"] = [], []
+    for stopwatch in _stopwatches(problem):
+        is_first = stopwatch is problem.stopwatch
+        timing = (final.table[0].timing if is_first else None) or stopwatch.time(pruned, patient=False)
+        before["latencies"].append({**stopwatch.conditions, "ms": timing.reference_ms})
+        after["latencies"].append({**stopwatch.conditions, "ms": timing.ms, "spread": timing.spread})
+    groups, dropped = problem.pruner.plan(widths).describe(analysis.groups), analysis.dropped(widths)
+    return Result(pruned, problem.ratios(widths), groups, before, after, dropped=[block.name for block in dropped])
 
 
-def _least_batch(model: nn.Module, problem: Problem) -> int:
-    try:
-        run_example(model, as_arguments(problem.calibration.x, 1))
-    except Exception:  # a `squeeze()` in forward takes a lone sample's axis away
-        return 2
-    return 1
+def _stopwatches(problem: Problem) -> list[Stopwatch]:
+    own = problem.stopwatch
+    larger = [size for size in LARGER_BATCHES if size * problem.analysis.macs <= TIMED_MACS][:1]
+    if own.conditions["runtime"] != "torch" or own.conditions["threads"] > 1 or problem.settings.latency_batch > 1:
+        return [own]
+    return [own, *(Stopwatch(problem.model, problem.calibration.x, LatencySettings(latency_batch=n)) for n in larger)]

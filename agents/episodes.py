@@ -10,7 +10,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Episode:
-    """A line of `episodes.jsonl`. It holds no time, so that one seed gives one file."""
+    """A line of `episodes.jsonl`. It holds no time, so that one seed gives one file.
+
+    `latency` is the cost model's share of the original's, under a latency budget.
+    """
 
     episode: int
     action_list: list[float]
@@ -22,6 +25,7 @@ class Episode:
     params: int
     pruning_ratio: float
     wall_hits: int
+    latency: float | None = None
 
     @property
     def standing(self) -> tuple[float, float]:
@@ -36,8 +40,10 @@ def play(env: gymnasium.Env[Any, Any], action_list: Sequence[float], number: int
         observation, reward, _, _, info = env.step(np.array([2 * ratio - 1], dtype=np.float32).clip(-1, 1))
         observations.append(observation)
         wall_hits += info["wall_hit"]
-    outcome = ("action_list", "widths", "accuracy", "divergence", "macs", "params", "pruning_ratio")
-    episode = Episode(number, reward=float(reward), wall_hits=wall_hits, **{name: info[name] for name in outcome})
+    outcome = ("action_list", "widths", "accuracy", "divergence", "macs", "params", "pruning_ratio", "latency")
+    episode = Episode(
+        number, reward=float(reward), wall_hits=wall_hits, **{name: info[name] for name in outcome if name in info}
+    )
     return episode, np.array(observations[:-1])
 
 

@@ -1,13 +1,19 @@
 """From the episodes to one plan. The best of many scores is partly luck, so fresh images decide."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+
+from torch import nn
 
 from agents.episodes import Episode, distinct
 from amc_env.errors import InputError
+from amc_env.latency.clock import Timing
+from amc_env.latency.limit import LATER_MARGINS
+from amc_env.latency.model import ANCHORS
+from amc_env.latency.stopwatch import FIRST_TIMER_CALLS, OwnTimer, describe_conditions
+from amc_env.prior import sensitivity_widths
 from amc_env.problem import Problem
-from amc_env.recovery.recovered import Recovered
 from amc_env.scoring import Score, reward_of
 
 SEMI_FINALISTS = 6
@@ -39,20 +45,77 @@ def _second_merit(problem: Problem, episode: Episode) -> float:
     return problem.merit(problem.score(problem.pruner.quick(episode.widths), exam), episode.macs, len(exam))
 
 
-def judge(problem: Problem, finalists: Iterable[Sequence[int]]) -> tuple[Recovered, list[dict[str, Any]]]:
-    """Refit each plan and score it on images that no episode saw. Returns the winner, and all from best to worst."""
-    table: list[dict[str, Any]] = []
-    for widths in finalists:
+def timing_plan(problem: Problem, finalists: int) -> str | None:
+    """How the latency will be measured, to be said beforehand."""
+    conditions, is_budgeted = problem.stopwatch.conditions, problem.budget.latency is not None
+    if not isinstance(problem.stopwatch, OwnTimer):
+        return describe_conditions(conditions) if is_budgeted else None
+    if not is_budgeted:
+        return "your timer is called 2 times"
+    first = FIRST_TIMER_CALLS + len(ANCHORS) + 1
+    return (
+        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS))} times: {first} for the cost "
+        "model unless it is remembered, and 2 for each finalist and each tightening"
+    )
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A refitted plan. `origin` has the widths that an episode played: its own, unless it was tightened."""
+
+    widths: list[int]
+    origin: list[int]
+    merit: float
+    reward: float
+    score: Score
+    timing: Timing | None
+    is_within_budget: bool
+
+    @property
+    def standing(self) -> tuple[bool, float, float]:
+        return self.is_within_budget, self.merit, -self.score.divergence
+
+
+class Final:
+    """Refits plans, and scores them on images that no episode saw. `table` runs from best to worst."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.table: list[Finalist] = []
+        self.winner: nn.Module
+
+    def enter(self, widths: Sequence[int], origin: Sequence[int] | None = None) -> Finalist:
+        problem, latency = self._problem, self._problem.latency
         recovered, macs = problem.pruner.refit(widths), int(problem.analysis.costs["macs"](widths))
-        score = problem.score(recovered, problem.final_exam)
-        row = {
-            "widths": list(widths),
-            "merit": problem.merit(score, macs, len(problem.final_exam)),
-            "reward": reward_of(problem.settings.reward, score, macs),
-            "accuracy": score.accuracy,
-            "divergence": score.divergence,
-        }
-        table = sorted([*table, row], key=lambda row: (-row["merit"], row["divergence"]))
-        if table[0] is row:
-            winner = recovered
-    return winner, table
+        score, model = problem.score(recovered, problem.final_exam), recovered.as_module(problem.model)
+        timing = problem.stopwatch.time_surely(model) if latency else None
+        if timing and list(widths) == problem.analysis.widths:  # the original itself, whatever the noise says
+            timing = replace(timing, share=1.0)
+        finalist = Finalist(
+            list(widths),
+            list(origin or widths),
+            problem.merit(score, macs, len(problem.final_exam)),
+            reward_of(problem.settings.reward, score, macs),
+            score,
+            timing,
+            latency is None or timing is None or latency.is_met(timing),
+        )
+        self.table = sorted([*self.table, finalist], key=lambda entry: entry.standing, reverse=True)
+        if self.table[0] is finalist:
+            self.winner = model
+        return finalist
+
+    def tighten(self, say: Callable[[str], None]) -> None:
+        """While no finalist has measured within the latency budget, cut the best one further."""
+        problem, latency, last = self._problem, self._problem.latency, self.table[0]
+        for margin in LATER_MARGINS:
+            if last.is_within_budget or latency is None or last.timing is None:
+                return
+            say(f"It measures {last.timing.share:.2f} of the original ({last.timing.ms:.3g} ms): tightening")
+            wall = latency.tightened(last.widths, last.timing, margin)
+            last = self.enter(
+                problem.analysis.workable(sensitivity_widths(wall, problem.harm, last.widths)), last.origin
+            )
+        if latency and not last.is_within_budget:
+            timings = [entry.timing for entry in self.table if entry.timing]
+            raise latency.out_of_reach(min(timings, key=lambda timing: timing.share))

@@ -11,29 +11,42 @@ from amc_env.widths import nearest
 # early, and lets the wall gut the last layers.
 REACH = 0.25
 BISECTIONS = 12
+# A block that the prior keeps is dropped below the first offset, and one that it drops comes back above the second:
+# rarely, since either is a large move.
+DROPPING_OFFSET = -0.8
+RETURNING_OFFSET = 0.6
 
 
 class Neighbourhood:
-    """An *offset* of 1 is `REACH` more than the prior's preserve ratio. Arrays of offsets have a column a group."""
+    """An *offset* of 1 is `REACH` more than the prior's preserve ratio. Arrays of offsets have a column a group.
+
+    A block that the prior drops comes back at about the prior's mean ratio: a thin one would cost time for little.
+    """
 
     def __init__(self, wall: Wall, original: Sequence[int], prior: Sequence[int], harm: Sequence[np.ndarray]) -> None:
         self._wall, self._original, self._prior, self._harm = wall, np.array(original), np.array(prior), harm
         self._nearest = [
-            np.array([nearest(options, width) for width in range(whole + 1)])
+            np.array([nearest(options[options > 0], width) for width in range(whole + 1)])
             for options, whole in zip(wall.choices, original, strict=True)
         ]
-        doubled = wall.costs(self._prior * (1 + np.eye(len(prior), dtype=np.int64))) / wall.costs(self._prior) - 1
+        is_kept, ratios = self._prior > 0, self._prior / self._original
+        usual = ratios[is_kept].mean() if is_kept.any() else 0.5
+        self._centre = np.where(is_kept, ratios, usual - REACH * RETURNING_OFFSET * (wall.least_widths == 0))
+        self._least_kept = np.where(
+            wall.least_widths > 0, -np.inf, np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
+        )
         #: What an offset of 1 adds to the cost, as a share of the prior's.
-        self.prices = doubled.mean(-1) * REACH * self._original / self._prior
+        self.prices = self._prices()
 
     def __len__(self) -> int:
         return len(self._prior)
 
     def ratios(self, offsets: np.ndarray) -> np.ndarray:
-        return np.asarray(self._prior / self._original + REACH * offsets)
+        return np.asarray(self._widths(np.atleast_2d(offsets)).reshape(offsets.shape) / self._original)
 
     def offsets(self, ratios: Sequence[float] | np.ndarray) -> np.ndarray:
-        return np.asarray((np.asarray(ratios) - self._prior / self._original) / REACH)
+        kept = np.maximum((np.asarray(ratios) - self._centre) / REACH, self._least_kept)
+        return np.where(np.asarray(ratios) > 0, kept, np.where(self._least_kept == DROPPING_OFFSET, -1.0, 0.0))
 
     def settle(self, offsets: np.ndarray) -> np.ndarray:
         """Each row on allowed widths, moved as a whole until it just fits.
@@ -56,6 +69,15 @@ class Neighbourhood:
         widths = self._widths(offsets).T
         return np.stack([curve[w] - curve[at] for curve, w, at in zip(self._harm, widths, self._prior, strict=True)], 1)
 
+    def _prices(self) -> np.ndarray:
+        ends = [self._widths(sign * RETURNING_OFFSET * np.eye(len(self))) for sign in (-1, 1)]
+        spent = (self._wall.costs(ends[1]) - self._wall.costs(ends[0])) / np.maximum(
+            self._wall.costs(self._prior), 1e-9
+        )
+        moved = np.diagonal(self.offsets(ends[1] / self._original) - self.offsets(ends[0] / self._original))
+        return np.asarray(spent.mean(-1) / np.where(moved > 0, moved, np.inf))
+
     def _widths(self, offsets: np.ndarray) -> np.ndarray:
-        wanted = (self.ratios(offsets).clip(0, 1) * self._original).round().astype(np.int64)
-        return np.stack([table[column] for table, column in zip(self._nearest, wanted.T, strict=True)], 1)
+        wanted = ((self._centre + REACH * offsets).clip(0, 1) * self._original).round().astype(np.int64)
+        widths = np.stack([table[column] for table, column in zip(self._nearest, wanted.T, strict=True)], 1)
+        return self._wall.follow(widths * (offsets >= self._least_kept))

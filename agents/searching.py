@@ -12,7 +12,7 @@ from torch import nn
 from agents.baselines import Agent
 from agents.delivery import Result, deliver
 from agents.episodes import Episode, play
-from agents.finals import choose_finalists, judge, merit
+from agents.finals import Final, choose_finalists, merit, timing_plan
 from agents.interrupt import Interrupt
 from agents.off_policy import OffPolicyAgent
 from agents.progress import Progress
@@ -22,6 +22,7 @@ from agents.settings import SearchSettings
 from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data
 from amc_env.env import PruningEnv
+from amc_env.latency.stopwatch import Timer
 from amc_env.problem import Metric, Problem
 
 
@@ -33,6 +34,7 @@ def search(
     validation: Data | None = None,
     test: Data | None = None,
     evaluate: Metric | None = None,
+    timer: Timer | None = None,
     out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
     **settings: Any,
@@ -41,15 +43,18 @@ def search(
 
     `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`,
     its images are drawn from `data`; `test` is only reported on. `evaluate(model) -> float` replaces the
-    accuracy. A run folder is written only if `out` is given. The other keywords are `agent`, `episodes`,
-    `finalists`, `start_from` and those of `PruningEnv`. Ctrl-C returns the best found so far.
+    accuracy, and `timer(onnx_path) -> ms` the clock. A run folder is written only if `out` is given. The other
+    keywords are `agent`, `episodes`, `finalists`, `start_from` and those of `PruningEnv`. Ctrl-C returns the best
+    found so far.
     """
     checked = SearchSettings.from_keywords(budget=budget, **settings)
     if out is not None:
         check_unused(out)
-    problem = Problem(model, data, checked, validation, evaluate)
+    problem = Problem(model, data, checked, validation, evaluate, timer)
     if test is not None:
         problem.check_test(test)
+    if plan := timing_plan(problem, checked.finalists):
+        Progress(quiet).say(f"Latency: {plan}")
     with nullcontext() if out is None else RunFolder(out, problem) as folder:
         return run_search(problem, checked, folder, test, Progress(quiet))
 
@@ -61,6 +66,10 @@ def run_search(
     test: Data | None,
     progress: Progress,
 ) -> Result:
+    if problem.budget.latency is not None:
+        progress.say("Measuring the latency model")
+        if problem.latency and not problem.latency.model.memory.added:
+            progress.say("All of it is remembered from an earlier search")
     progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
     env, agent = PruningEnv._of(problem), settings.build_agent(problem)
     total = settings.episode_count(problem)
@@ -95,11 +104,14 @@ def finish(
     interrupt: Interrupt,
 ) -> Result:
     """Refit the finalists, and deliver the best. After Ctrl-C, no more are started than the first."""
+    final = Final(problem)
     with progress.bar("Refitting the finalists", len(finalists), finalists) as bar:
-        winner, table = judge(problem, takewhile(lambda plan: plan is finalists[0] or not interrupt.requested, bar))
+        for widths in takewhile(lambda plan: plan is finalists[0] or not interrupt.requested, bar):
+            final.enter(widths)
+    final.tighten(progress.say)
     progress.say("Measuring the result")
-    result = deliver(problem, table[0]["widths"], winner, test)
+    result = deliver(problem, final, test)
     if folder is None:
         return result
-    folder.deliver(result, table, interrupt.requested)
+    folder.deliver(result, final.table, interrupt.requested)
     return replace(result, out=folder.path)

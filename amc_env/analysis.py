@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+import numpy as np
 from torch import nn
 
 from amc_env.copying import working_copy
 from amc_env.cost.counts import Cost, build_costs, count_macs
 from amc_env.errors import InputError, first_line
 from amc_env.formatting import short_count, table
+from amc_env.graph.blocks import Block, find_blocks
 from amc_env.graph.export import Example, as_arguments, failing_line
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
@@ -19,10 +22,14 @@ from amc_env.surgery.trial import Trial
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """`groups` can be cut, and are in the order of an action list. Each of `locked` has its reason in `lock`."""
+    """`groups` can be cut, and are in the order of an action list. Each of `locked` has its reason in `lock`.
+
+    `blocks` can be dropped whole.
+    """
 
     groups: tuple[Group, ...]
     locked: tuple[Group, ...]
+    blocks: tuple[Block, ...]
     macs: int
     params: int
     costs: dict[str, Cost] = field(repr=False)
@@ -33,9 +40,23 @@ class Analysis:
     def widths(self) -> list[int]:
         return [group.width for group in self.groups]
 
+    @cached_property
+    def leaders(self) -> np.ndarray:
+        """For each group, the index of the first group of its block; for one in no block, its own."""
+        index = {group.name: number for number, group in enumerate(self.groups)}
+        first = {name: index[block.groups[0]] for block in self.blocks for name in block.groups}
+        return np.array([first.get(name, number) for name, number in index.items()], dtype=np.int64)
+
+    def dropped(self, widths: Sequence[int]) -> tuple[Block, ...]:
+        empty = {group.name for group, width in zip(self.groups, widths, strict=True) if not width}
+        return tuple(block for block in self.blocks if block.groups[0] in empty)
+
+    def stand_in(self, widths: Sequence[int]) -> nn.Module:
+        return self.trial.stand_in(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
+
     def culprits(self, widths: Sequence[int]) -> dict[str, str]:
         """The groups at whose widths `forward` goes wrong, as when `squeeze` meets one channel, with the reasons."""
-        return self.trial.culprits(dict(zip(self.groups, widths, strict=True)))
+        return self.trial.culprits(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
 
     def workable(self, widths: Sequence[int]) -> list[int]:
         """`widths`, with each culprit a step or two wider or, if that does not help, whole."""
@@ -45,6 +66,8 @@ class Analysis:
             for index, group in enumerate(self.groups):
                 if group.name in culprits:
                     widths[index] = widths[index] + group.step if rounds <= 2 else group.width
+            for index, leader in enumerate(self.leaders):  # a block that cannot go after all stays as a whole
+                widths[index] = widths[index] or (self.groups[index].width if widths[leader] else 0)
         return widths
 
     def require_free_batch(self) -> None:
@@ -63,6 +86,9 @@ class Analysis:
         ]
         if self.groups:
             parts.append(table([["group", "width", "MACs", "parameters", "layers"], *rows], "<>>><"))
+        if self.blocks:
+            blocks = [[block.name, block.groups[0]] for block in self.blocks]
+            parts.append(table([["block", "dropped by a preserve ratio of 0 for"], *blocks], "<<"))
         if self.locked:
             locks = [[group.name, str(group.width), str(group.lock)] for group in self.locked]
             parts.append(table([["locked", "width", "reason"], *locks], "<><"))
@@ -86,12 +112,14 @@ def analyze(model: nn.Module, example: Example) -> Analysis:
     failures = trial.locks()
     found = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in found)
     groups = tuple(group for group in found if group.lock is None)
+    blocks = trial.droppable(find_blocks(trace, groups))
     return Analysis(
         groups,
         tuple(group for group in found if group.lock is not None),
-        macs,
+        blocks,
+        macs[""],
         sum(parameter.numel() for parameter in model.parameters()),
-        build_costs(model, macs, trace, channels, groups),
+        build_costs(model, macs, trace, channels, groups, blocks),
         program,
         trial,
     )

@@ -7,11 +7,12 @@ import numpy as np
 from gymnasium.spaces import Box
 from torch import nn
 
-from amc_env.cost.budget import Budget, BudgetLike
+from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data
 from amc_env.embedding import FEATURES, embed_groups
 from amc_env.errors import InputError
 from amc_env.graph.groups import Group
+from amc_env.latency.stopwatch import Timer
 from amc_env.problem import Metric, Problem
 from amc_env.settings import ProblemSettings
 from amc_env.widths import nearest
@@ -26,7 +27,8 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     previous action.
 
     **Action**: one number a in [-1, 1], which asks for the preserve ratio (a + 1) / 2. The wall moves it to the
-    nearest of `feasible_widths()`, so no sequence of actions exceeds the budget.
+    nearest of `feasible_widths()`, so no sequence of actions exceeds the budget. A width of 0 for a block's first
+    group drops the block, and its other groups get 0 too.
 
     **Reward**: 0 until the last step, which prunes the network, recovers it quickly and pays its validation
     accuracy. With `reward="flops"` it pays -error * log(MACs), with `"divergence"` minus the divergence.
@@ -35,14 +37,15 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     **Info**: `group`, `width`, `action` (the preserve ratio that the wall let through) and `wall_hit`. The last
     step adds `action_list`, `widths`, `accuracy`, `divergence`, `macs`, `params` and `pruning_ratio` (the share
-    of the MACs removed).
+    of the MACs removed), and under a latency budget `latency`, the cost model's share of the original's.
 
     Without class labels or `evaluate`, the reward must be `"divergence"`, and `accuracy` is None.
 
     `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders; without `validation`, its
-    images are drawn from `data`. `evaluate(model) -> float` replaces the accuracy. The other keywords are
-    `reward`, `criterion`, `bounds`, `exclude`, `round_to`, `calibration_images`, `validation_images`,
-    `episode_images` and `seed`. Episodes are deterministic, and `model` is never changed.
+    images are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` the
+    clock. The other keywords are `reward`, `criterion`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`,
+    `latency_batch`, `latency_threads`, `calibration_images`, `validation_images`, `episode_images` and `seed`.
+    Episodes are deterministic, and `model` is never changed.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]
@@ -55,10 +58,12 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         *,
         validation: Data | None = None,
         evaluate: Metric | None = None,
+        timer: Timer | None = None,
         render_mode: None = None,
         **settings: Any,
     ) -> None:
-        self._pose(Problem(model, data, ProblemSettings.from_keywords(budget=budget, **settings), validation, evaluate))
+        checked = ProblemSettings.from_keywords(budget=budget, **settings)
+        self._pose(Problem(model, data, checked, validation, evaluate, timer))
 
     @classmethod
     def _of(cls, problem: Problem) -> Self:
@@ -71,7 +76,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self.action_space = Box(-1, 1, (1,), np.float32)
         self._problem = problem
         self._embeddings = embed_groups(problem.analysis, [curve[(len(curve) - 1) // 2] for curve in problem.harm])
-        self._cost = problem.analysis.costs[next(iter(Budget.parse(problem.settings.budget).given()))]
+        self._cost = problem.wall.limits[0].cost
         self._widths: list[int] = []
 
     @property
@@ -101,11 +106,13 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         wanted = (np.clip(values[0], -1, 1) + 1) / 2 * group.width
         width = nearest(feasible, wanted)
         self._widths.append(width)
+        wall = self._problem.wall
+        is_following = not width and int(wall.leaders[index]) != index
         info = {
             "group": group.name,
             "width": width,
             "action": width / group.width,
-            "wall_hit": width != nearest(self._problem.choices[index], wanted),
+            "wall_hit": not is_following and width != nearest(wall.choices[index], wanted),
         }
         if len(self._widths) < len(self.groups):
             return self._observe(), 0.0, False, False, info
@@ -118,5 +125,5 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         emptied = now[: decided + 1] + [0] * (len(original) - decided - 1)
         whole, cost, cost_if_emptied = self._cost(np.array([original, now, emptied]))
         previous = self._widths[-1] / original[decided - 1] if decided else 1.0
-        changing = [1 - cost / whole, (cost - cost_if_emptied) / whole, previous]
+        changing = np.clip([1 - cost / whole, (cost - cost_if_emptied) / whole, previous], 0, 1)
         return np.array([*self._embeddings[min(decided, len(original) - 1)], *changing], dtype=np.float32)

@@ -13,13 +13,14 @@ from amc_env.wall import Limit, Wall
 from amc_env.widths import allowed_widths
 
 
-def choices_for(analysis: Analysis, settings: WidthSettings) -> list[np.ndarray]:
+def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = False) -> list[np.ndarray]:
     """The widths that the settings allow, less a single channel where `forward` cannot do with one."""
-    choices = allowed_widths(analysis.groups, analysis.locked, settings.bounds, settings.exclude, settings.round_to)
-    singles = [1 if options[0] == 1 else group.width for group, options in zip(analysis.groups, choices, strict=True)]
+    rules = settings.bounds, settings.exclude, settings.round_to, () if settings.keep_blocks else analysis.blocks
+    choices = allowed_widths(analysis.groups, analysis.locked, *rules, is_timed)
+    singles = [1 if 1 in options else group.width for group, options in zip(analysis.groups, choices, strict=True)]
     culprits = analysis.culprits(singles)
     return [
-        options[1:] if group.name in culprits and len(options) > 1 else options
+        options[options != 1] if group.name in culprits and options[-1] > 1 else options
         for group, options in zip(analysis.groups, choices, strict=True)
     ]
 
@@ -32,16 +33,17 @@ def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str
 
 
 def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget) -> Wall:
+    """For the limits on counts. With none, the MACs may all remain."""
     if not analysis.groups:
         why = f" ({analysis.locked[0].name}: {analysis.locked[0].lock})" if analysis.locked else ""
         raise InputError(f"nothing in this network can be cut{why}: print analyze(model, example) for each reason")
     original = {"macs": analysis.macs, "params": analysis.params}
     limits = []
-    for cost, most in budget.limits(original).items():
+    for cost, most in (budget.limits(original) or {"macs": analysis.macs}).items():
         if analysis.costs[cost]([options[0] for options in choices]) > most:
             raise InputError(
                 f"the budget of {most:,} {cost} is out of reach: the least reachable is "
                 f"{least_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
         limits.append(Limit(analysis.costs[cost], most, original[cost]))
-    return Wall(choices, limits)
+    return Wall(choices, limits, analysis.leaders)

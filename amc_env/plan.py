@@ -1,6 +1,6 @@
-"""Plans: which channels of each group are kept."""
+"""Plans: which channels of each group are kept, and which blocks are dropped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amc_env.graph.blocks import Block
 from amc_env.graph.groups import ChannelMap, Group
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For each group by name, the rising indices of its kept channels in the original. Others stay whole."""
+    """For each group by name, the rising indices of its kept channels in the original. Others stay whole.
+
+    The groups in the `dropped` blocks keep none.
+    """
 
     kept: Mapping[str, tuple[int, ...]]
+    dropped: tuple[Block, ...] = ()
 
     @classmethod
-    def from_orders(cls, orders: Mapping[str, Tensor], widths: Mapping[str, int]) -> "Plan":
+    def from_orders(cls, orders: Mapping[str, Tensor], widths: Sequence[int], dropped: tuple[Block, ...]) -> "Plan":
         """Keep the first of each group's channels, which `orders` ranks from best to worst."""
-        return cls({name: tuple(sorted(orders[name][:width].tolist())) for name, width in widths.items()})
+        pairs = zip(orders.items(), widths, strict=True)
+        return cls({name: tuple(sorted(order[:width].tolist())) for (name, order), width in pairs}, dropped)
 
     def describe(self, groups: tuple[Group, ...]) -> list[dict[str, Any]]:
         """As stored in `best.json` and `pruned.safetensors`."""
@@ -47,18 +53,18 @@ def interleave(order: Tensor, parts: Tensor, units: int) -> Tensor:
 
 
 class Selection:
-    """Which channels stay, applied to the tensors of a network."""
+    """Which channels stay, applied to the tensors of a network. A `dropped` block goes uncut."""
 
-    def __init__(self, keeps: np.ndarray, channels: ChannelMap) -> None:
-        self._keeps, self._channels = keeps, channels
+    def __init__(self, keeps: np.ndarray, channels: ChannelMap, dropped: tuple[Block, ...] = ()) -> None:
+        self._keeps, self._channels, self.dropped = keeps, channels, dropped
 
     @classmethod
     def of(cls, plan: Plan, groups: tuple[Group, ...], channels: ChannelMap) -> "Selection":
         keeps = np.ones(channels.count, dtype=bool)
         for group in groups:
-            if group.name in plan.kept:
+            if plan.kept.get(group.name):
                 keeps[channels.span(group)] = np.isin(np.arange(group.width), plan.kept[group.name])
-        return cls(keeps, channels)
+        return cls(keeps, channels, plan.dropped)
 
     def size(self, ids: np.ndarray) -> int:
         return int(self._keeps[ids].sum())

@@ -8,11 +8,14 @@ from amc_env.wall import Wall
 
 
 def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
-    """As nearly one preserve ratio as the choices allow: the group with the highest ratio gives way first."""
+    """As nearly one preserve ratio as the choices allow: the group with the highest ratio gives way first.
+
+    A block is dropped only when nothing else is left.
+    """
     widths = wall.most_widths.copy()
     while not wall.fits(widths):
         ratios = [
-            (width + _below(options, width)) / full if width > options[0] else -1
+            (width + below) / full * bool(below) if (below := _below(options, width)) < width else -1
             for width, options, full in zip(widths, wall.choices, original, strict=True)
         ]
         index = int(np.argmax(ratios))
@@ -20,34 +23,48 @@ def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
     return wall.admit(widths.tolist())
 
 
-def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray]) -> list[int]:
-    """Greedily take the step that harms least for what it saves. `harm[g][w]` is group g's at width w."""
-    widths = wall.most_widths.copy()
-    whole = np.maximum(wall.costs(widths), 1)
+def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[int] | None = None) -> list[int]:
+    """From `start`, greedily make the move that harms least for what it saves.
 
-    def price(steps: list[int], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For moving each group alone to its entry of `steps`: the plans, and the harm for a unit of cost."""
-        plans = np.where(np.eye(len(widths), dtype=bool), steps, widths)
-        saved = (wall.costs(widths) - wall.costs(plans)) @ weights
-        added = np.array([curve[new] - curve[old] for curve, new, old in zip(harm, steps, widths, strict=True)])
-        return plans, np.divide(added, saved, out=np.full(len(widths), np.nan), where=saved != 0)
+    `harm[g][w]` is group g's at width w. At 0 it is that of dropping the block, and its first group bears it all.
+    """
+    widths = wall.most_widths.copy() if start is None else np.maximum(start, wall.least_widths)
+    whole = np.maximum(wall.costs(wall.most_widths), 1e-9)
+    curves, firsts = np.concatenate(harm), np.cumsum([0, *map(len, harm[:-1])])
+    # A measured cost has plateaus, which single steps would never cross.
+    reach = max(map(len, wall.choices)) if any(limit.is_measured for limit in wall.limits) else 1
+
+    def moves(direction: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The plans that differ in one group, and what each adds to the harm and to the cost."""
+        changes = [
+            (index, width)
+            for index, options in enumerate(wall.choices)
+            if widths[wall.leaders[index]] or wall.leaders[index] == index
+            for width in _moves(options.tolist(), widths[index], direction, reach)
+        ]
+        groups, values = np.array(changes, dtype=np.int64).reshape(-1, 2).T
+        plans = np.where(groups[:, None] == np.arange(len(widths)), values[:, None], widths)
+        added = (curves[firsts + wall.follow(plans)] - curves[firsts + wall.follow(widths)]).sum(-1)
+        return plans, added, (wall.costs(plans) - wall.costs(widths)) @ weights
 
     while not wall.fits(widths):
-        steps = [_below(options, width) for options, width in zip(wall.choices, widths, strict=True)]
-        plans, prices = price(steps, wall.exceeded(widths) / whole)
-        widths = plans[np.nanargmin(prices)]
-    while True:  # the last step may have saved more than was needed
-        steps = [_above(options, width) for options, width in zip(wall.choices, widths, strict=True)]
-        plans, prices = price(steps, 1 / whole)
-        prices[~wall.fits(plans)] = np.nan
-        if np.isnan(prices).all():
+        plans, added, spent = moves(-1, wall.exceeded(widths) / whole)
+        saves = spent < 0
+        widths = plans[saves][np.argmin(added[saves] / -spent[saves])] if saves.any() else wall.least_widths.copy()
+    while True:  # the last move may have saved more than was needed
+        plans, added, spent = moves(1, 1 / whole)
+        if not (fits := wall.fits(plans)).any():
             return wall.admit(widths.tolist())
-        widths = plans[np.nanargmax(prices)]
+        widths = plans[fits][np.argmin(added[fits] / np.maximum(spent[fits], 1e-12))]
+
+
+def _moves(options: list[int], width: int, direction: int, reach: int) -> list[int]:
+    """The nearest choices on one side. A block can be dropped from any width."""
+    if direction > 0:
+        return [option for option in options if option > width][:reach]
+    below = [option for option in options if option < width]
+    return below[-reach:] + [0] * (0 in below[:-reach])
 
 
 def _below(options: np.ndarray, width: int) -> int:
     return int(options[max(int(options.searchsorted(width)) - 1, 0)])
-
-
-def _above(options: np.ndarray, width: int) -> int:
-    return int(options[min(int(options.searchsorted(width)) + 1, len(options) - 1)])

@@ -17,17 +17,19 @@ from amc_env.data import Data, Samples, batches, draw_split, known_labels
 from amc_env.effort import Effort
 from amc_env.errors import InputError
 from amc_env.inputs import sample_shapes
+from amc_env.latency.limit import LatencyLimit
+from amc_env.latency.stopwatch import OwnTimer, Stopwatch, Timer
 from amc_env.limits import build_wall, choices_for
 from amc_env.prior import sensitivity_widths, uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_classes_are_missing, warn_if_near_chance
+from amc_env.sensitivity import measure_harm
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
+from amc_env.wall import Wall
 
 Metric = Callable[[nn.Module], float]
-# Beyond this many groups, neighbours share a trial cut.
-MOST_PROBES = 48
 # On this many images, a point of accuracy counts as much as 0.01 of divergence.
 EVEN_IMAGES = 2500
 
@@ -42,6 +44,7 @@ class Problem:
         settings: ProblemSettings,
         validation: Data | None = None,
         evaluate: Metric | None = None,
+        timer: Timer | None = None,
     ) -> None:
         self.model, self.settings, self.evaluate = model, settings, evaluate
         self.calibration, samples = draw_split(
@@ -49,8 +52,11 @@ class Problem:
         )
         self.analysis = analysis = analyze(model, self.calibration.x)
         analysis.require_free_batch()
-        self.choices = choices_for(analysis, settings)
-        self.wall = build_wall(analysis, self.choices, Budget.parse(settings.budget))
+        self.budget = Budget.parse(settings.budget)
+        choices = choices_for(analysis, settings, is_timed=self.budget.latency is not None)
+        self._counted_wall = build_wall(analysis, choices, self.budget)
+        timed = model, self.calibration.x, settings
+        self.stopwatch = Stopwatch(*timed) if timer is None else OwnTimer(*timed, timer)
 
         self._check_shape(samples, "validation")
         original, needs_accuracy = FoldedNetwork(analysis.program), evaluate is None and settings.reward != "divergence"
@@ -90,26 +96,26 @@ class Problem:
             )
 
     @cached_property
+    def latency(self) -> LatencyLimit | None:
+        if self.budget.latency is None:
+            return None
+        return LatencyLimit(self.analysis, self._counted_wall, self.budget, self.stopwatch)
+
+    @property
+    def wall(self) -> Wall:
+        return self.latency.wall if self.latency else self._counted_wall
+
+    @cached_property
     def pruner(self) -> Pruner:
         return Pruner(self.analysis, self.calibration.x, self.settings.criterion, self.effort.matching_images)
 
     @cached_property
     def harm(self) -> list[np.ndarray]:
-        """For each group and width, the divergence expected from cutting that group alone.
-
-        The loss of fit gives each curve its shape, and one trial at half width its height.
-        """
-        exam, groups = self.exam[: self.effort.probe_images], self.analysis.groups
+        wall, exam = self.wall, self.exam[: self.effort.probe_images]
         losses = [ranking.losses.numpy() for ranking in self.pruner.rankings.values()]
-        free = [index for index, options in enumerate(self.choices) if len(options) > 1]
-        heights = np.zeros(len(groups))
-        for bundle in np.array_split(free, min(len(free), MOST_PROBES)) if free else []:
-            widths = self.analysis.widths
-            for index in bundle:
-                widths[index] = _probe_width(losses[index], groups[index].step)
-            measured = exam.score(self.pruner.quick(widths).network.outputs).divergence
-            heights[bundle] = measured / max(sum(losses[index][widths[index]] for index in bundle), 1e-12)
-        return [curve * height for curve, height in zip(losses, heights, strict=True)]
+        return measure_harm(
+            self.analysis, wall, losses, lambda widths: exam.score(self.pruner.quick(widths).network.outputs).divergence
+        )
 
     @cached_property
     def sensitivity_widths(self) -> list[int]:
@@ -136,7 +142,7 @@ class Problem:
             "macs": macs,
             "params": int(self.analysis.costs["params"](widths)),
             "pruning_ratio": 1 - macs / self.analysis.macs,
-        }
+        } | ({"latency": round(float(self.latency.model(widths)), 6)} if self.latency else {})
 
     def forget_scores(self) -> None:
         self._scores.clear()
@@ -164,9 +170,3 @@ class Problem:
                 f"the metric returned {value!r:.60}: return one finite number, higher for a better network"
             )
         return float(value)
-
-
-def _probe_width(losses: np.ndarray, step: int) -> int:
-    """Half the width, or less where half the channels are so redundant that nothing could be measured."""
-    noticeable = np.flatnonzero(losses >= 0.02 * losses[0])
-    return max(min((len(losses) - 1) // 2, int(noticeable[-1])) // step, 1) * step

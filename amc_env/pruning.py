@@ -31,8 +31,9 @@ def prune(
 ) -> Module:
     """A narrower copy of `model`.
 
-    `keep` is one preserve ratio for every group, an action list, or ratios by group name. Given `data`,
-    channels go by backward elimination and the rest is refitted; without, they go by their L1 norm.
+    `keep` is one preserve ratio for every group, an action list, or ratios by group name; 0 for a block's first
+    inner group drops the block. Given `data`, channels go by backward elimination and the rest is refitted; without,
+    they go by their L1 norm.
     """
     criterion = criterion or ("l1" if data is None else "elimination")
     check_choice("criterion", criterion, CRITERIA)
@@ -47,12 +48,12 @@ def prune(
             raise InputError("the data's inputs have another shape than the example: give both at one size")
         return Pruner(analysis, samples, criterion).refit(widths).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
-    plan = Plan.from_orders(orders, dict(zip(orders, widths, strict=True)))
+    plan = Plan.from_orders(orders, widths, analysis.dropped(widths))
     return cut_module(model, program, program.select(plan))
 
 
 def widths_for(analysis: Analysis, keep: Any) -> list[int]:
-    """Each group's width: the nearest that it can take, and never nothing."""
+    """Each group's width: the nearest that it can take, and nothing only in a dropped block."""
     names = [group.name for group in analysis.groups]
     keep = keep.tolist() if hasattr(keep, "tolist") else keep
     if isinstance(keep, Mapping):
@@ -64,13 +65,17 @@ def widths_for(analysis: Analysis, keep: Any) -> list[int]:
             f"the action list has {len(ratios)} ratios but the network has {len(names)} groups: "
             "give one for each, or name them; `amc inspect` or analyze() lists them"
         )
-    for name, ratio in zip(names, ratios, strict=True):
-        if not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
+    in_blocks = {name for block in analysis.blocks for name in block.groups}
+    for name, ratio, leader in zip(names, ratios, analysis.leaders, strict=True):
+        if not isinstance(ratio, Real) or not 0 <= float(ratio) <= 1 or (ratio == 0 and name not in in_blocks):
             raise InputError(
                 f"the preserve ratio of {name} is {ratio!r}: give the share to keep, above 0 and at most 1"
             )
+        if ratio == 0 and ratios[leader] != 0:
+            raise InputError(f"the preserve ratio of {name} is 0: to drop its block, give 0 for {names[leader]}")
     return [
-        g.step * max(int(ratio * g.width / g.step + 0.5), 1) for ratio, g in zip(ratios, analysis.groups, strict=True)
+        group.step * max(int(ratio * group.width / group.step + 0.5), 1) * (ratios[leader] != 0)
+        for ratio, group, leader in zip(ratios, analysis.groups, analysis.leaders, strict=True)
     ]
 
 

@@ -11,6 +11,9 @@ from amc_env.recovery.ranking import CRITERIA
 from amc_env.widths import Bounds, as_patterns, parse_bounds
 
 REWARDS = ("accuracy", "flops", "divergence")
+RUNTIMES = ("torch", "onnx")
+MOST_LATENCY_BATCH = 4096
+MOST_LATENCY_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class WidthSettings:
     exclude: Sequence[str] = option("leave these layers whole; repeatable", (), action="append", metavar="PATTERN")
     bounds: Bounds = option("limit these preserve ratios; repeatable", (), action="append", metavar="PATTERN=LOW:HIGH")
     round_to: int | None = option("cut only to multiples of N", None, type=int, metavar="N")
+    keep_blocks: bool = option("never drop a whole block", False)
 
     def __post_init__(self) -> None:
         parse_bounds(self.bounds)
@@ -57,7 +61,7 @@ class GoalSettings:
     """What an episode must meet, and what it is paid for."""
 
     budget: BudgetLike = option(
-        "what may remain: 0.5, 50%, macs=20M or params=0.3; repeat it for several limits",
+        "what may remain: 0.5, 50%, macs=20M, params=0.3, latency=0.6 or latency=4ms; repeat it for several limits",
         0.5,
         type=str,
         action="append",
@@ -77,9 +81,23 @@ class GoalSettings:
 
 
 @dataclass(frozen=True)
-class ProblemSettings(RecoverySettings, WidthSettings, GoalSettings):
+class LatencySettings:
+    """How a latency is measured."""
+
+    runtime: str = option("what is timed: torch (eager) or onnx (ONNX Runtime)", "torch")
+    latency_batch: int = option("samples in a timed call", 1, metavar="N")
+    latency_threads: int = option("threads in a timed call", 1, metavar="N")
+
     def __post_init__(self) -> None:
-        for part in (GoalSettings, WidthSettings, RecoverySettings):
+        check_choice("runtime", self.runtime, RUNTIMES)
+        check_whole_number("latency_batch", self.latency_batch, 1, MOST_LATENCY_BATCH)
+        check_whole_number("latency_threads", self.latency_threads, 1, MOST_LATENCY_THREADS)
+
+
+@dataclass(frozen=True)
+class ProblemSettings(LatencySettings, RecoverySettings, WidthSettings, GoalSettings):
+    def __post_init__(self) -> None:
+        for part in (GoalSettings, WidthSettings, RecoverySettings, LatencySettings):
             part.__post_init__(self)
 
     def describe(self) -> dict[str, Any]:

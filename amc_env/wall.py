@@ -1,11 +1,11 @@
 """The action wall: the widths from which the budget can still be met, and not wasted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from amc_env.cost.counts import Cost
 from amc_env.widths import nearest
 
 # How far below its limit a plan may end, as a share of the original's cost.
@@ -16,9 +16,12 @@ MAX_TRIALS = 400
 
 @dataclass(frozen=True)
 class Limit:
-    cost: Cost
-    most: int
-    original: int
+    """`cost` takes one list of widths, or a matrix of them. One that `is_measured` is only an estimate."""
+
+    cost: Callable[[np.ndarray], Any]
+    most: float
+    original: float
+    is_measured: bool = False
 
 
 class Wall:
@@ -27,10 +30,17 @@ class Wall:
     The upper side is a promise: with the rest at their least, every limit holds. The lower side asks that
     some choice of the rest ends within the slack of one limit. A *fine* group, whose every step costs less
     than the slack, cannot jump over that window, so only the few coarse groups need to be enumerated.
+
+    A measured cost may fall as a width rises. The promise holds all the same, as it rests on one plan that fits.
+
+    A group whose entry of `leaders` has the width 0 lies in a dropped block, and has that width too.
     """
 
-    def __init__(self, choices: Sequence[np.ndarray], limits: Sequence[Limit]) -> None:
-        self.choices = list(choices)
+    def __init__(
+        self, choices: Sequence[np.ndarray], limits: Sequence[Limit], leaders: np.ndarray | None = None
+    ) -> None:
+        self.choices, self.limits = list(choices), list(limits)
+        self.leaders = np.arange(len(choices)) if leaders is None else leaders
         self._costs = [limit.cost for limit in limits]
         self._most = np.array([limit.most for limit in limits])
         self.least_widths = np.array([options[0] for options in choices], dtype=np.int64)
@@ -41,13 +51,20 @@ class Wall:
         self._jumps = np.array([self._largest_jump(index) for index in range(len(choices))]).reshape(-1, len(limits))
         allowed = SLACK * np.array([limit.original for limit in limits])
         # Where every group is fine enough, a tighter window wastes less and forbids nothing more.
-        self._set_slack(np.clip(self._jumps.max(0, initial=0), SLACK * self._most, allowed))
+        largest = self._jumps.max(0, initial=0)
+        # An estimate is not worth an enumeration, so its window is as wide as any step.
+        allowed = np.where([limit.is_measured for limit in limits], np.maximum(allowed, largest), allowed)
+        self._set_slack(np.clip(largest, SLACK * self._most, allowed))
         while not self._can_fill(self.least_widths, self.most_widths, [MAX_TRIALS]):
-            self._set_slack(np.maximum(1.5 * self._slack, 1))
+            self._set_slack(np.maximum(1.5 * self._slack, 1e-9))
 
     def costs(self, widths: np.ndarray) -> np.ndarray:
         """Each limit's cost, on a new last axis."""
         return np.stack([cost(widths) for cost in self._costs], axis=-1)
+
+    def follow(self, widths: np.ndarray) -> np.ndarray:
+        """With every group of a dropped block at 0."""
+        return np.asarray(widths * (widths[..., self.leaders] > 0))
 
     def exceeded(self, widths: np.ndarray) -> np.ndarray:
         return self.costs(widths) > self._most
@@ -58,6 +75,8 @@ class Wall:
     def feasible(self, chosen: Sequence[int]) -> np.ndarray:
         """The widths that the next group may take, after the widths `chosen` for those before it."""
         index, options = len(chosen), self.choices[len(chosen)]
+        if self.leaders[index] < index and not chosen[self.leaders[index]]:
+            return np.zeros(1, dtype=np.int64)
         least, most = self.least_widths.copy(), self.most_widths.copy()
         least[:index] = most[:index] = chosen
         lows, highs = _vary(least, index, options), _vary(most, index, options)

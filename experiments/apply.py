@@ -16,10 +16,10 @@ from agents.progress import Progress
 from agents.searching import finish
 from amc_env.errors import InputError
 from amc_env.options import option
-from amc_env.settings import ProblemSettings, RecoverySettings
+from amc_env.settings import LatencySettings, ProblemSettings, RecoverySettings
 from experiments.action_lists import read_action_list
 from experiments.command import Parser, fill, run_command
-from experiments.running import Output, OwnMetric, open_run, pose
+from experiments.running import Output, OwnFunctions, open_run, pose
 from experiments.source import Source
 from experiments.summary import print_summary
 from models.sources import runs_code
@@ -32,7 +32,7 @@ class Actions:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = Parser("apply", __doc__, Actions, Source, OwnMetric, RecoverySettings, Output)
+    parser = Parser("apply", __doc__, Actions, Source, OwnFunctions, RecoverySettings, LatencySettings, Output)
     given = parser.given(arguments)
     actions = fill(Actions, given)
     action_list = read_action_list(actions.actions, actions.rank)
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     output = fill(Output, given)
     # No reward guides anything here, and this one needs no labels.
     settings = fill(ProblemSettings, given | {"budget": 1.0, "reward": "divergence"})
-    loaded, problem = pose(fill(Source, given), fill(OwnMetric, given), settings, output)
+    loaded, problem = pose(fill(Source, given), fill(OwnFunctions, given), settings, output)
     widths = problem.analysis.workable(action_list.widths(problem.analysis))
     with open_run(loaded, problem, output) as folder:
         reward, outcome = problem.outcome(widths)

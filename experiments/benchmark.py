@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 
 from amc_env.errors import InputError, check_choice, check_whole_number
+from amc_env.latency.memory import processor
 from amc_env.options import option
 from experiments.benchmarks import comparison, contest, imagenet, reuse, scaling, searches, wall, zoo
 from experiments.benchmarks.referee import source_of
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in names:
         _check(name, benchmark.data)
 
-    print(f"{_processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
+    print(f"{processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
     if not benchmark.only and not benchmark.data:
         print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
     for name in names:
@@ -105,12 +105,6 @@ def _run(name: str, benchmark: Benchmark) -> None:
         table("zoo", zoo.HEADER, [zoo.row(name)])
     else:
         table("imagenet", imagenet.HEADER, [imagenet.row(name, imagenet.find_photographs(benchmark.data))])
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
 
 
 if __name__ == "__main__":

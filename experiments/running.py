@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from agents.finals import timing_plan
 from agents.run.folder import RunFolder, check_unused
 from amc_env.errors import NearChanceWarning
 from amc_env.formatting import short_count
@@ -26,22 +27,27 @@ class Output:
 
 
 @dataclass(frozen=True)
-class OwnMetric:
+class OwnFunctions:
     metric: str | None = option(
         "a function of the model that returns a number, higher for better, in place of the accuracy",
         None,
         metavar="FILE.py:FUNCTION",
     )
+    timer: str | None = option(
+        "a function from an ONNX file's path to its milliseconds on your device, in place of this machine's clock",
+        None,
+        metavar="FILE.py:FUNCTION",
+    )
 
 
-def pose(source: Source, own: OwnMetric, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
+def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
     """Load and check everything. Nothing is written yet."""
     if output.out is not None:
         check_unused(output.out)
-    evaluate = load_function(own.metric) if own.metric else None
+    evaluate, timer = (load_function(name) if name else None for name in (own.metric, own.timer))
     loaded = load(source, settings.calibration_images + settings.validation_images, settings.seed)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
-        problem = Problem(loaded.model, loaded.train, settings, loaded.validation, evaluate)
+        problem = Problem(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
     if loaded.test is not None:
         problem.check_test(loaded.test)
     if problem.exam.samples.y is not None:
@@ -50,7 +56,7 @@ def pose(source: Source, own: OwnMetric, settings: ProblemSettings, output: Outp
     return loaded, problem
 
 
-def open_run(loaded: Loaded, problem: Problem, output: Output) -> RunFolder:
+def open_run(loaded: Loaded, problem: Problem, output: Output, finalists: int = 1) -> RunFolder:
     name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     folder = RunFolder(output.out or next(path for path in numbered if not path.exists()), problem, loaded.describe())
@@ -60,7 +66,8 @@ def open_run(loaded: Loaded, problem: Problem, output: Output) -> RunFolder:
         f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"
         f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
         f"Images   {len(problem.calibration):,} to calibrate, {len(problem.exam):,} to validate\n"
-        f"Run      {folder.path}",
+        + (f"Latency  {plan}\n" if (plan := timing_plan(problem, finalists)) else "")
+        + f"Run      {folder.path}",
         flush=True,
     )
     return folder

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agents.delivery import Result
 from amc_env.formatting import short_count, table
+from amc_env.latency.stopwatch import describe_conditions
 
 
 def command(name: str) -> str:
@@ -35,14 +36,14 @@ def before_and_after(result: Result, own_metric: bool) -> str:
     if before["validation_accuracy"] is None:
         rows.append(["divergence", "0", f"{after['divergence']:.4f}", "of the outputs' variance"])
     for old, new in zip(before["latencies"], after["latencies"], strict=True):
-        label, speed = f"latency, batch {old['batch']}, one thread", old["ms"] / new["ms"]
+        label, speed = f"latency, {describe_conditions(old)}", old["ms"] / new["ms"]
         rows.append([label, f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms", f"{speed:.2f}x as fast"])
     return table(rows, "<>><")
 
 
 def action_list(result: Result) -> str:
     rows = [
-        [group["name"], f"{group['width']} of {group['original_width']}", f"{ratio:.3f}"]
+        [group["name"], f"{group['width']} of {group['original_width']}" if ratio else "dropped", f"{ratio:.3f}"]
         for group, ratio in zip(result.groups, result.action_list, strict=True)
     ]
     return table([["Action list", "channels", "preserve ratio"], *rows], "<>>")

@@ -14,6 +14,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def latency_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("AMC_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def data():
     return blobs(400, seed=1)

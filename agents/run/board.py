@@ -31,6 +31,7 @@ class Board:
             "score/divergence": episode.divergence,
             "size/cost_macs": episode.macs,
             "size/cost_params": episode.params,
+            "size/cost_latency": episode.latency,
             "wall/hits": episode.wall_hits,
             **figures,
         }

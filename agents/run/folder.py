@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from agents.delivery import Result
 from agents.episodes import Episode
+from agents.finals import Finalist
 from agents.run.board import Board
 from amc_env.deploy.files import FORMAT, write_whole
 from amc_env.deploy.program import save_program
@@ -28,7 +29,7 @@ CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
     "tensorboard",
 )
 PREPARATION = ("mean", "std", "resize")
-LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes")
+LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes", "onnxruntime")
 
 
 def check_unused(out: str | os.PathLike[str]) -> None:
@@ -54,6 +55,7 @@ class RunFolder:
             "versions": _versions(),
         }
         check_unused(self.path)
+        self._is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / EPISODES).touch(exist_ok=False)  # of two runs that race for the folder, one fails here
         write_whole(self.path / CONFIG, to_json(config))
@@ -69,6 +71,8 @@ class RunFolder:
             shutil.rmtree(self.path / BOARD)
             for name in (CONFIG, EPISODES):
                 (self.path / name).unlink()
+            if self._is_new:
+                self.path.rmdir()
 
     def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
         with (self.path / EPISODES).open("a") as log:
@@ -76,15 +80,20 @@ class RunFolder:
         self._episodes.append(episode)
         self._board.record(episode, figures)
 
-    def deliver(self, result: Result, finalists: list[dict[str, Any]], interrupted: bool) -> None:
+    def deliver(self, result: Result, table: list[Finalist], interrupted: bool) -> None:
         """`best.json` is written last, so a folder that has it is complete."""
         problem = self._problem
-        plan = {"action_list": result.action_list, "groups": result.groups, "input": self._input}
+        plan = {
+            "action_list": result.action_list,
+            "groups": result.groups,
+            "dropped": result.dropped,
+            "input": self._input,
+        }
         save_pruned(self.path / FILE_NAME, result.model, problem.model, plan)
         save_program(self.path / PROGRAM, result.model, problem.calibration.x, {"input": self._input})
         self._board.draw("ratios/delivered", result.action_list, len(self._episodes) - 1)
         numbers = {tuple(episode.widths): episode.episode for episode in reversed(self._episodes)}
-        finalists = [{"episode": numbers[tuple(row["widths"])], **row} for row in finalists]
+        finalists = [{"episode": numbers[tuple(entry.origin)], **self._describe(entry)} for entry in table]
         best = {
             "format": FORMAT,
             "episode": finalists[0]["episode"],
@@ -96,6 +105,17 @@ class RunFolder:
             "finalists": finalists,
         }
         write_whole(self.path / BEST, to_json(best))
+
+    def _describe(self, entry: Finalist) -> dict[str, Any]:
+        counts = {name: int(cost(entry.widths)) for name, cost in self._problem.analysis.costs.items()}
+        row = {"widths": entry.widths, "merit": entry.merit, "reward": entry.reward, **asdict(entry.score), **counts}
+        if entry.timing:
+            row |= {
+                "latency": entry.timing.share,
+                "latency_ms": entry.timing.ms,
+                "within_budget": entry.is_within_budget,
+            }
+        return row
 
 
 def to_json(content: Mapping[str, Any]) -> str:

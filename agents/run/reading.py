@@ -1,7 +1,7 @@
 """Reading a run folder, finished or not."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,15 @@ from amc_env.errors import InputError
 
 @dataclass(frozen=True)
 class Run:
-    """`finalists` has the numbers of the refitted episodes, the delivered one first."""
+    """`finalists` are the refitted episodes, the delivered one first."""
 
     config: dict[str, Any]
     episodes: list[Episode]
-    finalists: list[int]
+    finalists: list[Episode]
 
     def ranking(self) -> list[Episode]:
         """The distinct action lists: the finalists as the refit ranked them, then the rest by reward."""
-        refitted = [episode for number in self.finalists for episode in self.episodes if episode.episode == number]
-        return distinct(refitted + by_reward(self.episodes))
+        return distinct(self.finalists + by_reward(self.episodes))
 
 
 def read_run(path: Path) -> Run:
@@ -35,14 +34,26 @@ def read_run(path: Path) -> Run:
         file = path / EPISODES
         # What follows the last newline is a line still being written.
         records = [_record(line, file) for line in file.read_text().split("\n")[:-1]]
-        episodes = [Episode(**{field.name: record[field.name] for field in fields(Episode)}) for record in records]
+        episodes = [
+            Episode(**{f.name: record[f.name] for f in fields(Episode) if f.name in record}) for record in records
+        ]
         file = path / BEST
-        finalists = [row["episode"] for row in _record(file.read_text(), file)["finalists"]] if file.exists() else []
+        rows = _record(file.read_text(), file)["finalists"] if file.exists() else []
+        numbered = {episode.episode: episode for episode in episodes}
+        finalists = [_refitted(numbered[row["episode"]], row, config) for row in rows if row["episode"] in numbered]
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged: restore it from a copy, or search again") from error
     return Run(config, episodes, finalists)
+
+
+def _refitted(episode: Episode, row: dict[str, Any], config: dict[str, Any]) -> Episode:
+    """A finalist that was tightened has other widths than its episode."""
+    if row["widths"] == episode.widths:
+        return episode
+    ratios = [width / group["original_width"] for width, group in zip(row["widths"], config["groups"], strict=True)]
+    return replace(episode, action_list=ratios, **{key: row[key] for key in ("widths", "reward", "macs", "params")})
 
 
 def _record(text: str, file: Path) -> Any:

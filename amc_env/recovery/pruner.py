@@ -17,7 +17,7 @@ class Pruner:
     def __init__(self, analysis: Analysis, samples: Inputs, criterion: str, matching: int = MATCHING_SAMPLES) -> None:
         if not all(chunk.isfinite().all() for part in as_tuple(samples) for chunk in part.split(64)):
             raise InputError("the data holds NaN or infinite values: remove those samples")
-        self._program = program = analysis.program
+        self._analysis, program = analysis, analysis.program
         readers = {layer.name for group in analysis.groups for layer in reading_layers(program, group)}
         calibration = calibrate(program, samples, readers, matching)
         rank = Ranker(program, calibration, criterion)
@@ -27,11 +27,11 @@ class Pruner:
 
     def plan(self, widths: Sequence[int]) -> Plan:
         orders = {name: ranking.order for name, ranking in self.rankings.items()}
-        return Plan.from_orders(orders, dict(zip(orders, widths, strict=True)))
+        return Plan.from_orders(orders, widths, self._analysis.dropped(widths))
 
     def quick(self, widths: Sequence[int]) -> Recovered:
         return self._quick(self.plan(widths))
 
     def refit(self, widths: Sequence[int], rounds: int = ROUNDS) -> Recovered:
         self._quick.forget()  # the refit is the peak of memory, and comes after the episodes
-        return refit(self._program, self.plan(widths), self._samples, rounds)
+        return refit(self._analysis.program, self.plan(widths), self._samples, rounds)

@@ -17,10 +17,11 @@ class Recovered:
 
     def as_module(self, original: Module) -> Module:
         """The same network as a narrower copy of the user's module, its norms back in place."""
-        program = self.network.program
-        state = narrow_state(program.trace.state, self.network.selection)
+        program, selection = self.network.program, self.network.selection
+        state = narrow_state(program.trace.state, selection)
         for layer in program.layers:
             if layer.name in self.moments:
                 state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
                 state[layer.weight] = swap_layout(layer, state[layer.weight], self.network.groups(layer))
-        return with_state(original, state, bare_norm_sizes(original, program, self.network.selection))
+        norms = bare_norm_sizes(original, program, selection)
+        return with_state(original, state, norms, dropped=[block.name for block in selection.dropped])

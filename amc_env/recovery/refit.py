@@ -32,7 +32,13 @@ def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -
     changed = pruned.changed_layers()
     generator = torch.Generator().manual_seed(0)
     teacher, student = original.chunks(samples), pruned.chunks(samples)
-    for layer, _ in zip(original.sweep(teacher), pruned.sweep(student), strict=True):
+    following = pruned.sweep(student)
+    for layer in original.sweep(teacher):
+        if layer.name not in pruned.weights:  # its block is dropped
+            for theirs in teacher:
+                original.advance(layer, theirs)
+            continue
+        next(following)
         if layer.name not in changed:
             for ours, theirs in zip(student, teacher, strict=True):
                 original.advance(layer, theirs)

@@ -28,10 +28,13 @@ class FoldedNetwork:
         self.program = program
         self.selection = program.select(plan or Plan({}))
         state = narrow_state(program.trace.state, self.selection)
+        self.steps = program.steps_without(self.selection.dropped)
+        self.layers = [step for step in self.steps if isinstance(step, Layer)]
+        self._released = program.releases(self.steps)
         self.weights: dict[str, Affine] = {}
-        for layer in program.layers:
+        for layer in self.layers:
             self.assign(layer, fold(layer, state, self.groups(layer)))
-        read = {name for step in program.steps for name in step.inputs}.union(program.trace.outputs)
+        read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
         self._stored = program.trace.constants | {name: state[name] for name in read if name in state}
 
     def assign(self, layer: Layer, affine: Affine) -> None:
@@ -45,9 +48,9 @@ class FoldedNetwork:
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
     def changed_layers(self) -> set[str]:
-        """The layers that lose inputs, or come after something that does."""
-        channels, changed = self.program.channels, set[str]()
-        for step in self.program.steps:
+        """The layers that lose inputs, or come after something that does or after a dropped block."""
+        channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
+        for step in self.steps:
             sides = channels.sides.get(step.origin.output if isinstance(step, Layer) else step.output)
             if sides:
                 lost = sides.inputs if sides.groups < len(sides.inputs) else sides.inputs[:0]
@@ -57,7 +60,7 @@ class FoldedNetwork:
                 lost = None
             if (lost is not None and self.selection.size(lost) < len(lost)) or not changed.isdisjoint(step.inputs):
                 changed.add(step.output)
-        return {layer.name for layer in self.program.layers if layer.output in changed}
+        return {layer.name for layer in self.layers if layer.output in changed}
 
     def start(self, *arguments: Any) -> Values:
         return dict(zip(self.program.trace.inputs, map(_channels_last, tree_leaves(arguments)), strict=True))
@@ -91,14 +94,14 @@ class FoldedNetwork:
         else:
             result = self._call(step, values)
         values[step.output] = result
-        for name in self.program.released[step.output]:
+        for name in self._released[step.output]:
             values.pop(name, None)
         return result
 
     @torch.no_grad()
     def outputs(self, *arguments: Any) -> list[Any]:
         values = self.start(*arguments)
-        for step in self.program.steps:
+        for step in self.steps:
             self.advance(step, values)
         return [self.look_up(name, values) for name in self.program.trace.outputs]
 
@@ -108,7 +111,7 @@ class FoldedNetwork:
 
     def sweep(self, chunks: list[Values]) -> Iterator[Layer]:
         """Move all chunks through the network together. The caller runs each layer yielded, by `advance`."""
-        for step in self.program.steps:
+        for step in self.steps:
             if isinstance(step, Layer):
                 yield step
             else:

@@ -1,6 +1,6 @@
 """A narrower copy of the user's own module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from amc_env.copying import Module, copy_module, without_masks
 from amc_env.plan import Selection
+from amc_env.surgery.origin import remember_origin
 from amc_env.surgery.program import Program
 
 # Norms, PyTorch's or the user's own, keep their size under one of these names.
@@ -24,7 +25,8 @@ def cut_module(model: Module, program: Program, selection: Selection) -> Module:
     model = without_masks(model)
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
-    return with_state(model, narrowed, bare_norm_sizes(model, program, selection), selection.convolution_groups())
+    norms, dropped = bare_norm_sizes(model, program, selection), [block.name for block in selection.dropped]
+    return with_state(model, narrowed, norms, selection.convolution_groups(), dropped)
 
 
 def bare_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
@@ -48,12 +50,16 @@ def bare_norm_sizes(model: nn.Module, program: Program, selection: Selection) ->
 
 
 def with_state(
-    model: Module, state: Mapping[str, Tensor], norms: Mapping[str, Sizes], groups: Mapping[str, int] | None = None
+    model: Module,
+    state: Mapping[str, Tensor],
+    norms: Mapping[str, Sizes],
+    groups: Mapping[str, int] | None = None,
+    dropped: Sequence[str] = (),
 ) -> Module:
     """A copy of `model` that holds `state`, whose tensors may be narrower, and knows its new sizes.
 
     `norms` has the sizes of the `bare_norms`. `groups` has, by the name of its weight, the groups of any grouped
-    convolution that loses whole ones.
+    convolution that loses whole ones. An identity replaces each of the `dropped` submodules.
     """
     model = without_masks(model)
     narrower = copy_module(model, state)
@@ -65,6 +71,9 @@ def with_state(
     for name, module, sizes in bare_norms(narrower):
         for key in sizes.keys() & norms.get(name, {}).keys():
             setattr(module, key, tuple(new) if isinstance(new := norms[name][key], list) else new)
+    for name in dropped:
+        narrower.set_submodule(name, nn.Identity().train(narrower.get_submodule(name).training))
+    remember_origin(model, narrower, dropped)
     return narrower
 
 

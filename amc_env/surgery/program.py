@@ -1,15 +1,17 @@
 """What every narrower version of one network shares: its steps, and when each value can be forgotten."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
+from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer, Step, fuse_layers
-from amc_env.graph.trace import Trace
+from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Sides
 from amc_env.plan import Plan, Selection
 from amc_env.surgery.folding import Affine, fold
@@ -29,16 +31,29 @@ class Program:
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         fresh = {layer.output for layer in self.layers if trace.sole_reader(layer.output)}
         self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
-        last_reader = {name: step.output for step in steps for name in (*step.inputs, step.output)}
-        self.released: dict[str, list[str]] = {step.output: [] for step in steps}
-        for name, reader in last_reader.items():
-            if name not in trace.outputs:
-                self.released[reader].append(name)
+        self.released = self.releases(self.steps)
         self.chunk = max(LEAST_CHUNK, CHUNK_BYTES // max([1, *map(self._sample_bytes, trace.batched)]))
 
     @cached_property
     def folded(self) -> dict[str, Affine]:
         return {layer.name: fold(layer, self.trace.state, layer.groups) for layer in self.layers}
+
+    def steps_without(self, dropped: Sequence[Block]) -> tuple[Step, ...]:
+        """In each block's place is a copy of its input, since the next step may write into it."""
+        gone = {value for block in dropped for value in block.values}
+        copies = {
+            b.output: Operation(b.output, aten.clone.default, (Ref(b.input),), {}, (b.input,), "", "") for b in dropped
+        }
+        return tuple(copies.get(s.output, s) for s in self.steps if s.output in copies or s.output not in gone)
+
+    def releases(self, steps: Sequence[Step]) -> dict[str, list[str]]:
+        """By each step's output, the values that no later step reads."""
+        last_reader = {name: step.output for step in steps for name in (*step.inputs, step.output)}
+        released: dict[str, list[str]] = {step.output: [] for step in steps}
+        for name, reader in last_reader.items():
+            if name not in self.trace.outputs:
+                released[reader].append(name)
+        return released
 
     def sides(self, layer: Layer) -> Sides:
         return self.channels.sides[layer.origin.output]

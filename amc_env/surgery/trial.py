@@ -1,7 +1,7 @@
 """Try cuts on the user's own module. An export cannot tell a literal width from a computed one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from amc_env.copying import copy_module
 from amc_env.errors import first_line
+from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH, as_arguments, failing_line, output_tensors, run_example
 from amc_env.graph.groups import Group
 from amc_env.plan import Plan, interleave
@@ -18,7 +19,7 @@ from amc_env.surgery.program import Program
 
 TOLERANCE = 1e-3
 LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor's own shape"
-Attempt = Callable[[Sequence[Group]], str | None]
+Part = TypeVar("Part", bound=Group | Block)
 
 
 class Trial:
@@ -44,21 +45,34 @@ class Trial:
             widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
         return self.culprits(widths)
 
-    def culprits(self, widths: Mapping[Group, int]) -> dict[str, str]:
+    def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
+        """Not those that `forward` calls with more than an identity takes, or reads an attribute of."""
+        culprits = find_culprits(blocks, lambda some: self._failure(Plan({}, tuple(some))))
+        return tuple(block for block in blocks if block.name not in culprits)
+
+    def culprits(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
         """The groups that keep the module from working at these widths, with the reasons."""
         cut = [group for group, width in widths.items() if width < group.width]
-        return find_culprits(cut, lambda some: self._failure({g.name: self._first(g, widths[g]) for g in some}))
+        return find_culprits(cut, lambda some: self._failure(self._plan({g: widths[g] for g in some}, dropped)))
+
+    def stand_in(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> nn.Module:
+        """A module of this size, whose channels are not chosen and not refitted."""
+        return cut_module(self._model, self._program, self._program.select(self._plan(widths, dropped)))
+
+    def _plan(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> Plan:
+        kept = {group.name: self._first(group, width) for group, width in widths.items()}
+        return Plan(kept, tuple(block for block in dropped if block.groups[0] in kept))
 
     def _first(self, group: Group, width: int) -> tuple[int, ...]:
         channels = self._program.channels
         parts = torch.from_numpy(channels.parts[channels.span(group)])
         return tuple(sorted(interleave(torch.arange(group.width), parts, group.width // group.step)[:width].tolist()))
 
-    def _failure(self, kept: Mapping[str, tuple[int, ...]]) -> str | None:
-        narrower = cut_module(self._model, self._program, self._program.select(Plan(kept)))
+    def _failure(self, plan: Plan) -> str | None:
+        narrower = cut_module(self._model, self._program, self._program.select(plan))
         try:
             outputs = output_tensors(run_example(narrower, self.arguments))
-            expected = FoldedNetwork(self._program, Plan(kept)).outputs(*self.arguments)
+            expected = FoldedNetwork(self._program, plan).outputs(*self.arguments)
         except Exception as error:  # the user's forward can raise anything
             return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
         if [output.shape for output in outputs] != self._shapes:
@@ -70,16 +84,18 @@ class Trial:
         return None
 
 
-def find_culprits(groups: Sequence[Group], attempt: Attempt, safe: Sequence[Group] = ()) -> dict[str, str]:
-    """By bisection, those of `groups` that fail the `attempt` along with the `safe` ones, and their reasons."""
-    reason = attempt([*safe, *groups]) if groups else None
+def find_culprits(
+    parts: Sequence[Part], attempt: Callable[[Sequence[Part]], str | None], safe: Sequence[Part] = ()
+) -> dict[str, str]:
+    """By bisection, those of `parts` that fail the `attempt` along with the `safe` ones, and their reasons."""
+    reason = attempt([*safe, *parts]) if parts else None
     if reason is None:
         return {}
-    if len(groups) == 1:
-        return {groups[0].name: reason}
-    first, second = groups[: len(groups) // 2], groups[len(groups) // 2 :]
+    if len(parts) == 1:
+        return {parts[0].name: reason}
+    first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
     found = find_culprits(first, attempt, safe)
-    return found | find_culprits(second, attempt, [*safe, *(group for group in first if group.name not in found)])
+    return found | find_culprits(second, attempt, [*safe, *(part for part in first if part.name not in found)])
 
 
 def agree(first: list[Tensor], second: list[Any]) -> bool:

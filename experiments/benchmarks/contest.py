@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from agents.finals import choose_finalists, judge
+from agents.finals import Final, choose_finalists
 from agents.searching import take_turn
 from agents.settings import AGENTS, SearchSettings
 from amc_env import PruningEnv, prune
@@ -47,9 +47,11 @@ def ours(source: Source, budget: float, seed: int, name: str) -> Entry:
     start, settings = time.perf_counter() - prepared, SearchSettings(budget=budget, seed=seed, agent=name)
     env, agent = PruningEnv._of(problem), settings.build_agent(problem)
     episodes = [take_turn(env, problem, agent, number)[0] for number in range(settings.episode_count(problem))]
-    model = judge(problem, choose_finalists(problem, episodes, settings.finalists))[0].as_module(problem.model)
+    final = Final(problem)
+    for widths in choose_finalists(problem, episodes, settings.finalists):
+        final.enter(widths)
     passes = (time.perf_counter() - start) / referee.test_pass
-    return Entry(referee.macs(model), referee.accuracy(model), passes)
+    return Entry(referee.macs(final.winner), referee.accuracy(final.winner), passes)
 
 
 def agent_rows(source: Source, seeds: int) -> Iterator[list[str]]:

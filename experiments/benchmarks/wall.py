@@ -29,7 +29,7 @@ def rows() -> Iterator[list[str]]:
         analysis = analyze(ARCHITECTURES[name].build(channels, 10), torch.zeros(1, channels, side, side))
         unused = []
         for budget in BUDGETS:
-            wall = build_wall(analysis, allowed_widths(analysis.groups), Budget(macs=budget))
+            wall = build_wall(analysis, allowed_widths(analysis.groups, blocks=analysis.blocks), Budget(macs=budget))
             ratios = generator.uniform(size=(SEQUENCES, len(analysis.groups)))
             ratios[::2] = ratios[::2].round()
             ratios[0], ratios[1] = 0, 1

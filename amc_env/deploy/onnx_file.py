@@ -1,0 +1,119 @@
+"""Networks as ONNX files, and running those in ONNX Runtime. Both packages are an extra."""
+
+import contextlib
+import importlib.util
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from amc_env.errors import InputError, first_line
+from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, quietly, run_example
+
+PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+# PyTorch's present exporter writes no opset below this. Its tracing one does, and takes a twentieth of the time.
+LEAST_MODERN_OPSET = 18
+BATCH_AXIS = "batch"
+ONLY_FATAL = 4
+
+
+def require_onnx(purpose: str) -> None:
+    for package in PACKAGES:
+        try:
+            found = importlib.util.find_spec(package)
+        except (ImportError, ValueError):
+            found = None
+        if found is None:
+            raise InputError(f"{purpose} needs {package}: run `pip install 'amc-prune[onnx]'`")
+
+
+def names(kind: str, count: int) -> list[str]:
+    return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]
+
+
+def to_onnx(model: nn.Module, arguments: tuple[Tensor, ...], opset: int | None, free_batch: bool) -> Any:
+    """The `ModelProto`. With `free_batch`, `arguments` are a batch of `TRACED_BATCH`."""
+    try:
+        if opset is not None and opset < LEAST_MODERN_OPSET:
+            proto = _traced(model, arguments, opset, free_batch)
+        else:
+            with quietly():
+                program = export_program(model, arguments) if free_batch else torch.export.export(model, arguments)
+            proto = _translated(program, _interface(model, arguments), opset, free_batch)
+    except InputError:
+        raise
+    except Exception as error:  # each exporter has many errors of its own
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        remedy = "give a later --opset, or none" if opset else "use the torch runtime and the pt2 format"
+        raise InputError(f"the network cannot be written as ONNX ({first_line(error)[:160]}): {remedy}") from error
+    written = next(entry.version for entry in proto.opset_import if not entry.domain)
+    if opset not in (None, written):
+        raise InputError(f"PyTorch cannot write opset {opset} for this network: give --opset {written}, or none")
+    return proto
+
+
+def to_onnx_quickly(model: nn.Module, arguments: tuple[Tensor, ...]) -> bytes:
+    """A file to be timed, for these very shapes."""
+    with contextlib.suppress(Exception):
+        return bytes(_traced(model, arguments, LEAST_MODERN_OPSET - 1, False).SerializeToString())
+    return bytes(to_onnx(model, arguments, None, False).SerializeToString())
+
+
+def _interface(model: nn.Module, arguments: tuple[Tensor, ...]) -> dict[str, Any]:
+    outputs = output_tensors(run_example(model, arguments))
+    return {"input_names": names("input", len(arguments)), "output_names": names("output", len(outputs))}
+
+
+def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
+    with quietly():
+        exported = torch.onnx.export(program, opset_version=opset, external_data=False, verbose=False, **interface)
+    assert exported is not None
+    proto = exported.model_proto
+    graph = proto.graph
+    batch = graph.input[0].type.tensor_type.shape.dim[0].dim_param if free_batch else ""
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if batch and axis.dim_param == batch:
+                axis.dim_param = BATCH_AXIS
+    for node in graph.node:  # stack traces, which name the user's folders
+        del node.metadata_props[:]
+    return proto
+
+
+def _traced(model: nn.Module, arguments: tuple[Tensor, ...], opset: int, free_batch: bool) -> Any:
+    import onnx
+
+    interface, buffer = _interface(model, arguments), io.BytesIO()
+    values = (*arguments, *output_tensors(run_example(model, arguments)))
+    named = zip((*interface["input_names"], *interface["output_names"]), values, strict=True)
+    axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
+    export: Any = torch.onnx.export
+    with quietly(), contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+        copies = tuple(map(Tensor.clone, arguments))
+        export(model, copies, buffer, dynamo=False, opset_version=opset, dynamic_axes=axes, **interface)
+    return onnx.load_from_string(buffer.getvalue())
+
+
+def session(content: bytes, threads: int = 0) -> Callable[..., Sequence[np.ndarray]]:
+    """A function from the input arrays to the output arrays. With 0 `threads`, the runtime chooses."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, ONLY_FATAL
+    # Idle threads would otherwise spin on, and slow the session whose turn it is.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        running = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # the runtime's errors share no base class
+        raise InputError(
+            f"ONNX Runtime cannot load the network ({first_line(error)[:160]}): try another --opset, or PyTorch"
+        ) from error
+    inputs = [value.name for value in running.get_inputs()]
+    # An exporter leaves out an input that nothing reads.
+    places = [int(name.partition("_")[2] or 0) for name in inputs]
+    return lambda *arrays: running.run(None, {name: arrays[place] for name, place in zip(inputs, places, strict=True)})

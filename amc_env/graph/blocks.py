@@ -1,0 +1,71 @@
+"""Blocks: submodules with a skip path, which an identity can replace."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from amc_env.graph.groups import Group
+from amc_env.graph.operators import ACTIVATIONS
+from amc_env.graph.trace import Operation, Trace
+
+ON_A_SKIP_PATH = ("add", *ACTIVATIONS, "dropout", "clone", "contiguous", "alias", "to")
+
+
+@dataclass(frozen=True)
+class Block:
+    """A width of 0 for the first of its inner `groups` drops it, and the others follow.
+
+    `values` names all that it computes from `input`, its `output` among them.
+    """
+
+    name: str
+    groups: tuple[str, ...]
+    input: str = field(repr=False)
+    output: str = field(repr=False)
+    values: frozenset[str] = field(repr=False)
+
+
+def is_within(name: str, module: str) -> bool:
+    return name == module or name.startswith(f"{module}.")
+
+
+def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
+    """The innermost such submodules that hold one of `groups`, in the order of execution."""
+    members: dict[str, list[Operation]] = defaultdict(list)
+    for operation in trace.operations:
+        path = operation.module
+        while path:
+            members[path].append(operation)
+            path = path.rpartition(".")[0]
+    blocks: dict[str, Block] = {}
+    for name in sorted(members, key=lambda path: -path.count(".")):
+        if not any(is_within(inner, name) for inner in blocks) and (
+            block := _block(name, members[name], trace, groups)
+        ):
+            blocks[name] = block
+    return tuple(blocks[name] for name in members if name in blocks)
+
+
+def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | None:
+    values = frozenset(operation.output for operation in operations)
+    read = {value for operation in operations for value in operation.inputs} - values
+
+    def is_read_outside(value: str) -> bool:
+        return value in trace.outputs or any(reader.output not in values for reader in trace.readers[value])
+
+    inputs, outputs = list(read - trace.static), list(filter(is_read_outside, values))
+    if len(inputs) != 1 or len(outputs) != 1 or trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):
+        return None
+    if not _skips(inputs[0], outputs[0], operations):
+        return None
+    shares_state = any(is_read_outside(tensor) if is_within(tensor, name) else tensor in read for tensor in trace.state)
+    inner = tuple(group.name for group in groups if all(is_within(layer, name) for layer in group.layers))
+    return Block(name, inner, inputs[0], outputs[0], values) if inner and not shares_state else None
+
+
+def _skips(start: str, end: str, operations: list[Operation]) -> bool:
+    reached = {start}
+    for operation in operations:
+        if operation.kind in ON_A_SKIP_PATH and not reached.isdisjoint(operation.inputs):
+            reached.add(operation.output)
+    return end in reached

@@ -1,0 +1,1 @@
+"""Latency: measuring it, remembering it, and predicting it from the widths."""

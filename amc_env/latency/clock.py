@@ -1,0 +1,92 @@
+"""Timing on a noisy machine. What is compared takes turns, so that a slow spell falls on all alike."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+# Runs its subject once, and returns the milliseconds.
+Timed = Callable[[], float]
+WARM_UP = 2
+LEAST_ROUNDS = 5
+MOST_ROUNDS = 400
+# A call shorter than this is made twice in its turn, and the first only refills the caches.
+SHORT_MS = 20.0
+# The rounds are cut into this many spells, whose disagreement is the spread.
+SPELLS = 5
+WANTED_SPREAD = 0.02
+MOST_STRETCHES = 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A subject beside a reference. `spread` is the standard deviation of `share` between spells, over `share`."""
+
+    share: float
+    reference_ms: float
+    spread: float
+
+    @property
+    def ms(self) -> float:
+        return self.share * self.reference_ms
+
+    @classmethod
+    def of(cls, reference: np.ndarray, subject: np.ndarray) -> "Timing":
+        """From the milliseconds of each in every round. Medians shrug off the rounds that were interrupted."""
+        shares = subject / reference
+        spells = [np.median(spell) for spell in np.array_split(shares, min(SPELLS, len(shares)))]
+        return cls(float(np.median(shares)), float(np.median(reference)), float(np.std(spells) / np.median(shares)))
+
+
+def timed(function: Callable[..., Any], *inputs: Any, wait: Callable[[], None] = lambda: None) -> Timed:
+    """A tensor is copied before each call, since a `forward` may write into it. `wait` lets a device finish."""
+
+    def run() -> float:
+        arguments = [value.clone() if torch.is_tensor(value) else value for value in inputs]
+        wait()
+        start = time.perf_counter()
+        function(*arguments)
+        wait()
+        return 1000 * (time.perf_counter() - start)
+
+    return run
+
+
+@torch.no_grad()
+def take_turns(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
+    """Milliseconds, as rounds x subjects."""
+    is_short = [min(subject() for _ in range(WARM_UP)) < SHORT_MS for subject in subjects]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < LEAST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < MOST_ROUNDS):
+        rounds.append(
+            [[subject() for _ in range(1 + short)][-1] for subject, short in zip(subjects, is_short, strict=True)]
+        )
+    return np.array(rounds)
+
+
+def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = True) -> Timing:
+    """Measure for `seconds`, and if `patient` again while the spells disagree."""
+    rounds = np.zeros((0, 2))
+    for _ in range(MOST_STRETCHES if patient else 1):
+        rounds = np.concatenate([rounds, take_turns([reference, subject], seconds)])
+        timing = Timing.of(*rounds.T)
+        if timing.spread <= WANTED_SPREAD:
+            break
+    return timing
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """The caller's thread count and random generator are as before afterwards."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(before)

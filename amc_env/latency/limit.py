@@ -1,0 +1,57 @@
+"""A latency budget: the wall that the cost model gives it, and the measurement that has the last word."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from amc_env.analysis import Analysis
+from amc_env.cost.budget import Budget
+from amc_env.errors import InputError
+from amc_env.latency.clock import Timing
+from amc_env.latency.model import LatencyModel
+from amc_env.latency.stopwatch import Stopwatch
+from amc_env.wall import Limit, Wall
+
+# The search aims this far under the budget. If its finalists still measure over, it aims lower by the next margins.
+FIRST_MARGIN = 0.02
+LATER_MARGINS = (0.02, 0.05, 0.15)
+
+
+class LatencyLimit:
+    """Building it measures whatever is not remembered. `counted` is the wall of the other budgets, if any."""
+
+    def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, stopwatch: Stopwatch) -> None:
+        self._budget, self._leaders = budget, analysis.leaders
+        self.model = LatencyModel(analysis, counted.choices, stopwatch)
+        self._others = counted.limits if len(budget.given()) > 1 else []
+        # A width that is no faster than a wider one may still help another budget.
+        self._choices = counted.choices if self._others else self.model.worthwhile(counted.choices)
+        self._least = counted.follow(np.array([options[0] for options in self._choices]))
+        allowed = budget.latency_share(self.model.original_ms)
+        fastest = Timing(self.model.measure(self._least.tolist()), self.model.original_ms, 0.0)
+        if allowed < 1 and not self.is_met(fastest):
+            raise self.out_of_reach(fastest)
+        self.wall = self._wall(allowed * (1 - FIRST_MARGIN))
+
+    def is_met(self, timing: Timing) -> bool:
+        return timing.share <= self._budget.latency_share(timing.reference_ms)
+
+    def tightened(self, widths: Sequence[int], timing: Timing, margin: float) -> Wall:
+        """The wall for a model that erred at `widths` as `timing` shows."""
+        allowed = self._budget.latency_share(timing.reference_ms)
+        return self._wall(self.model(widths) * allowed / timing.share * (1 - margin))
+
+    def out_of_reach(self, fastest: Timing) -> InputError:
+        share, ms = math.ceil(100 * fastest.share) / 100, fastest.ms
+        return InputError(
+            f"the budget latency={self._budget.latency} is out of reach: the least reachable is latency={share:g} "
+            f"({ms:.3g} ms of {fastest.reference_ms:.3g}); raise the budget, or loosen the bounds and rounding"
+        )
+
+    def _wall(self, share: float) -> Wall:
+        limit = Limit(self.model, share, 1.0, is_measured=True)
+        # Sums in another order differ in their last digits, and the least plan must fit in any.
+        least = float(self.model(self._least)) * (1 + 1e-9)
+        return Wall(self._choices, [*self._others, replace(limit, most=max(share, least))], self._leaders)

@@ -1,0 +1,62 @@
+"""Measurements remembered on disk, a file for each processor, runtime, version, thread count and batch."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from amc_env.deploy.files import FORMAT, write_whole
+
+FOLDER_VARIABLE = "AMC_CACHE"
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError, StopIteration, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return platform.processor() or platform.machine()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amc-prune")
+    return Path(os.environ.get(FOLDER_VARIABLE) or usual)
+
+
+class Memory:
+    """Positive numbers by name. Without a `context`, or where its file cannot be written, they last for this run.
+
+    What is damaged is forgotten, and so measured again. `added` counts what this run has measured.
+    """
+
+    def __init__(self, context: Mapping[str, Any] | None) -> None:
+        self._context, self.added = context, 0
+        self._file = None if context is None else cache_folder() / f"latency-{digest((FORMAT, context))}.json"
+        self.values = self._read()
+
+    def add(self, values: Mapping[str, float]) -> None:
+        self.added += len(values)
+        self.values = self._read() | self.values | dict(values)  # another search may have added its own
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(self._file, json.dumps({"format": FORMAT, "context": self._context, "values": self.values}))
+
+    def _read(self) -> dict[str, float]:
+        try:
+            stored = json.loads(self._file.read_bytes())["values"] if self._file else {}
+            return {name: value for name, value in stored.items() if type(value) is float and 0 < value < math.inf}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return {}

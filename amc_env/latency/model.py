@@ -1,0 +1,126 @@
+"""The cost model: a network's latency at any widths, as a share of the original's."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+
+from amc_env.analysis import Analysis
+from amc_env.cost.counts import ONE, Cost, GroupIndex
+from amc_env.latency.memory import Memory, digest
+from amc_env.latency.stopwatch import OwnTimer, Stopwatch
+from amc_env.latency.tables import LayerTimes
+from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
+from amc_env.widths import nearest
+
+# The networks that are timed whole: their mean preserve ratio, its change from the first group to the last, and the
+# share of their blocks that is dropped.
+ANCHORS = (
+    (1.0, 0.0, 0.0),
+    (0.75, 0.0, 0.0),
+    (0.5, 0.0, 0.0),
+    (0.25, 0.0, 0.0),
+    (0.55, 0.8, 0.0),
+    (0.55, -0.8, 0.0),
+    (0.9, 0.0, 0.5),
+    (0.6, 0.0, 0.3),
+    (0.35, 0.0, 0.6),
+)
+SCATTER = 0.2
+# The terms rise and fall together, so the fit leans on the measured layers, and on the others only as it must.
+RIDGE = 0.05
+# Errors count relative to the latency, but no more below this share.
+LEAST_SCALE = 0.3
+
+
+class LatencyModel:
+    """A weighted sum of the layers' measured times, the operations, the values that they write, MACs and parameters.
+
+    The weights are fitted to the `ANCHORS`. With the user's own timer, no layer is measured.
+    """
+
+    def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], stopwatch: Stopwatch) -> None:
+        self._analysis, self._stopwatch = analysis, stopwatch
+        self.memory = Memory(stopwatch.context)
+        trace = analysis.program.trace
+        self._network = digest([(op.kind, op.inputs, trace.shapes.get(op.output)) for op in trace.operations])
+        self._terms: list[Callable[[np.ndarray], Any]] = [*_operation_costs(analysis), *analysis.costs.values()]
+        ridge = [0.0] + [RIDGE] * len(self._terms)
+        if not isinstance(stopwatch, OwnTimer):
+            self._terms.append(LayerTimes(analysis, choices, stopwatch, self.memory))
+            ridge.append(0.0)
+
+        plans = _anchors(analysis, choices)
+        shares = np.array([self.measure(widths) for widths in plans])
+        whole = np.maximum([1, *(term(np.array(analysis.widths)) for term in self._terms)], 1e-9)
+        terms = np.stack([np.ones(len(plans)), *(term(np.array(plans)) for term in self._terms)], 1) / whole
+        scales = np.maximum(shares, LEAST_SCALE)
+        rows, targets = (
+            np.concatenate([terms / scales[:, None], np.diag(ridge)]),
+            np.pad(shares / scales, (0, len(ridge))),
+        )
+        self._weights = nnls(rows, targets)[0] / whole
+
+    @property
+    def original_ms(self) -> float:
+        return self.memory.values[self._network]
+
+    def __call__(self, widths: Sequence[int] | np.ndarray) -> Any:
+        widths, (constant, *weights) = np.asarray(widths), self._weights
+        used = (weight * term(widths) for weight, term in zip(weights, self._terms, strict=True) if weight)
+        return sum(used, np.full(widths.shape[:-1], constant))
+
+    def measure(self, widths: Sequence[int]) -> float:
+        """The share that a network of these widths takes when it is timed whole."""
+        name = digest((self._network, [(g.name, int(w)) for g, w in zip(self._analysis.groups, widths, strict=True)]))
+        if not self.memory.values.keys() >= {name, self._network}:
+            model = self._analysis.stand_in(self._analysis.workable(widths))
+            for tensor in filter(torch.is_floating_point, model.state_dict().values()):
+                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as a refit does, for subnormals are slow
+            timing = self._stopwatch.time_roughly(model)
+            self.memory.add(
+                {name: timing.share}
+                | ({} if self._network in self.memory.values else {self._network: timing.reference_ms})
+            )
+        return self.memory.values[name]
+
+    def worthwhile(self, choices: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The choices less each that some wider one is as fast as."""
+        widest, kept = np.array([options[-1] for options in choices]), []
+        for index, options in enumerate(choices):
+            times = self(np.where(np.arange(len(choices)) == index, options[:, None], widest))
+            best_wider = np.append(np.minimum.accumulate(times[::-1])[::-1][1:], np.inf)
+            kept.append(options[times < best_wider])
+        return kept
+
+
+def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
+    """The number of operations, and of the values that they write."""
+    trace, channels = analysis.program.trace, analysis.program.channels
+    index = GroupIndex(channels, analysis.groups, analysis.blocks)
+    operations: Counter[tuple[int, ...]] = Counter()
+    values: Counter[tuple[int, ...]] = Counter()
+    for operation in trace.operations:
+        gate, size = index.gate(operation.output), math.prod(trace.shapes.get(operation.output, ()))
+        operations[ONE, ONE, gate] += 1
+        if (known := channels.values.get(operation.output)) is None:
+            values[ONE, ONE, gate] += size
+        else:
+            for group, count in index.length(known.ids).items():
+                values[group, ONE, gate] += count * size // len(known.ids)
+    return Cost.from_terms(operations, index.steps), Cost.from_terms(values, index.steps)
+
+
+def _anchors(analysis: Analysis, choices: Sequence[np.ndarray]) -> list[list[int]]:
+    generator, depths = np.random.default_rng(0), np.linspace(-0.5, 0.5, len(choices))
+    optional, plans = np.flatnonzero([options[0] == 0 for options in choices]), []
+    for level, slope, dropped in ANCHORS:
+        ratios = level + slope * depths + generator.uniform(-SCATTER, SCATTER, len(choices)) * (level < 1)
+        widths = np.array([nearest(c[c > 0], r * c[-1]) for c, r in zip(choices, ratios, strict=True)])
+        widths[generator.permutation(optional)[: math.ceil(dropped * len(optional))]] = 0
+        plans.append((widths * (widths[analysis.leaders] > 0)).tolist())
+    return plans

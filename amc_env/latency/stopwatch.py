@@ -1,0 +1,178 @@
+"""Whole networks timed beside the original: in PyTorch, in ONNX Runtime, or by the user's own timer."""
+
+import inspect
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from importlib import metadata
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from amc_env.copying import working_copy
+from amc_env.deploy.onnx_file import require_onnx, session, to_onnx_quickly
+from amc_env.errors import InputError, first_line
+from amc_env.graph.export import as_arguments, failing_line, run_example
+from amc_env.inputs import Inputs
+from amc_env.latency import kernels
+from amc_env.latency.clock import Timed, Timing, compare, on_threads, take_turns, timed
+from amc_env.latency.memory import digest, processor
+from amc_env.settings import LatencySettings
+
+Timer = Callable[[str], float]
+SECONDS = 1.0
+SECONDS_A_KERNEL = 0.01
+# Beyond this spread, a measurement cannot tell whether a budget is met.
+MOST_SPREAD = 0.15
+# The user's timer is asked about the original this often at first, to learn its spread.
+FIRST_TIMER_CALLS = 3
+
+
+def check_spread(spread: float, what: str, remedy: str) -> None:
+    if spread > MOST_SPREAD:
+        raise InputError(
+            f"{what} is too noisy to measure on: repeated timings have a spread of {spread:.0%}, and a latency budget "
+            f"needs {MOST_SPREAD:.0%} or less; {remedy}, or give the budget in MACs"
+        )
+
+
+def describe_conditions(conditions: Mapping[str, Any]) -> str:
+    threads = {None: "", 1: ", one thread"}.get(conditions["threads"], f", {conditions['threads']} threads")
+    runtime = {"torch": "", "onnx": "ONNX Runtime, ", "timer": "your timer, "}[conditions["runtime"]]
+    return f"{runtime}batch {conditions['batch']}{threads}"
+
+
+class Stopwatch:
+    """This machine's clock. `conditions` go into a run's files beside each latency."""
+
+    def __init__(self, original: nn.Module, example: Inputs, settings: LatencySettings) -> None:
+        self._original, self._threads = working_copy(original), settings.latency_threads
+        self._runtime = settings.runtime
+        self.batch = settings.latency_batch
+        try:
+            run_example(self._original, as_arguments(example, 1))
+        except Exception:  # a `squeeze()` in forward takes a lone sample's axis away
+            self.batch = max(self.batch, 2)
+        self._arguments = as_arguments(example, self.batch)
+        if self._runtime == "onnx":
+            require_onnx("--runtime onnx")
+            _ = self._reference  # a network that has no ONNX form is refused now
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return {"runtime": self._runtime, "threads": self._threads, "batch": self.batch}
+
+    @property
+    def context(self) -> dict[str, Any] | None:
+        """All that a remembered measurement depends on; None if that is not known."""
+        version = metadata.version("onnxruntime") if self._runtime == "onnx" else torch.__version__
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return {
+            "processor": f"{processor()}, {vectors}, {os.cpu_count()} threads",
+            "version": str(version),
+            **self.conditions,
+        }
+
+    @cached_property
+    def _reference(self) -> Timed:
+        return self._prepare(self._original)
+
+    def time(self, model: nn.Module, patient: bool = True) -> Timing:
+        with on_threads(self._threads):
+            return compare(self._reference, self._prepare(working_copy(model)), SECONDS, patient)
+
+    def time_surely(self, model: nn.Module) -> Timing:
+        """As `time`, for a figure that a budget rests on."""
+        timing = self.time(model)
+        if timing.spread > MOST_SPREAD:  # another program may have had its moment
+            timing = self.time(model)
+        check_spread(timing.spread, "this machine", "close other programs")
+        return timing
+
+    def time_roughly(self, model: nn.Module) -> Timing:
+        """For one of the networks that the cost model is fitted to."""
+        return self.time_surely(model)
+
+    def time_kernels(self, some: Sequence[kernels.Kernel]) -> list[float]:
+        """Each as a multiple of the yardstick's time."""
+        with on_threads(self._threads):
+            subjects = [
+                kernels.in_onnx(kernel, self._threads) if self._runtime == "onnx" else kernels.in_torch(kernel)
+                for kernel in (kernels.YARDSTICK, *some)
+            ]
+            rounds = take_turns(subjects, SECONDS_A_KERNEL * len(subjects))
+        # Each round is first put on one scale, by all that ran in it.
+        rounds /= np.median(rounds / np.median(rounds, 0), 1, keepdims=True)
+        times = np.median(rounds, 0)
+        return list((times[1:] / times[0]).tolist())
+
+    def _prepare(self, model: nn.Module) -> Timed:
+        if self._runtime == "torch":
+            return timed(model, *self._arguments)
+        run = session(to_onnx_quickly(model, self._arguments), self._threads)
+        return timed(run, *(argument.numpy() for argument in self._arguments))
+
+
+class OwnTimer(Stopwatch):
+    """The user's function of an ONNX file in place of the clock. A call may take minutes, so there are few."""
+
+    def __init__(self, original: nn.Module, example: Inputs, settings: LatencySettings, timer: Timer) -> None:
+        if not callable(timer):
+            raise InputError(f"the timer is {timer!r:.60}: give a function from an ONNX file's path to milliseconds")
+        require_onnx("a timer of your own")
+        self._timer = timer
+        super().__init__(original, example, LatencySettings(latency_batch=settings.latency_batch))
+        _ = self._reference
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return {"runtime": "timer", "threads": None, "batch": self.batch}
+
+    @property
+    def context(self) -> dict[str, Any] | None:
+        """The text of the timer's file stands for the device. A closure or an object could hide another."""
+        timer = self._timer
+        if not inspect.isfunction(timer) or timer.__closure__ or "<" in timer.__qualname__:
+            return None
+        file = Path(timer.__code__.co_filename)
+        if not file.is_file():
+            return None
+        return {"timer": f"{file}:{timer.__qualname__}", "text": digest(file.read_bytes()), **self.conditions}
+
+    @cached_property
+    def _first_calls(self) -> list[float]:
+        times = [self._reference() for _ in range(FIRST_TIMER_CALLS)]
+        check_spread(float(np.std(times) / np.median(times)), "the timer", "let it return the median of more runs")
+        return times
+
+    def time(self, model: nn.Module, patient: bool = True) -> Timing:
+        reference, subject = self._reference(), self._prepare(working_copy(model))()
+        return Timing(subject / reference, reference, 0.0)
+
+    def time_roughly(self, model: nn.Module) -> Timing:
+        reference = float(np.median(self._first_calls))
+        return Timing(self._prepare(working_copy(model))() / reference, reference, 0.0)
+
+    def _prepare(self, model: nn.Module) -> Timed:
+        content = to_onnx_quickly(model, self._arguments)
+        return lambda: self._ask(content)
+
+    def _ask(self, content: bytes) -> float:
+        with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+            file = Path(scratch, "model.onnx")
+            file.write_bytes(content)
+            try:
+                answer = self._timer(str(file))
+            except Exception as error:  # the user's function can raise anything
+                raise InputError(
+                    f"the timer fails{failing_line(error)} ({first_line(error)[:160]}): mend it, or check the device"
+                ) from error
+        if isinstance(answer, bool) or not isinstance(answer, Real) or not 0 < float(answer) < math.inf:
+            raise InputError(f"the timer returned {answer!r:.60}: return the milliseconds, as one number above 0")
+        return float(answer)
