@@ -8,6 +8,7 @@ from amc_env.deploy.weights import load_pruned
 from amc_env.env import PruningEnv
 from amc_env.errors import EmptyMaskError, InputError, MaskShapeError, NearChanceWarning, UnbalancedMaskError
 from amc_env.pruning import prune
+from amc_env.scheduling.scheduler import schedule
 from amc_env.shrinking import shrink
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "analyze",
     "load_pruned",
     "prune",
+    "schedule",
     "shrink",
 ]
 

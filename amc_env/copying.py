@@ -36,7 +36,7 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
 def working_copy(model: Module) -> Module:
     """A copy to run and read: on the CPU, in float32 and evaluation mode, with outputs of plain types."""
     working = copy_module(model).cpu().float().eval().requires_grad_(False)
-    working.register_forward_hook(lambda module, arguments, output: _plain(output))
+    working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
 
 
@@ -71,12 +71,12 @@ def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
     return twin
 
 
-def _plain(output: Any) -> Any:
+def plain_output(output: Any) -> Any:
     """An exported program cannot hold the user's own classes: named tuples become tuples, and records dicts."""
     if isinstance(output, Mapping):
-        return {key: _plain(value) for key, value in output.items()}
+        return {key: plain_output(value) for key, value in output.items()}
     if dataclasses.is_dataclass(output):
-        return {field.name: _plain(getattr(output, field.name)) for field in dataclasses.fields(output)}
+        return {field.name: plain_output(getattr(output, field.name)) for field in dataclasses.fields(output)}
     if isinstance(output, tuple | list):
-        return (list if isinstance(output, list) else tuple)(map(_plain, output))
+        return (list if isinstance(output, list) else tuple)(map(plain_output, output))
     return output

@@ -1,12 +1,12 @@
 """From the user's data to the few thousand samples that a search holds in memory."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from amc_env.errors import InputError, first_line
@@ -101,7 +101,7 @@ def batches(data: Data) -> Iterator[Samples]:
 
 
 @torch.no_grad()
-def measure_accuracy(model: nn.Module, data: Data) -> float:
+def measure_accuracy(model: Callable[..., Any], data: Data) -> float:
     correct = total = 0
     with torch.random.fork_rng(devices=[]):
         for batch in batches(data):

@@ -1,6 +1,6 @@
 """From flags to a trained network and its data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from amc_env.data import draw
+from amc_env.deploy.weights import load_pruned, read_origin
 from amc_env.errors import InputError, check_whole_number
 from amc_env.inputs import Inputs
 from amc_env.options import option
+from models.checkpoints import Checkpoint
 from models.datasets import NormalisedImages, Splits, load_splits
 from models.image_folder import AllImages, SampledImages, common_size, find_folders
 from models.preprocessing import Preprocessing
@@ -30,7 +32,9 @@ class Source:
     model: str = option(
         f"{', '.join(ARCHITECTURES)}, torchvision:NAME, timm:NAME, FILE.py:FUNCTION or package.module:FUNCTION"
     )
-    weights: Path | None = option("a state dict, training checkpoint or .safetensors file", None, type=Path)
+    weights: Path | None = option(
+        "a state dict, training checkpoint or .safetensors file, or an earlier run", None, type=Path
+    )
     data: str | None = option(
         "an .npz with x and y; a folder with train.npz and perhaps val.npz and test.npz; an image folder, with or "
         f"without such splits; or {', '.join(f'{name}:DIR' for name in CLASS_NAMES)}",
@@ -58,10 +62,23 @@ class Source:
         return (self.input_size[0], self.input_size[-1]) if self.input_size else None
 
     def network(self) -> Network:
-        network = load_network(self.model, self.weights, self.num_classes, self.size)
+        if self.weights and (origin := read_origin(self.weights)):
+            network = self._pruned_network(self.weights, *origin)
+        else:
+            network = load_network(self.model, self.weights, self.num_classes, self.size)
         own = network.preprocessing
         chosen = replace(own, mean=self.mean or own.mean, std=self.std or own.std, size=self.size or own.size)
         return replace(network, preprocessing=chosen)
+
+    def _pruned_network(self, path: Path, shapes: Mapping[str, list[int]], prepared: Mapping[str, Any]) -> Network:
+        """An earlier run's network: the original is built around blank weights, and then cut."""
+        blank = Checkpoint(path, {name: torch.zeros(shape) for name, shape in shapes.items()})
+        stored = _stored_preprocessing(prepared)
+        network = load_network(self.model, blank, self.num_classes, self.size or (stored.size if stored else None))
+        model = load_pruned(network.model, path)
+        return Network(
+            model, stored or network.preprocessing, network.data, bool(stored and stored.size) or network.size_is_fixed
+        )
 
 
 @dataclass(frozen=True)
@@ -107,6 +124,27 @@ def load_with_example(source: Source) -> tuple[nn.Module, Inputs]:
     if network.preprocessing.size is None:
         raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
     return network.model, torch.zeros(1, network.channels or 3, *network.preprocessing.size)
+
+
+def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str | None, most: int, seed: int) -> Loaded:
+    """A run's data, prepared as it was then. The network is not built, since that may take the user's code."""
+    name, preprocessing = config.get("model"), _stored_preprocessing(config) or Preprocessing((0.0,), (1.0,))
+    data = data or config.get("data") or (str(ARCHITECTURES[name].data) if name in ARCHITECTURES else None)
+    if not data:
+        raise InputError("a search from Python keeps no data: give --data an .npz of inputs as the network takes them")
+    if not _split_public(data)[1].exists():
+        raise InputError(f"the data {data} is not there: give --data the place where it is now")
+    # All that the loaders ask of a network is the channels of its first convolution.
+    stand_in = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
+    source = Source(name or "python:network", data=data, input_size=preprocessing.size)
+    return _with_data(source, Network(stand_in, preprocessing), most, seed)
+
+
+def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:
+    if stored.get("mean") is None:
+        return None
+    resize = stored.get("resize") or {}
+    return Preprocessing(stored["mean"], stored["std"], **(resize and resize | {"size": tuple(resize["size"])}))
 
 
 def _split_public(data: str) -> tuple[str, Path]:

@@ -43,16 +43,16 @@ def runs_code(name: str) -> bool:
     return ":" in name and name.partition(":")[0] not in ("torchvision", "timm")
 
 
-def load_network(name: str, weights: Path | None, num_classes: int | None, size: Size | None) -> Network:
+def load_network(name: str, weights: Checkpoint | Path | None, num_classes: int | None, size: Size | None) -> Network:
     library, _, member = name.partition(":")
     if not member:
         architecture = find_architecture(name)
         if not (weights := weights or architecture.weights):
             raise LoadError(f"{name} ships without weights: give --weights, or make some with `amc train`")
-        checkpoint = read_checkpoint(weights)
+        checkpoint = _read(weights)
         model = architecture.load(checkpoint, num_classes)
         return _normalised_as_stored(Network(model, architecture.preprocessing, architecture.data), checkpoint)
-    given = read_checkpoint(weights) if weights else None
+    given = _read(weights) if weights else None
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         if runs_code(name):
             network = _from_function(name, num_classes)
@@ -62,6 +62,10 @@ def load_network(name: str, weights: Path | None, num_classes: int | None, size:
         load_into(network.model, given)
     network.model.eval()
     return _normalised_as_stored(network, given)
+
+
+def _read(weights: Checkpoint | Path) -> Checkpoint:
+    return weights if isinstance(weights, Checkpoint) else read_checkpoint(weights)
 
 
 def _normalised_as_stored(network: Network, checkpoint: Checkpoint | None) -> Network:

@@ -14,8 +14,9 @@ from agents.delivery import Result
 from agents.episodes import Episode
 from agents.finals import Finalist
 from agents.run.board import Board
+from agents.run.report import render_report
 from amc_env.deploy.files import FORMAT, write_whole
-from amc_env.deploy.program import save_program
+from amc_env.deploy.program import program_bytes
 from amc_env.deploy.weights import FILE_NAME, save_pruned
 from amc_env.errors import InputError
 from amc_env.inputs import sample_shapes
@@ -28,6 +29,7 @@ CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
     "model.pt2",
     "tensorboard",
 )
+REPORT = "report.html"
 PREPARATION = ("mean", "std", "resize")
 LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes", "onnxruntime")
 
@@ -47,7 +49,7 @@ class RunFolder:
         shapes = sample_shapes(problem.calibration.x)
         self._input = {"shape": shapes[0], "shapes": shapes, **{key: source.get(key) for key in PREPARATION}}
         groups = [{"name": group.name, "original_width": group.width} for group in problem.analysis.groups]
-        config = {
+        self._config = {
             "format": FORMAT,
             **source,
             **problem.settings.describe(),
@@ -58,7 +60,7 @@ class RunFolder:
         self._is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / EPISODES).touch(exist_ok=False)  # of two runs that race for the folder, one fails here
-        write_whole(self.path / CONFIG, to_json(config))
+        write_whole(self.path / CONFIG, to_json(self._config))
         self._board = Board(self.path / BOARD, [group.name for group in problem.analysis.groups])
         self._episodes: list[Episode] = []
 
@@ -90,7 +92,7 @@ class RunFolder:
             "input": self._input,
         }
         save_pruned(self.path / FILE_NAME, result.model, problem.model, plan)
-        save_program(self.path / PROGRAM, result.model, problem.calibration.x, {"input": self._input})
+        write_whole(self.path / PROGRAM, program_bytes(result.model, problem.calibration.x, {"input": self._input}))
         self._board.draw("ratios/delivered", result.action_list, len(self._episodes) - 1)
         numbers = {tuple(episode.widths): episode.episode for episode in reversed(self._episodes)}
         finalists = [{"episode": numbers[tuple(entry.origin)], **self._describe(entry)} for entry in table]
@@ -104,6 +106,8 @@ class RunFolder:
             "locked": [{"name": g.name, "width": g.width, "reason": g.lock} for g in problem.analysis.locked],
             "finalists": finalists,
         }
+        report = render_report(self.path, self._config, best, problem, result, self._episodes, table[0])
+        write_whole(self.path / REPORT, report)
         write_whole(self.path / BEST, to_json(best))
 
     def _describe(self, entry: Finalist) -> dict[str, Any]:

@@ -2,24 +2,70 @@
 
 import io
 import json
+import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 
 from amc_env.copying import working_copy
-from amc_env.deploy.files import FORMAT, write_whole
+from amc_env.deploy.files import FORMAT, check_format
+from amc_env.errors import InputError, first_line
 from amc_env.graph.export import as_arguments, export_program, quietly
 from amc_env.inputs import Inputs
 
+DESCRIPTION = "amc_prune.json"
+EXAMPLE = "data/sample_inputs/model.pt"
+# All that a program of plain tensors holds. PyTorch unpickles other entries.
+PLAIN_ENTRY = re.compile(
+    r"data/weights/(weight_\d+|model_weights_config\.json)|data/constants/(tensor_\d+|model_constants_config\.json)"
+    rf"|models/model\.json|{EXAMPLE}|extra/{DESCRIPTION}|archive_format|archive_version|byteorder|\.data/\w+"
+)
 
-def save_program(path: Path, model: nn.Module, example: Inputs, description: dict[str, Any]) -> None:
+
+def program_bytes(model: nn.Module, example: Inputs, description: dict[str, Any]) -> bytes:
     # The file stores its example, so that must not be the user's data.
     program = export_program(working_copy(model), tuple(map(torch.zeros_like, as_arguments(example))))
     buffer = io.BytesIO()
     with quietly():
-        torch.export.save(
-            program, buffer, extra_files={"amc_prune.json": json.dumps({"format": FORMAT, **description})}
-        )
-    write_whole(path, buffer.getvalue())
+        torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})
+    return buffer.getvalue()
+
+
+def load_program(path: Path) -> tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]:
+    """The network as an ordinary module, its blank example, and its description. Nothing in it is unpickled."""
+    try:
+        description, plain = _without_pickles(path)
+        check_format(description["format"], path)
+        with quietly():
+            program = torch.export.load(plain)
+            loaded = program.module()
+            module = fx.GraphModule(loaded, loaded.graph)  # the loaded one raises on `eval`
+    except InputError:
+        raise
+    except Exception as error:  # a damaged file can raise nearly anything from the loader
+        raise InputError(f"{path} cannot be read ({first_line(error)[:100]}): restore it, or search again") from error
+    return module.eval(), tuple(program.example_inputs[0]), description
+
+
+def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:
+    """A new archive of the entries once checked, so that PyTorch's reader sees nothing that this one did not."""
+    with zipfile.ZipFile(path) as archive:
+        entries = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    stored = [json.loads(content)["config"] for name, content in entries.items() if name.endswith("_config.json")]
+    is_plain = all(map(PLAIN_ENTRY.fullmatch, entries)) and not any(
+        tensor["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", tensor["path_name"])
+        for config in stored
+        for tensor in config.values()
+    )
+    if not is_plain:
+        raise InputError(f"{path} holds pickled objects, which could run code: export the network from Python instead")
+    torch.load(io.BytesIO(entries[EXAMPLE]), weights_only=True)  # PyTorch would go on to unpickle what this refuses
+    plain = io.BytesIO()
+    with zipfile.ZipFile(plain, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(f"archive/{name}", content)
+    plain.seek(0)
+    return json.loads(entries[f"extra/{DESCRIPTION}"]), plain

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from amc_env.copying import Module, without_masks
@@ -45,13 +45,8 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
     `model` is any instance of the original network; its own weights do not matter. If a pruned network was
     searched again, it may be the first network or the pruned one.
     """
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    try:
-        tensors, metadata = read_tensors(file, METADATA_KEY)
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
-        raise InputError(f"{file} is missing or holds no pruned network: give a run's {FILE_NAME}") from error
-    check_format(metadata.get("format"), file)
-    origin = metadata.get("origin", {"shapes": metadata["original_shapes"], "dropped": []})
+    file, tensors, metadata = _read(path)
+    origin = metadata["origin"]
     model, stored = without_masks(model), {name: list(tensor.shape) for name, tensor in tensors.items()}
     found, expected = state_shapes(model), stored | origin["shapes"]
     if found != stored | metadata["original_shapes"]:  # not the very network that was searched, so the first one
@@ -62,3 +57,28 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                     f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
                 )
     return with_state(model, tensors, metadata["norms"], metadata.get("convolution_groups"), origin["dropped"])
+
+
+def read_origin(path: Path) -> tuple[dict[str, list[int]], dict[str, Any]] | None:
+    """The shapes of the unpruned network's tensors, and the `input`; None for a file of ordinary weights."""
+    if not (path / FILE_NAME).is_file():
+        try:
+            with safe_open(path, "pt") as stored:
+                if METADATA_KEY not in (stored.metadata() or {}):
+                    return None
+        except (SafetensorError, OSError):
+            return None
+    _, tensors, metadata = _read(path)
+    return {name: list(t.shape) for name, t in tensors.items()} | metadata["origin"]["shapes"], metadata.get(
+        "input", {}
+    )
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Tensor], dict[str, Any]]:
+    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    try:
+        tensors, metadata = read_tensors(file, METADATA_KEY)
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise InputError(f"{file} is missing or holds no pruned network: give a run's {FILE_NAME}") from error
+    check_format(metadata.get("format"), file)
+    return file, tensors, {"origin": {"shapes": metadata["original_shapes"], "dropped": []}} | metadata

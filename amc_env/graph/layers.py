@@ -71,7 +71,7 @@ class Layer:
 Step = Layer | Operation
 
 
-def fuse_layers(trace: Trace) -> tuple[Step, ...]:
+def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
     """The trace with each layer as one step, placed where the last of its operations was."""
     layers = {}
     absorbed: set[str] = set()
@@ -84,7 +84,7 @@ def fuse_layers(trace: Trace) -> tuple[Step, ...]:
             absorbed.add(layer.output)
             layer = replace(layer, norm=norm, output=follower.output)
             follower = trace.sole_reader(layer.output)
-        if follower and follower.output not in layers and (shortcut := _shortcut(follower, layer, trace)):
+        if with_sums and follower and follower.output not in layers and (shortcut := _shortcut(follower, layer, trace)):
             absorbed.add(layer.output)
             layer = replace(layer, shortcut=shortcut, output=follower.output)
         layers[layer.output] = layer

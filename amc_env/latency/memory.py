@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from amc_env.deploy.files import FORMAT, write_whole
 
 FOLDER_VARIABLE = "AMC_CACHE"
@@ -24,6 +26,11 @@ def processor() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return platform.processor() or platform.machine()
+
+
+def machine() -> str:
+    """A virtual machine's processor may have a name that says little."""
+    return f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} threads"
 
 
 def digest(value: Any) -> str:

@@ -32,7 +32,7 @@ ANCHORS = (
 )
 SCATTER = 0.2
 # The terms rise and fall together, so the fit leans on the measured layers, and on the others only as it must.
-RIDGE = 0.05
+RIDGE = 0.15
 # Errors count relative to the latency, but no more below this share.
 LEAST_SCALE = 0.3
 

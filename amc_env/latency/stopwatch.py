@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -22,7 +21,7 @@ from amc_env.graph.export import as_arguments, failing_line, run_example
 from amc_env.inputs import Inputs
 from amc_env.latency import kernels
 from amc_env.latency.clock import Timed, Timing, compare, on_threads, take_turns, timed
-from amc_env.latency.memory import digest, processor
+from amc_env.latency.memory import digest, machine
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
@@ -72,12 +71,7 @@ class Stopwatch:
     def context(self) -> dict[str, Any] | None:
         """All that a remembered measurement depends on; None if that is not known."""
         version = metadata.version("onnxruntime") if self._runtime == "onnx" else torch.__version__
-        vectors = torch.backends.cpu.get_cpu_capability()
-        return {
-            "processor": f"{processor()}, {vectors}, {os.cpu_count()} threads",
-            "version": str(version),
-            **self.conditions,
-        }
+        return {"processor": machine(), "version": str(version), **self.conditions}
 
     @cached_property
     def _reference(self) -> Timed:

@@ -1,0 +1,180 @@
+"""`schedule`: measure the stages that a block could have, choose the cheapest, and keep what is faster as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from amc_env.copying import copy_module, plain_output, working_copy
+from amc_env.errors import InputError, first_line
+from amc_env.graph.export import Example, as_arguments, failing_line, output_tensors, run_example
+from amc_env.graph.layers import Layer
+from amc_env.graph.trace import Ref, trace_network
+from amc_env.latency.clock import Timed, compare, take_turns, timed
+from amc_env.latency.memory import Memory, digest, machine
+from amc_env.scheduling.building import Target
+from amc_env.scheduling.lanes import MOST_LANES
+from amc_env.scheduling.scheduled import Scheduled
+from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
+from amc_env.scheduling.units import Unit, find_units, merges, windows
+from amc_env.surgery.trial import agree
+
+SECONDS_A_STAGE = 0.015
+SECONDS_WHOLE = 1.0
+# Of a window's concurrent stages, this many are measured: those that could save most, and at least a hand-over.
+MOST_CONCURRENT = 16
+HAND_OVER_MS = 0.05
+# A stage, or a whole network, replaces the simpler one only if it is faster by this share.
+LEAST_GAIN = 0.03
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`staged` and `folded` are None if their outputs are not the original's; `staged` also if it is no different."""
+
+    original: nn.Module
+    folded: nn.Module | None
+    staged: nn.Module | None
+    merges: int
+    concurrent: int
+
+
+def schedule(model: nn.Module, example: Example) -> nn.Module:
+    """A module for inference, with the outputs of `model` in evaluation mode, and as fast or faster.
+
+    It folds norms, merges sibling layers and runs branches at once, as far as that measures faster on `example`, on
+    its device and with PyTorch's present number of threads. Where nothing does, it is a copy of `model`.
+    """
+    scheduler = Scheduler(model, example)
+    return scheduler.fastest(scheduler.schedule())
+
+
+class Scheduler:
+    def __init__(self, model: nn.Module, example: Example, concurrently: bool = True) -> None:
+        self._original, traced = copy_module(model).eval(), as_arguments(example)
+        given = tuple(example) if isinstance(example, tuple | list) else (example,)
+        like = next((t for t in (*model.parameters(), *tree_leaves(given)) if _is_float(t)), torch.empty(0))
+        self._arguments = tree_map_only(Tensor, lambda value: value.detach().to(like.device), given)
+        try:
+            self._output = run_example(self._original, self._arguments)
+        except Exception as error:  # the user's forward can raise anything
+            raise InputError(
+                f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
+                "give a batch with the shape and type that it was trained on"
+            ) from error
+        self._target = Target(trace_network(working_copy(model), traced), like.device, like.dtype)
+        threads = torch.get_num_threads()
+        self._lanes = min(MOST_LANES if like.is_cuda else threads, MOST_LANES) if concurrently else 1
+        self._wait = partial(torch.accelerator.synchronize, like.device) if like.device.type != "cpu" else lambda: None
+        device = torch.cuda.get_device_name(like.device) if like.is_cuda else like.device.type
+        conditions = {"runtime": "stages", "version": str(torch.__version__), "threads": threads, "lanes": self._lanes}
+        self.memory = Memory({"processor": machine(), "device": device, "type": str(like.dtype), **conditions})
+
+    @torch.no_grad()
+    def schedule(self) -> Schedule:
+        trace = self._target.trace
+        values = dict(zip(trace.inputs, tree_leaves(self._arguments), strict=True))
+        parts = list(windows(find_units(trace), trace))
+        last_read = {name: index for index, window in enumerate(parts) for name in self._target.inputs(window)}
+        staged = []
+        with torch.random.fork_rng(devices=[]):
+            for index, window in enumerate(parts):
+                staged.append((window, self._in_order(window)))
+                inputs, outputs = self._target.inputs(window), [unit.output for unit in window]
+                results = self._target.build(staged[-1:], inputs, outputs)(*(values[name] for name in inputs))
+                values |= dict(zip(outputs, results, strict=True))
+                staged[-1:] = [(window, stage) for stage in self._stages(window, values)]
+                values = {name: value for name, value in values.items() if last_read.get(name, 0) > index}
+            counts = sum(stage.merged for _, stage in staged), sum(len(stage.lanes) > 1 for _, stage in staged)
+            folded = self._whole([(window, self._in_order(window)) for window in parts])
+            return Schedule(self._original, folded, self._whole(staged) if any(counts) else None, *counts)
+
+    def fastest(self, found: Schedule) -> nn.Module:
+        best = found.original
+        with torch.random.fork_rng(devices=[]):
+            for rival in filter(None, (found.folded, found.staged)):
+                timing = compare(self._timed(best, self._arguments), self._timed(rival, self._arguments), SECONDS_WHOLE)
+                if timing.share < 1 - max(LEAST_GAIN, timing.spread):
+                    best = rival
+        return best
+
+    def _timed(self, module: nn.Module, arguments: Sequence[Any]) -> Timed:
+        return timed(module, *arguments, wait=self._wait)
+
+    @staticmethod
+    def _in_order(window: Sequence[Unit]) -> Stage:
+        return Stage((tuple(range(len(window))),))
+
+    def _stages(self, window: Sequence[Unit], values: dict[str, Any]) -> list[Stage]:
+        index = {unit.output: number for number, unit in enumerate(window)}
+        needs = [mask_of([index[name] for name in unit.step.inputs if name in index]) for unit in window]
+        singles = [Stage(((number,),)) for number in range(len(window))]
+        rivals = [Stage((some,), merged=True) for some in merges(window)]
+        is_chain = all(needs[number] >> (number - 1) for number in range(1, len(window)))
+        if self._lanes > 1 and not is_chain:
+            hopes = concurrent_stages(needs, self._measure(window, singles, values), self._lanes)
+            best = sorted(hopes, key=lambda hope: (-hope[0], len(hope[1].units)))[:MOST_CONCURRENT]
+            rivals += [stage for saving, stage in best if saving > HAND_OVER_MS]
+        if not rivals:
+            return [self._in_order(window)]
+        costs = np.array(self._measure(window, singles + rivals, values))
+        costs[len(singles) :] /= 1 - LEAST_GAIN
+        return cheapest_order(needs, singles + rivals, costs.tolist())
+
+    def _measure(self, window: Sequence[Unit], stages: Sequence[Stage], values: dict[str, Any]) -> list[float]:
+        """Milliseconds. They are compared with each other, so they are measured, and remembered, all together."""
+        together = digest((self._describe(window, values), stages))
+        names = [f"{together} {number}" for number in range(len(stages))]
+        if not self.memory.values.keys() >= set(names):
+            subjects = []
+            for stage in stages:
+                units = [window[number] for number in stage.units]
+                inputs = self._target.inputs(units)
+                module = self._target.build([(window, stage)], inputs, [unit.output for unit in units])
+                subjects.append(self._timed(module, [values[name] for name in inputs]))
+            nothing = self._timed(self._target.build([], [], []), [])
+            call, *times = np.median(take_turns([nothing, *subjects], SECONDS_A_STAGE * len(subjects)), 0)
+            self.memory.add({name: max(float(ms - call), 1e-4) for name, ms in zip(names, times, strict=True)})
+        return [self.memory.values[name] for name in names]
+
+    def _describe(self, window: Sequence[Unit], values: dict[str, Any]) -> list[Any]:
+        """All that the window's times depend on, with no names, so that equal blocks are measured once."""
+        numbers: dict[str, int] = {}
+
+        def anonymous(value: Any) -> Any:
+            if not isinstance(value, Ref):
+                return value
+            shape = getattr(values.get(value.name), "shape", self._target.trace.shapes.get(value.name))
+            return numbers.setdefault(value.name, len(numbers)), shape
+
+        described = []
+        for unit in window:
+            operation = unit.step.origin if isinstance(unit.step, Layer) else unit.step
+            arguments: Any = operation.args, operation.kwargs, Ref(unit.output)
+            described.append(
+                (operation.kind, map_aggregate(arguments, anonymous), unit.activation and unit.activation.kind)
+            )
+        return described
+
+    def _whole(self, staged: list[tuple[list[Unit], Stage]]) -> nn.Module | None:
+        trace = self._target.trace
+        module = Scheduled(
+            self._target.build(staged, trace.inputs, trace.outputs), self._original, self._arguments, self._output
+        )
+        # A blank example would hide a wrong weight.
+        shaken = tree_map_only(Tensor, lambda x: x + torch.rand_like(x) if _is_float(x) else x, self._arguments)
+        try:
+            outputs = (output_tensors(plain_output(run_example(m, shaken))) for m in (self._original, module))
+            return module if agree(*outputs) else None
+        except Exception:  # a forward that branches on its batch size, or an operator without this type
+            return None
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

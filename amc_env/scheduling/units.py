@@ -1,0 +1,86 @@
+"""What a schedule moves about: a layer with its norm and activation, or any other operation."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from amc_env.graph.layers import Layer, Step, fuse_layers
+from amc_env.graph.operators import ACTIVATIONS
+from amc_env.graph.trace import Operation, Trace
+
+# The search is exact within a window of this many units. A larger block is cut into windows, by depth.
+MOST_UNITS = 12
+# Of up to this many siblings, every subset is tried as a merge. Of more, all of them, and those of each kernel size.
+MOST_SIBLINGS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    step: Step
+    activation: Operation | None = None
+
+    @property
+    def output(self) -> str:
+        return (self.activation or self.step).output
+
+
+def find_units(trace: Trace) -> list[Unit]:
+    units, absorbed = [], set()
+    for step in fuse_layers(trace, with_sums=False):
+        reader = trace.sole_reader(step.output) if isinstance(step, Layer) else None
+        if reader and reader.kind in ACTIVATIONS and len(reader.inputs) == 1:
+            absorbed.add(reader.output)
+            units.append(Unit(step, reader))
+        elif step.output not in absorbed:
+            units.append(Unit(step))
+    return units
+
+
+def windows(units: Sequence[Unit], trace: Trace) -> Iterator[list[Unit]]:
+    """A block ends where one value carries everything."""
+    last_read = {name: index for index, unit in enumerate(units) for name in unit.step.inputs}
+    alive, block = set(trace.inputs), []
+    for index, unit in enumerate(units):
+        block.append(unit)
+        alive = {name for name in (*alive, unit.output) if last_read.get(name, 0) > index} - trace.static
+        if len(alive) <= 1:
+            yield from _cut(block)
+            block = []
+
+
+def _cut(block: list[Unit]) -> Iterator[list[Unit]]:
+    depths: dict[str, int] = {}
+    for unit in block:
+        depths[unit.output] = 1 + max((depths.get(name, 0) for name in unit.step.inputs), default=0)
+    ordered = sorted(block, key=lambda unit: depths[unit.output])
+    yield from (ordered[start : start + MOST_UNITS] for start in range(0, len(ordered), MOST_UNITS))
+
+
+def merges(window: Sequence[Unit]) -> list[tuple[int, ...]]:
+    """The sets of siblings that one layer could compute."""
+    families: dict[Hashable, dict[int, Layer]] = defaultdict(dict)
+    for index, unit in enumerate(window):
+        if isinstance(unit.step, Layer) and (key := _family(unit.step)):
+            families[key][index] = unit.step
+    found: list[tuple[int, ...]] = []
+    for family in families.values():
+        if len(family) <= MOST_SIBLINGS:
+            found += [some for count in range(len(family) + 1) for some in combinations(family, count)]
+        else:
+            alike = (tuple(i for i in family if family[i].window == layer.window) for layer in family.values())
+            found += [tuple(family), *alike]
+    return [some for some in dict.fromkeys(found) if len(some) > 1]
+
+
+def _family(layer: Layer) -> Hashable:
+    """Kernels can be padded to one size if each reaches as far beyond its padding."""
+    window = layer.window
+    if window is None:
+        return (layer.input,)
+    if layer.groups > 1 or window.transposed or any(before != after for before, after in window.padding):
+        return None
+    if any(step > 1 for step in window.dilation):
+        return layer.input, window
+    reach = tuple(size - 2 * padding for size, (padding, _) in zip(window.kernel, window.padding, strict=True))
+    return layer.input, window.stride, reach

@@ -1,0 +1,82 @@
+"""`export` for the network itself: scheduled, as ONNX, quantised."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amc_env.data import BATCH, draw_split, measure_accuracy
+from amc_env.deploy.onnx_file import session, to_onnx_quickly
+from amc_env.deploy.shipping import as_function
+from amc_env.errors import InputError
+from amc_env.formatting import table
+from amc_env.graph.export import as_arguments
+from amc_env.inputs import Inputs, sample_shapes
+from amc_env.latency.clock import Timing, compare, on_threads, timed
+from amc_env.latency.stopwatch import SECONDS, describe_conditions
+from amc_env.scheduling.scheduler import Scheduler
+from amc_env.scoring import Exam
+from amc_env.settings import LatencySettings, RecoverySettings
+from experiments.source import load_data_again
+
+
+def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> tuple[nn.Module, str]:
+    """The fastest form in that runtime, and a line about it. A file can hold merges, but not threads."""
+    arguments = as_arguments(example, settings.latency_batch)
+    with on_threads(settings.latency_threads):
+        scheduler = Scheduler(model, arguments, concurrently=False)
+        found = scheduler.schedule()
+        best = scheduler.fastest(found)
+        if best is not found.original and settings.runtime == "onnx":
+            files = (to_onnx_quickly(module, arguments) for module in (model, best))
+            if (
+                best is not found.staged
+                or _race(*files, arguments=arguments, threads=settings.latency_threads).share >= 1
+            ):
+                return model, "Scheduled: no merge measures faster in ONNX Runtime, so the network is as it was"
+    if best is found.original:
+        return model, "Scheduled: nothing measures faster, so the network is as it was"
+    merges = found.merges if best is found.staged else 0
+    return best, f"Scheduled: norms folded, and {merges} set{'s' * (merges != 1)} of sibling layers merged"
+
+
+class RunData:
+    """The samples that a run calibrated and validated on, drawn again, and its test split."""
+
+    def __init__(self, config: Mapping[str, Any], example: tuple[Tensor, ...], data: str | None) -> None:
+        settings = RecoverySettings(**{key: config[key] for key in ("calibration_images", "validation_images", "seed")})
+        counts = settings.calibration_images, settings.validation_images
+        loaded = load_data_again(config, sample_shapes(example)[0], data, sum(counts), settings.seed)
+        self.calibration, self._validation = draw_split(loaded.train, loaded.validation, *counts, settings.seed)
+        self._test = loaded.test
+        if sample_shapes(self.calibration.x) != sample_shapes(example):
+            raise InputError(
+                f"the data's samples have the shape {sample_shapes(self.calibration.x)} and the network takes "
+                f"{sample_shapes(example)}: give --data the run's data"
+            )
+
+    def compare(self, whole: bytes, small: bytes, batch: int | None, settings: LatencySettings) -> str:
+        """A table of both files, as ONNX Runtime runs them."""
+        functions = [as_function(content, batch) for content in (whole, small)]
+        exam = Exam.set_by(functions[0], self._validation, BATCH, needs_accuracy=False)
+        before, after = exam.score(), exam.score(functions[1])
+        accuracies = {"validation": [before.accuracy, after.accuracy]}
+        if self._test is not None and after.accuracy is not None:
+            accuracies["test"] = [measure_accuracy(function, self._test) for function in functions]
+        rows = [["", "float32", "int8", ""], ["file", *(f"{len(file) / 1e6:.2f} MB" for file in (whole, small)), ""]]
+        for split, (old, new) in accuracies.items():
+            if old is not None and new is not None:
+                rows.append([f"{split} accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points"])
+        rows.append(["divergence", "0", f"{after.divergence:.4f}", "of the outputs' variance"])
+        arguments = as_arguments(self.calibration.x, settings.latency_batch)
+        timing = _race(whole, small, arguments=arguments, threads=settings.latency_threads)
+        conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}
+        times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
+        rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
+        return table(rows, "<>><")
+
+
+def _race(*files: bytes, arguments: tuple[torch.Tensor, ...], threads: int) -> Timing:
+    reference, subject = (timed(session(file, threads), *(x.numpy() for x in arguments)) for file in files)
+    return compare(reference, subject, SECONDS)
