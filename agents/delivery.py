@@ -12,6 +12,7 @@ from amc_env.data import Data, measure_accuracy
 from amc_env.latency.stopwatch import Stopwatch
 from amc_env.problem import Problem
 from amc_env.settings import LatencySettings
+from amc_env.surgery.folded import FoldedNetwork
 
 # With the default settings, latency is also timed at the largest of these batches that stays within this many MACs.
 LARGER_BATCHES = (64, 16, 4)
@@ -38,20 +39,21 @@ class Result:
 def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
     """Every figure of `after` is measured on the module that is returned. Only here is `test` read."""
     analysis, pruned, widths = problem.analysis, final.winner, final.table[0].widths
-    models = [working_copy(problem.model), working_copy(pruned)]
+    working = working_copy(pruned)
     figures: list[dict[str, Any]] = [
         {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
     ]
     before, after = figures
-    scores = [problem.exam.score(), problem.exam.score(models[1])]
+    scores = [problem.exam.score(), problem.exam.score(working)]
     accuracies = [score.accuracy for score in scores]
     if problem.evaluate is not None:
         accuracies = [problem.original_metric, problem.measure(copy_module(pruned))]
     for row, score, accuracy in zip(figures, scores, accuracies, strict=True):
         row |= {"validation_accuracy": accuracy, "divergence": score.divergence}
     if test is not None and problem.exam.samples.y is not None:
-        for row, model in zip(figures, models, strict=True):
-            row["test_accuracy"] = measure_accuracy(model, test)
+        original = FoldedNetwork(analysis.program)
+        before["test_accuracy"] = measure_accuracy(lambda *x: original(x), test)
+        after["test_accuracy"] = measure_accuracy(working, test)
     before["latencies"], after["latencies"] = [], []
     for stopwatch in _stopwatches(problem):
         is_first = stopwatch is problem.stopwatch

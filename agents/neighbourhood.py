@@ -12,7 +12,7 @@ from amc_env.widths import nearest
 REACH = 0.25
 BISECTIONS = 12
 # A block that the prior keeps is dropped below the first offset, and one that it drops comes back above the second:
-# rarely, since either is a large move.
+# rarely, since either is a large move. Where the prior finds no block worth dropping, the agents drop none.
 DROPPING_OFFSET = -0.8
 RETURNING_OFFSET = 0.6
 
@@ -32,9 +32,8 @@ class Neighbourhood:
         is_kept, ratios = self._prior > 0, self._prior / self._original
         usual = ratios[is_kept].mean() if is_kept.any() else 0.5
         self._centre = np.where(is_kept, ratios, usual - REACH * RETURNING_OFFSET * (wall.least_widths == 0))
-        self._least_kept = np.where(
-            wall.least_widths > 0, -np.inf, np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
-        )
+        flipping = np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
+        self._least_kept = np.where((wall.least_widths > 0) | is_kept.all(), -np.inf, flipping)
         #: What an offset of 1 adds to the cost, as a share of the prior's.
         self.prices = self._prices()
 

@@ -42,7 +42,7 @@ FIXED_AGENTS = ("sensitivity", "uniform")
 class SearchSettings(ProblemSettings):
     agent: str = option(", ".join(AGENTS), "ddpg")
     episodes: int | None = option(
-        f"exactly this many (default: 24 to 160, by size; 1 for {' and '.join(FIXED_AGENTS)})", None, type=int
+        f"exactly this many (default: 24 to 80, by size; 1 for {' and '.join(FIXED_AGENTS)})", None, type=int
     )
     finalists: int = option("plans that get the full refit", 2)
     start_from: str | os.PathLike[str] | None = option(

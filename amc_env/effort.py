@@ -23,7 +23,7 @@ class Effort:
             episode_images=images,
             matching_images=_within(images // 4, 24, 64),
             probe_images=_within(images // 2, 32, 128),
-            episodes=_within(min(SEARCH_MACS // (images * macs), 48 + 2 * groups), 24, 160),
+            episodes=_within(min(SEARCH_MACS // (images * macs), 48 + 2 * groups), 24, 80),
         )
 
 

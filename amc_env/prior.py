@@ -32,7 +32,7 @@ def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[i
     whole = np.maximum(wall.costs(wall.most_widths), 1e-9)
     curves, firsts = np.concatenate(harm), np.cumsum([0, *map(len, harm[:-1])])
     # A measured cost has plateaus, which single steps would never cross.
-    reach = max(map(len, wall.choices)) if any(limit.is_measured for limit in wall.limits) else 1
+    reach = max(map(len, wall.choices)) if wall.is_measured else 1
 
     def moves(direction: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The plans that differ in one group, and what each adds to the harm and to the cost."""

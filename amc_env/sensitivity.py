@@ -17,7 +17,7 @@ def measure_harm(analysis: Analysis, wall: Wall, losses: Sequence[np.ndarray], p
     """For each group and width, the divergence from cutting that group alone. `probe` gives a plan's.
 
     The `losses` of fit give each curve its shape, and one trial at half width its height. A block's first group has
-    at 0 the harm of dropping it: at first where its groups' curves end, and measured once the prior would drop it.
+    at 0 the harm of dropping it: at first where its groups' curves end, and measured where it may be dropped.
     """
     free = [index for index, options in enumerate(wall.choices) if len(options) > 1]
     heights = np.zeros(len(losses))
@@ -32,13 +32,17 @@ def measure_harm(analysis: Analysis, wall: Wall, losses: Sequence[np.ndarray], p
             harm[leader][0], harm[index][0] = max(harm[leader][0], harm[index][0]), 0
 
     untried = set(np.flatnonzero(wall.least_widths == 0).tolist())
-    for is_last in (False, True):
-        dropped = untried and untried & set(np.flatnonzero(np.array(sensitivity_widths(wall, harm)) == 0).tolist())
-        if not dropped:
+    for attempt in (1, 2):
+        # Under a latency budget any block may be worth dropping. Under others, few are.
+        suspects = set(untried)
+        if untried and not wall.is_measured:
+            dropped = untried & set(np.flatnonzero(np.array(sensitivity_widths(wall, harm)) == 0).tolist())
+            suspects = suspects if dropped and attempt == 2 else dropped
+        if not suspects:
             break
-        for bundle in _bundles(sorted(untried if is_last or len(dropped) > len(untried) / 4 else dropped)):
+        for bundle in _bundles(sorted(suspects)):
             _try_dropping(bundle, analysis, wall, harm, probe)
-            untried -= set(bundle.tolist())
+        untried -= suspects
     return harm
 
 

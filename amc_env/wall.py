@@ -40,6 +40,7 @@ class Wall:
         self, choices: Sequence[np.ndarray], limits: Sequence[Limit], leaders: np.ndarray | None = None
     ) -> None:
         self.choices, self.limits = list(choices), list(limits)
+        self.is_measured = any(limit.is_measured for limit in limits)
         self.leaders = np.arange(len(choices)) if leaders is None else leaders
         self._costs = [limit.cost for limit in limits]
         self._most = np.array([limit.most for limit in limits])

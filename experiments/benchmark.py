@@ -10,10 +10,11 @@ from pathlib import Path
 
 import torch
 
+from amc_env.deploy import onnx_file
 from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.latency.memory import processor
 from amc_env.options import option
-from experiments.benchmarks import comparison, contest, imagenet, reuse, scaling, searches, wall, zoo
+from experiments.benchmarks import branches, comparison, contest, imagenet, latency, reuse, scaling, searches, wall, zoo
 from experiments.benchmarks.referee import source_of
 from experiments.benchmarks.tables import report
 from experiments.command import Parser, fill, run_command
@@ -25,7 +26,8 @@ NETWORKS = {
     **{name: ["resnet20"] for name in ("agents", "ablation")},
     **{name: [model] for name, (model, _) in comparison.CASES.items()},
     "reuse": ["resnet20", "resnet56"],
-    **{name: [] for name in ("scaling", "wall", *zoo.LIBRARIES, *imagenet.CASES)},
+    "latency": ["resnet56"],
+    **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", *zoo.LIBRARIES, *imagenet.CASES)},
 }
 NEED_DATA = [
     name
@@ -35,6 +37,7 @@ NEED_DATA = [
 PACKAGES = {
     **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
     **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
+    **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
 }
 SEEDS = 3
 
@@ -96,6 +99,12 @@ def _run(name: str, benchmark: Benchmark) -> None:
             comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
     elif name == "reuse":
         table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
+    elif name == "latency":
+        table(name, latency.HEADER, latency.rows(sources[0], seeds))
+    elif name == "cost-model":
+        table(name, latency.MODEL_HEADER, latency.model_rows())
+    elif name == "schedule":
+        table(name, branches.HEADER, branches.rows())
     elif name == "scaling":
         table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
         table("data", scaling.DATA_HEADER, scaling.data_rows())

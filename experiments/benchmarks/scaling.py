@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from agents.searching import take_turn
 from agents.settings import SearchSettings
 from amc_env import PruningEnv
 from amc_env.problem import Problem
+from amc_env.wall import Wall
 from experiments.benchmarks.searches import run_search
 from experiments.benchmarks.zoo import enliven
 from models.resnet import ResNet
@@ -33,21 +34,34 @@ def depth_rows() -> Iterator[list[str]]:
         problem = Problem(model, x, settings)
         problem.effort = replace(problem.effort, matching_images=IMAGES // 2, probe_images=IMAGES // 4)
         env, agent = PruningEnv._of(problem), settings.build_agent(problem)
-        episodes, forwards, walls = [], [], []
+        episodes, forwards, walls, in_wall = [], [], [], _time_the_wall(problem.wall)
         for number in range(EPISODES):
+            in_wall.clear()
             start = time.perf_counter()
-            widths = take_turn(env, problem, agent, number)[0].widths
+            take_turn(env, problem, agent, number)
             played = time.perf_counter()
-            problem.wall.admit(widths)
-            admitted = time.perf_counter()
             with torch.no_grad():
                 model(x[:IMAGES])
             episodes.append(played - start)
-            walls.append(admitted - played)
-            forwards.append(time.perf_counter() - admitted)
+            walls.append(sum(in_wall))
+            forwards.append(time.perf_counter() - played)
         episode, forward, wall = map(np.median, (episodes, forwards, walls))
         figures = (f"{forward:.2f}", f"{episode:.2f}", f"{episode / forward:.1f}", f"{100 * wall / episode:.1f}")
         yield [f"ResNet-{depth}", str(len(env.groups)), *figures]
+
+
+def _time_the_wall(wall: Wall) -> list[float]:
+    """The seconds of every step of the wall from now on: the environment's, and those of the agent's screening."""
+    seconds, feasible = [], wall.feasible
+
+    def timed(chosen: Sequence[int]) -> np.ndarray:
+        start = time.perf_counter()
+        widths = feasible(chosen)
+        seconds.append(time.perf_counter() - start)
+        return widths
+
+    wall.feasible = timed  # type: ignore[method-assign]
+    return seconds
 
 
 def data_rows() -> Iterator[list[str]]:
