@@ -9,6 +9,7 @@ from torch import Tensor
 from amc_env.graph.layers import Layer
 from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
+from amc_env.recovery.aims import find_aims
 from amc_env.recovery.calibration import Calibration
 from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, damped_cholesky, solve_factored
 from amc_env.recovery.moments import match_moments
@@ -44,14 +45,16 @@ class QuickRecovery:
     def __call__(self, plan: Plan) -> Recovered:
         network = FoldedNetwork(self._program, plan)
         moments = {}
-        changed = network.changed_layers()
+        targets = self._calibration.targets
+        aims = {name: aim.name for name, aim in find_aims(self._program, plan.dropped).items() if aim.name in targets}
+        changed = network.changed_layers(aims)
         chunks = network.chunks(self._calibration.matching_samples)
         for layer in network.sweep(chunks):
-            if layer.name in changed and layer.name not in self._calibration.targets:
+            if layer.name in changed and layer.name not in targets:
                 moments[layer.name] = match_moments(network, layer, chunks, self._calibration.moments[layer.name])
                 continue
             if layer.name in changed:
-                moments[layer.name] = self._fit(network, layer, chunks)
+                moments[layer.name] = self._fit(network, layer, chunks, *targets[aims.get(layer.name, layer.name)])
             for values in chunks:
                 network.advance(layer, values)
         return Recovered(network, moments)
@@ -60,11 +63,12 @@ class QuickRecovery:
         self._solved.clear()
         self._cached_bytes = 0
 
-    def _fit(self, network: FoldedNetwork, layer: Layer, chunks: list[Values]) -> Moments:
+    def _fit(
+        self, network: FoldedNetwork, layer: Layer, chunks: list[Values], places: Tensor, target: Tensor
+    ) -> Moments:
         """From the remembered solution, one round towards the original's values on what the network now feeds it."""
         sides, take = self._program.sides(layer), network.selection.take
         solution = self._solution(layer, network.selection.positions(sides.inputs))
-        places, target = self._calibration.targets[layer.name]
         parts = list(zip(chunks, places.split(self._program.chunk), strict=True))
         x = by_group(_join([patches_at(layer, values[layer.input], here) for values, here in parts]), 1)
         target, shortcut = take(sides.outputs, target, 1)[None], None

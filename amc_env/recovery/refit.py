@@ -10,6 +10,7 @@ from amc_env.graph.layers import Layer
 from amc_env.inputs import Inputs, count
 from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
+from amc_env.recovery.aims import find_aims
 from amc_env.recovery.calibration import unknowns
 from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, MAX_UNKNOWNS, RunningSums, damped_cholesky, solve
 from amc_env.recovery.moments import match_moments, measure_moments
@@ -29,16 +30,16 @@ def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -
     """With no `rounds`, the activations are left out of account."""
     original, pruned = FoldedNetwork(program), FoldedNetwork(program, plan)
     moments = {}
-    changed = pruned.changed_layers()
+    aims = find_aims(program, plan.dropped)
+    changed = pruned.changed_layers(aims)
     generator = torch.Generator().manual_seed(0)
     teacher, student = original.chunks(samples), pruned.chunks(samples)
-    following = pruned.sweep(student)
-    for layer in original.sweep(teacher):
-        if layer.name not in pruned.weights:  # its block is dropped
+    leading = original.sweep(teacher)
+    for layer in pruned.sweep(student):
+        aim = aims.get(layer.name, layer)
+        while (passed := next(leading)) is not aim:
             for theirs in teacher:
-                original.advance(layer, theirs)
-            continue
-        next(following)
+                original.advance(passed, theirs)
         if layer.name not in changed:
             for ours, theirs in zip(student, teacher, strict=True):
                 original.advance(layer, theirs)
@@ -51,12 +52,13 @@ def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -
                 original.advance(layer, values, branch)
         else:
             places = choose_places(layer, unknowns(layer, pruned), count(samples), generator)
-            moments[layer.name] = _fit(layer, original, pruned, teacher, student, places, rounds)
+            moments[layer.name] = _fit(layer, aim, original, pruned, teacher, student, places, rounds)
     return Recovered(pruned, moments)
 
 
 def _fit(
     layer: Layer,
+    aim: Layer,
     original: FoldedNetwork,
     pruned: FoldedNetwork,
     teacher: list[Values],
@@ -64,7 +66,7 @@ def _fit(
     places: Tensor,
     rounds: int,
 ) -> Moments:
-    """Fit the layer and run it in both networks.
+    """Fit the layer, and run it in the pruned network and its `aim` in the original.
 
     The target is the original's value after the residual sum, less the pruned network's shortcut,
     so that a block also repairs the errors made before it.
@@ -79,7 +81,7 @@ def _fit(
 
     sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
     for ours, theirs, here in zip(student, teacher, places.split(pruned.program.chunk), strict=True):
-        rows = pruned.selection.take(outputs, rows_at(layer, original.advance(layer, theirs), here), 1)
+        rows = pruned.selection.take(outputs, rows_at(layer, original.advance(aim, theirs), here), 1)
         x, target = patches(ours, here), by_group(rows[:, None], groups)
         shortcut = by_group(rows_at(layer, ours[layer.shortcut], here)[:, None], groups) if layer.shortcut else None
         sums.add(x, target if shortcut is None else target - shortcut)

@@ -1,6 +1,6 @@
 """The fast form of a network, for scoring and refitting: its steps, with narrower weights and folded norms."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,9 +47,10 @@ class FoldedNetwork:
         inputs = self.program.sides(layer).inputs
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
-    def changed_layers(self) -> set[str]:
-        """The layers that lose inputs, or come after something that does or after a dropped block."""
+    def changed_layers(self, refitted: Collection[str] = ()) -> set[str]:
+        """The layers that lose inputs, or are `refitted`, or come after one of those or after a dropped block."""
         channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
+        changed |= {layer.output for layer in self.layers if layer.name in refitted}
         for step in self.steps:
             sides = channels.sides.get(step.origin.output if isinstance(step, Layer) else step.output)
             if sides:
