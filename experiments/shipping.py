@@ -22,10 +22,10 @@ from experiments.source import load_data_again
 
 
 def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> tuple[nn.Module, str]:
-    """The fastest form in that runtime, and a line about it. A file can hold merges, but not threads."""
+    """The fastest form in that runtime, and a line about it."""
     arguments = as_arguments(example, settings.latency_batch)
     with on_threads(settings.latency_threads):
-        scheduler = Scheduler(model, arguments, concurrently=False)
+        scheduler = Scheduler(model, arguments, for_export=True)
         found = scheduler.schedule()
         best = scheduler.fastest(found)
         if best is not found.original and settings.runtime == "onnx":

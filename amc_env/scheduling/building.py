@@ -19,7 +19,7 @@ from amc_env.surgery.folding import Affine, fold, swap_layout
 
 aten = torch.ops.aten
 CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-# A merged layer's pieces are not contiguous, which a view would refuse.
+# A merged layer's pieces, and tensors with channels last, are not contiguous, which a view would refuse.
 STRIDE_PROOF: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
@@ -41,14 +41,18 @@ class Piece:
 
 @dataclass(frozen=True)
 class Target:
-    """The network's trace, and the device and type that its module has."""
+    """The network's trace, and the device, type and layout of its module. A convolution follows its weight's layout."""
 
     trace: Trace
     device: torch.device
     dtype: torch.dtype
+    layout: torch.memory_format = torch.contiguous_format
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        layout = self.layout if tensor.ndim == 4 else torch.contiguous_format
+        return tensor.to(
+            self.device, self.dtype if tensor.is_floating_point() else None, memory_format=layout, copy=True
+        )
 
     def inputs(self, units: Sequence[Unit]) -> list[str]:
         """What these units read, and is neither stored nor their own."""
@@ -120,7 +124,7 @@ class Builder:
         """The layer's own operation, with folded weights."""
         x, window, origin = self.value(layer.input), layer.window, layer.origin
         weight, bias = (
-            self._store(swap_layout(layer, affine.weight, layer.groups).contiguous()),
+            self._store(swap_layout(layer, affine.weight, layer.groups)),
             self._store(affine.bias),
         )
         if window is None:
@@ -166,9 +170,7 @@ class Builder:
                 piece = self._operation(unit.activation)
             else:
                 self._pieces[unit.output] = Piece(whole, axis, start, start + size, sum(sizes))
-            self._nodes[unit.output] = (
-                self._call(aten.contiguous.default, piece) if unit.output in self._trace.outputs else piece
-            )
+            self._nodes[unit.output] = piece
             start += size
 
     def _concatenate(self, operation: Operation) -> fx.Node:

@@ -27,7 +27,7 @@ class Scheduled(nn.Module):
         leaves = arguments if self._is_flat else tree_leaves(arguments)
         if keywords or (not torch.jit.is_tracing() and _form(leaves) != self._form):
             return self._original[0](*arguments, **keywords)
-        return _refill(self._output, iter(self.stages(*leaves)))
+        return _refill(self._output, map(Tensor.contiguous, self.stages(*leaves)))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._original[0]._apply(fn)

@@ -1,7 +1,7 @@
 """`schedule`: measure the stages that a block could have, choose the cheapest, and keep what is faster as a whole."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
 from amc_env.latency.clock import Timed, compare, take_turns, timed
 from amc_env.latency.memory import Memory, digest, machine
-from amc_env.scheduling.building import Target
+from amc_env.scheduling.building import Staged, Target
 from amc_env.scheduling.lanes import MOST_LANES
 from amc_env.scheduling.scheduled import Scheduled
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
@@ -36,10 +36,14 @@ LEAST_GAIN = 0.03
 
 @dataclass(frozen=True)
 class Schedule:
-    """`staged` and `folded` are None if their outputs are not the original's; `staged` also if it is no different."""
+    """Each module adds to the one before: norms folded, channels last, stages.
+
+    It is None where that changes the outputs, or is no gain.
+    """
 
     original: nn.Module
     folded: nn.Module | None
+    arranged: nn.Module | None
     staged: nn.Module | None
     merges: int
     concurrent: int
@@ -48,15 +52,19 @@ class Schedule:
 def schedule(model: nn.Module, example: Example) -> nn.Module:
     """A module for inference, with the outputs of `model` in evaluation mode, and as fast or faster.
 
-    It folds norms, merges sibling layers and runs branches at once, as far as that measures faster on `example`, on
-    its device and with PyTorch's present number of threads. Where nothing does, it is a copy of `model`.
+    It folds norms, puts channels last, merges sibling layers and runs branches at once, as far as that measures
+    faster on `example`, on its device and with PyTorch's present number of threads. Where nothing does, it is a copy
+    of `model`.
     """
     scheduler = Scheduler(model, example)
     return scheduler.fastest(scheduler.schedule())
 
 
 class Scheduler:
-    def __init__(self, model: nn.Module, example: Example, concurrently: bool = True) -> None:
+    """A file can hold merges, but neither threads nor a layout: `for_export` leaves those out."""
+
+    def __init__(self, model: nn.Module, example: Example, for_export: bool = False) -> None:
+        self._for_export = for_export
         self._original, traced = copy_module(model).eval(), as_arguments(example)
         given = tuple(example) if isinstance(example, tuple | list) else (example,)
         like = next((t for t in (*model.parameters(), *tree_leaves(given)) if _is_float(t)), torch.empty(0))
@@ -70,7 +78,7 @@ class Scheduler:
             ) from error
         self._target = Target(trace_network(working_copy(model), traced), like.device, like.dtype)
         threads = torch.get_num_threads()
-        self._lanes = min(MOST_LANES if like.is_cuda else threads, MOST_LANES) if concurrently else 1
+        self._lanes = 1 if for_export else MOST_LANES if like.is_cuda else min(threads, MOST_LANES)
         self._wait = partial(torch.accelerator.synchronize, like.device) if like.device.type != "cpu" else lambda: None
         device = torch.cuda.get_device_name(like.device) if like.is_cuda else like.device.type
         conditions = {"runtime": "stages", "version": str(torch.__version__), "threads": threads, "lanes": self._lanes}
@@ -79,30 +87,44 @@ class Scheduler:
     @torch.no_grad()
     def schedule(self) -> Schedule:
         trace = self._target.trace
-        values = dict(zip(trace.inputs, tree_leaves(self._arguments), strict=True))
         parts = list(windows(find_units(trace), trace))
-        last_read = {name: index for index, window in enumerate(parts) for name in self._target.inputs(window)}
-        staged = []
+        in_order = [(window, self._in_order(window)) for window in parts]
         with torch.random.fork_rng(devices=[]):
-            for index, window in enumerate(parts):
-                staged.append((window, self._in_order(window)))
-                inputs, outputs = self._target.inputs(window), [unit.output for unit in window]
-                results = self._target.build(staged[-1:], inputs, outputs)(*(values[name] for name in inputs))
-                values |= dict(zip(outputs, results, strict=True))
-                staged[-1:] = [(window, stage) for stage in self._stages(window, values)]
-                values = {name: value for name, value in values.items() if last_read.get(name, 0) > index}
+            folded, arranged = self._whole(self._target, in_order), None
+            if folded is None:
+                return Schedule(self._original, None, None, None, 0, 0)
+            if not self._for_export and any(tensor.ndim == 4 for tensor in trace.state.values()):
+                target = replace(self._target, layout=torch.channels_last)
+                if (rival := self._whole(target, in_order)) and self._beats(rival, folded):
+                    self._target, arranged = target, rival
+            staged = list(self._stage_all(parts))
             counts = sum(stage.merged for _, stage in staged), sum(len(stage.lanes) > 1 for _, stage in staged)
-            folded = self._whole([(window, self._in_order(window)) for window in parts])
-            return Schedule(self._original, folded, self._whole(staged) if any(counts) else None, *counts)
+            return Schedule(
+                self._original, folded, arranged, self._whole(self._target, staged) if any(counts) else None, *counts
+            )
 
     def fastest(self, found: Schedule) -> nn.Module:
         best = found.original
         with torch.random.fork_rng(devices=[]):
-            for rival in filter(None, (found.folded, found.staged)):
-                timing = compare(self._timed(best, self._arguments), self._timed(rival, self._arguments), SECONDS_WHOLE)
-                if timing.share < 1 - max(LEAST_GAIN, timing.spread):
+            for rival in (found.arranged or found.folded, found.staged):
+                if rival and self._beats(rival, best):
                     best = rival
         return best
+
+    def _beats(self, rival: nn.Module, holder: nn.Module) -> bool:
+        timing = compare(self._timed(holder, self._arguments), self._timed(rival, self._arguments), SECONDS_WHOLE)
+        return timing.share < 1 - max(LEAST_GAIN, timing.spread)
+
+    def _stage_all(self, parts: Sequence[list[Unit]]) -> Iterator[tuple[list[Unit], Stage]]:
+        """Runs the example through, so that each window is measured on its own values."""
+        values = dict(zip(self._target.trace.inputs, tree_leaves(self._arguments), strict=True))
+        last_read = {name: index for index, window in enumerate(parts) for name in self._target.inputs(window)}
+        for index, window in enumerate(parts):
+            inputs, outputs = self._target.inputs(window), [unit.output for unit in window]
+            module = self._target.build([(window, self._in_order(window))], inputs, outputs)
+            values |= dict(zip(outputs, module(*(values[name] for name in inputs)), strict=True))
+            yield from ((window, stage) for stage in self._stages(window, values))
+            values = {name: value for name, value in values.items() if last_read.get(name, 0) > index}
 
     def _timed(self, module: nn.Module, arguments: Sequence[Any]) -> Timed:
         return timed(module, *arguments, wait=self._wait)
@@ -129,7 +151,7 @@ class Scheduler:
 
     def _measure(self, window: Sequence[Unit], stages: Sequence[Stage], values: dict[str, Any]) -> list[float]:
         """Milliseconds. They are compared with each other, so they are measured, and remembered, all together."""
-        together = digest((self._describe(window, values), stages))
+        together = digest((self._describe(window, values), stages, self._target.layout))
         names = [f"{together} {number}" for number in range(len(stages))]
         if not self.memory.values.keys() >= set(names):
             subjects = []
@@ -162,11 +184,9 @@ class Scheduler:
             )
         return described
 
-    def _whole(self, staged: list[tuple[list[Unit], Stage]]) -> nn.Module | None:
-        trace = self._target.trace
-        module = Scheduled(
-            self._target.build(staged, trace.inputs, trace.outputs), self._original, self._arguments, self._output
-        )
+    def _whole(self, target: Target, staged: Staged) -> nn.Module | None:
+        stages = target.build(staged, target.trace.inputs, target.trace.outputs)
+        module = Scheduled(stages, self._original, self._arguments, self._output)
         # A blank example would hide a wrong weight.
         shaken = tree_map_only(Tensor, lambda x: x + torch.rand_like(x) if _is_float(x) else x, self._arguments)
         try:

@@ -1,4 +1,4 @@
-"""What `schedule` gains at batch 1, apart from what folding the norms does."""
+"""What `schedule` gains at batch 1, apart from what folding the norms and the layout do."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +12,16 @@ from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.latency import race
 from experiments.benchmarks.zoo import enliven
 
-HEADER = ["network and threads", "folded", "scheduled", "beyond folding", "merges", "concurrent stages", "target"]
+HEADER = [
+    "network and threads",
+    "norms folded",
+    "and channels last",
+    "`schedule`",
+    "by its stages",
+    "merges",
+    "concurrent stages",
+    "target",
+]
 
 
 class Siblings(nn.Module):
@@ -50,7 +59,8 @@ def rows() -> Iterator[list[str]]:
                 scheduler = Scheduler(model, x[:1])
                 found = scheduler.schedule()
                 best = scheduler.fastest(found)
-                _, folded, final = race(*(partial(module, x[:1]) for module in (model, found.folded or model, best)))
+                rivals = model, found.folded or model, found.arranged or found.folded or model, best
+                _, folded, arranged, final = race(*(partial(module, x[:1]) for module in rivals))
             counts = (found.merges, found.concurrent) if best is found.staged else (0, 0)
-            gains = (f"{gain:.2f}" for gain in (1 / folded, 1 / final, folded / final))
+            gains = (f"{gain:.2f}" for gain in (1 / folded, 1 / arranged, 1 / final, arranged / final))
             yield [f"{name}, {threads}", *gains, *map(str, counts), target]
