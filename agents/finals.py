@@ -54,7 +54,7 @@ def timing_plan(problem: Problem, finalists: int) -> str | None:
         return "your timer is called 2 times"
     first = FIRST_TIMER_CALLS + len(ANCHORS) + 1
     return (
-        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS))} times: {first} for the cost "
+        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS) + 1)} times: {first} for the cost "
         "model unless it is remembered, and 2 for each finalist and each tightening"
     )
 
@@ -106,16 +106,19 @@ class Final:
         return finalist
 
     def tighten(self, say: Callable[[str], None]) -> None:
-        """While no finalist has measured within the latency budget, cut the best one further."""
+        """While no finalist measures within the latency budget, cut the best further; at last, try the fastest."""
         problem, latency, last = self._problem, self._problem.latency, self.table[0]
-        for margin in LATER_MARGINS:
-            if last.is_within_budget or latency is None or last.timing is None:
+        if latency is None:
+            return
+        for margin in (*LATER_MARGINS, None):
+            if last.is_within_budget or last.timing is None:
                 return
             say(f"It measures {last.timing.share:.2f} of the original ({last.timing.ms:.3g} ms): tightening")
-            wall = latency.tightened(last.widths, last.timing, margin)
-            last = self.enter(
-                problem.analysis.workable(sensitivity_widths(wall, problem.harm, last.widths)), last.origin
-            )
-        if latency and not last.is_within_budget:
+            widths = latency.fastest
+            if margin is not None:
+                wall = latency.tightened(last.widths, last.timing, margin)
+                widths = sensitivity_widths(wall, problem.harm, last.widths)
+            last = self.enter(problem.analysis.workable(widths), last.origin)
+        if not last.is_within_budget:
             timings = [entry.timing for entry in self.table if entry.timing]
             raise latency.out_of_reach(min(timings, key=lambda timing: timing.share))

@@ -13,6 +13,7 @@ from agents.episodes import Episode
 from agents.figures import before_and_after
 from agents.finals import Finalist
 from agents.run.chart import Chart
+from amc_env.copying import working_copy
 from amc_env.deploy.files import FORMAT
 from amc_env.problem import Problem
 
@@ -39,14 +40,14 @@ def render_report(
         best=best,
         figures=before_and_after(result, problem.evaluate is not None),
         rewards=Chart.of(("episode", "reward"), rewards, line=so_far),
-        plans=_plans(problem, episodes, delivered),
+        plans=_plans(problem, episodes, delivered, result),
         widest=max(group["original_width"] for group in result.groups),
         loading=_loading(run, type(problem.model).__name__, best["input"]),
         export=f"amc export {shlex.quote(str(run))} --out model.onnx",
     )
 
 
-def _plans(problem: Problem, episodes: Sequence[Episode], delivered: Finalist) -> Chart:
+def _plans(problem: Problem, episodes: Sequence[Episode], delivered: Finalist, result: Result) -> Chart:
     """Accuracy against the budgeted cost; of several, latency before MACs before parameters."""
     analysis, budget = problem.analysis, problem.budget
     if problem.latency and delivered.timing:
@@ -57,7 +58,9 @@ def _plans(problem: Problem, episodes: Sequence[Episode], delivered: Finalist) -
         whole = max(getattr(analysis, cost), 1)
         plans = [*(episode.widths for episode in episodes), delivered.widths]
         limit, shares = most / whole, [int(analysis.costs[cost](widths)) / whole for widths in plans]
-    scores: list[Any] = [*episodes, delivered.score]
+    # On other samples than the episodes', the delivered network would differ from them mostly by luck.
+    last = delivered.score if problem.evaluate else problem.episode_exam.score(working_copy(result.model))
+    scores: list[Any] = [*episodes, last]
     if delivered.score.accuracy is None:
         label, values = "divergence", [score.divergence for score in scores]
     elif problem.evaluate is None:

@@ -5,10 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from amc_env.graph.groups import Group
-from amc_env.graph.operators import ACTIVATIONS
+from amc_env.graph.operators import ACTIVATIONS, CHANNEL_NORMS
 from amc_env.graph.trace import Operation, Trace
 
-ON_A_SKIP_PATH = ("add", *ACTIVATIONS, "dropout", "clone", "contiguous", "alias", "to")
+SUMS = ("add", "sub")
+SCALINGS = ("mul", "div")
+PASSING = (
+    *ACTIVATIONS,
+    *CHANNEL_NORMS,
+    "prelu",
+    "layer_norm",
+    "group_norm",
+    "dropout",
+    "clone",
+    "contiguous",
+    "alias",
+    "to",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,12 @@ def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
 
 
 def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | None:
+    # Sizes that are worked out here from the input may serve later blocks too, so they stay.
+    own = {tensor for tensor in trace.state if is_within(tensor, name)}
+    for operation in operations:
+        if operation.output not in trace.static or not own.isdisjoint(operation.inputs):
+            own.add(operation.output)
+    operations = [operation for operation in operations if operation.output in own]
     values = frozenset(operation.output for operation in operations)
     read = {value for operation in operations for value in operation.inputs} - values
 
@@ -56,16 +75,19 @@ def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequenc
     inputs, outputs = list(read - trace.static), list(filter(is_read_outside, values))
     if len(inputs) != 1 or len(outputs) != 1 or trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):
         return None
-    if not _skips(inputs[0], outputs[0], operations):
+    if not _skips(inputs[0], outputs[0], operations, trace):
         return None
     shares_state = any(is_read_outside(tensor) if is_within(tensor, name) else tensor in read for tensor in trace.state)
     inner = tuple(group.name for group in groups if all(is_within(layer, name) for layer in group.layers))
     return Block(name, inner, inputs[0], outputs[0], values) if inner and not shares_state else None
 
 
-def _skips(start: str, end: str, operations: list[Operation]) -> bool:
-    reached = {start}
+def _skips(start: str, end: str, operations: list[Operation], trace: Trace) -> bool:
+    """Whether `start` reaches `end` past no layer, and a branch joins it on the way."""
+    is_joined = {start: False}
     for operation in operations:
-        if operation.kind in ON_A_SKIP_PATH and not reached.isdisjoint(operation.inputs):
-            reached.add(operation.output)
-    return end in reached
+        reached = [is_joined[name] for name in operation.inputs if name in is_joined]
+        has_branch = sum(name not in trace.static for name in operation.inputs) > 1
+        if reached and (operation.kind in (*SUMS, *PASSING) or (operation.kind in SCALINGS and not has_branch)):
+            is_joined[operation.output] = any(reached) or (operation.kind in SUMS and has_branch)
+    return is_joined.get(end, False)

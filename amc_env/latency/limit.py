@@ -20,20 +20,29 @@ LATER_MARGINS = (0.02, 0.05, 0.15)
 
 
 class LatencyLimit:
-    """Building it measures whatever is not remembered. `counted` is the wall of the other budgets, if any."""
+    """Building it measures whatever is not remembered. `counted` is the wall of the other budgets, if any.
+
+    `fastest` has the widths that measured fastest among those that meet the other budgets.
+    """
 
     def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, stopwatch: Stopwatch) -> None:
         self._budget, self._leaders = budget, analysis.leaders
-        self.model = LatencyModel(analysis, counted.choices, stopwatch)
+        self.model = model = LatencyModel(analysis, counted.choices, stopwatch)
+        if isinstance(budget.latency, str) and not model.memory.added:
+            model.refresh()
+        allowed = budget.latency_share(model.original_ms)
         self._others = counted.limits if len(budget.given()) > 1 else []
+        self._choices = model.worthwhile(counted.choices)
+        self._least = np.array([options[0] for options in self._choices])
         # A width that is no faster than a wider one may still help another budget.
-        self._choices = counted.choices if self._others else self.model.worthwhile(counted.choices)
-        self._least = counted.follow(np.array([options[0] for options in self._choices]))
-        allowed = budget.latency_share(self.model.original_ms)
-        fastest = Timing(self.model.measure(self._least.tolist()), self.model.original_ms, 0.0)
+        if self._others and (model(counted.least_widths) <= allowed or not counted.fits(self._least)):
+            self._choices, self._least = counted.choices, counted.least_widths
+        plans = [counted.follow(self._least).tolist(), *model.anchors]
+        self.fastest = min((plan for plan in plans if counted.fits(np.array(plan))), key=model.measure)
+        fastest = Timing(model.measure(self.fastest), model.original_ms, 0.0)
         if allowed < 1 and not self.is_met(fastest):
             raise self.out_of_reach(fastest)
-        self.wall = self._wall(allowed * (1 - FIRST_MARGIN))
+        self.wall = self._wall(allowed * (1 - FIRST_MARGIN) if allowed < 1 else max(allowed, model(model.anchors[0])))
 
     def is_met(self, timing: Timing) -> bool:
         return timing.share <= self._budget.latency_share(timing.reference_ms)

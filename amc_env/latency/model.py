@@ -11,6 +11,7 @@ from scipy.optimize import nnls
 
 from amc_env.analysis import Analysis
 from amc_env.cost.counts import ONE, Cost, GroupIndex
+from amc_env.graph.trace import Trace
 from amc_env.latency.memory import Memory, digest
 from amc_env.latency.stopwatch import OwnTimer, Stopwatch
 from amc_env.latency.tables import LayerTimes
@@ -18,7 +19,7 @@ from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 from amc_env.widths import nearest
 
 # The networks that are timed whole: their mean preserve ratio, its change from the first group to the last, and the
-# share of their blocks that is dropped.
+# share of their blocks that is dropped. Every second one has aligned widths.
 ANCHORS = (
     (1.0, 0.0, 0.0),
     (0.75, 0.0, 0.0),
@@ -33,6 +34,10 @@ ANCHORS = (
 SCATTER = 0.2
 # The terms rise and fall together, so the fit leans on the measured layers, and on the others only as it must.
 RIDGE = 0.15
+TIMER_RIDGE = 0.02
+# The widths that most kernels like are multiples of this.
+ALIGNMENT = 8
+STALE = 0.1
 # Errors count relative to the latency, but no more below this share.
 LEAST_SCALE = 0.3
 
@@ -40,30 +45,35 @@ LEAST_SCALE = 0.3
 class LatencyModel:
     """A weighted sum of the layers' measured times, the operations, the values that they write, MACs and parameters.
 
-    The weights are fitted to the `ANCHORS`. With the user's own timer, no layer is measured.
+    The weights are fitted to the `ANCHORS`. With the user's own timer, no layer is measured, and terms for widths
+    that are not aligned take their place.
     """
 
     def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], stopwatch: Stopwatch) -> None:
         self._analysis, self._stopwatch = analysis, stopwatch
         self.memory = Memory(stopwatch.context)
-        trace = analysis.program.trace
-        self._network = digest([(op.kind, op.inputs, trace.shapes.get(op.output)) for op in trace.operations])
+        self._network = _fingerprint(analysis.program.trace)
         self._terms: list[Callable[[np.ndarray], Any]] = [*_operation_costs(analysis), *analysis.costs.values()]
-        ridge = [0.0] + [RIDGE] * len(self._terms)
-        if not isinstance(stopwatch, OwnTimer):
+        if isinstance(stopwatch, OwnTimer):
+            self._terms += _alignment_costs(analysis)
+            ridge = [0.0] + [TIMER_RIDGE] * len(self._terms)
+        else:
+            ridge = [0.0] + [RIDGE] * len(self._terms) + [0.0]
             self._terms.append(LayerTimes(analysis, choices, stopwatch, self.memory))
-            ridge.append(0.0)
 
-        plans = _anchors(analysis, choices)
-        shares = np.array([self.measure(widths) for widths in plans])
-        whole = np.maximum([1, *(term(np.array(analysis.widths)) for term in self._terms)], 1e-9)
-        terms = np.stack([np.ones(len(plans)), *(term(np.array(plans)) for term in self._terms)], 1) / whole
-        scales = np.maximum(shares, LEAST_SCALE)
-        rows, targets = (
-            np.concatenate([terms / scales[:, None], np.diag(ridge)]),
-            np.pad(shares / scales, (0, len(ridge))),
-        )
-        self._weights = nnls(rows, targets)[0] / whole
+        self.anchors = _anchors(analysis, choices)
+        shares, plans = np.array([self.measure(widths) for widths in self.anchors]), np.array(self.anchors)
+        terms = np.stack([np.ones(len(plans)), *(term(plans) for term in self._terms)], 1)
+        largest, scales = np.maximum(terms.max(0), 1e-9), np.maximum(shares, LEAST_SCALE)
+        rows = np.concatenate([terms / largest / scales[:, None], np.diag(ridge)])
+        self._weights = nnls(rows, np.pad(shares / scales, (0, len(ridge))))[0] / largest
+
+    def refresh(self) -> None:
+        """Shares last, but the milliseconds remembered may be those of a busier or an idler hour."""
+        if not isinstance(self._stopwatch, OwnTimer):
+            now = self._stopwatch.time(self._analysis.stand_in(self._analysis.widths), patient=False).reference_ms
+            if abs(now / self.original_ms - 1) > STALE:
+                self.memory.add({self._network: now})
 
     @property
     def original_ms(self) -> float:
@@ -98,6 +108,24 @@ class LatencyModel:
         return kept
 
 
+def _fingerprint(trace: Trace) -> str:
+    return digest(
+        [
+            (op.kind, op.args, op.kwargs, [trace.shapes.get(name) for name in (*op.inputs, op.output)])
+            for op in trace.operations
+        ]
+    )
+
+
+def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
+    """The MACs with every width padded to the alignment, and the number of widths that need padding."""
+    original, leaders = np.array(analysis.widths), analysis.leaders
+    return [
+        lambda widths: analysis.costs["macs"](np.minimum(widths + -widths % ALIGNMENT, original)),
+        lambda widths: ((widths % ALIGNMENT > 0) & (widths[..., leaders] > 0)).sum(-1),
+    ]
+
+
 def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
     """The number of operations, and of the values that they write."""
     trace, channels = analysis.program.trace, analysis.program.channels
@@ -118,9 +146,11 @@ def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
 def _anchors(analysis: Analysis, choices: Sequence[np.ndarray]) -> list[list[int]]:
     generator, depths = np.random.default_rng(0), np.linspace(-0.5, 0.5, len(choices))
     optional, plans = np.flatnonzero([options[0] == 0 for options in choices]), []
-    for level, slope, dropped in ANCHORS:
+    for number, (level, slope, dropped) in enumerate(ANCHORS):
         ratios = level + slope * depths + generator.uniform(-SCATTER, SCATTER, len(choices)) * (level < 1)
-        widths = np.array([nearest(c[c > 0], r * c[-1]) for c, r in zip(choices, ratios, strict=True)])
+        multiple = ALIGNMENT if number % 2 else 1
+        allowed = (c[(c > 0) & ((c % multiple == 0) | (c == c[-1]))] for c in choices)
+        widths = np.array([nearest(c, r * c[-1]) for c, r in zip(allowed, ratios, strict=True)])
         widths[generator.permutation(optional)[: math.ceil(dropped * len(optional))]] = 0
         plans.append((widths * (widths[analysis.leaders] > 0)).tolist())
     return plans

@@ -1,6 +1,8 @@
 """Try cuts on the user's own module. An export cannot tell a literal width from a computed one."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -46,7 +48,9 @@ class Trial:
         return self.culprits(widths)
 
     def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
-        """Not those that `forward` calls with more than an identity takes, or reads an attribute of."""
+        """Not one that has two names, nor one that `forward` gives more than an identity takes, or reads from."""
+        names = Counter(id(module) for _, module in self._model.named_modules(remove_duplicate=False))
+        blocks = [block for block in blocks if names[id(self._model.get_submodule(block.name))] == 1]
         culprits = find_culprits(blocks, lambda some: self._failure(Plan({}, tuple(some))))
         return tuple(block for block in blocks if block.name not in culprits)
 
@@ -81,7 +85,14 @@ class Trial:
             return "a trial cut changes what forward computes: it calculates with this width, or branches on it"
         if self._trains and (failure := _training_error(narrower, self.arguments)):
             return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
+        # An identity hands on a tensor that the gradient needs, and the next layer may write into it.
+        if plan.dropped and not _back_propagates(narrower, self.arguments) and self._back_propagates:
+            return "without this block, training fails at an operation in place"
         return None
+
+    @cached_property
+    def _back_propagates(self) -> bool:
+        return _back_propagates(copy_module(self._model), self.arguments)
 
 
 def find_culprits(
@@ -123,3 +134,13 @@ def _training_error(model: nn.Module, arguments: tuple[Any, ...]) -> Exception |
     except Exception as error:
         return error
     return None
+
+
+def _back_propagates(model: nn.Module, arguments: tuple[Any, ...]) -> bool:
+    try:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            outputs = output_tensors(model.train().requires_grad_()(*tree_map_only(Tensor, Tensor.clone, arguments)))
+            torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])
+    except Exception:  # the user's forward can raise anything
+        return False
+    return True
