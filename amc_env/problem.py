@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -20,11 +20,11 @@ from amc_env.inputs import sample_shapes
 from amc_env.latency.limit import LatencyLimit
 from amc_env.latency.stopwatch import OwnTimer, Stopwatch, Timer
 from amc_env.limits import build_wall, choices_for
-from amc_env.prior import sensitivity_widths, uniform_widths
+from amc_env.prior import uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_classes_are_missing, warn_if_near_chance
-from amc_env.sensitivity import measure_harm
+from amc_env.sensitivity import measure_harm, settle_blocks
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.wall import Wall
@@ -110,16 +110,23 @@ class Problem:
         return Pruner(self.analysis, self.calibration.x, self.settings.criterion, self.effort.matching_images)
 
     @cached_property
-    def harm(self) -> list[np.ndarray]:
-        wall, exam = self.wall, self.exam[: self.effort.probe_images]
-        losses = [ranking.losses.numpy() for ranking in self.pruner.rankings.values()]
-        return measure_harm(
-            self.analysis, wall, losses, lambda widths: exam.score(self.pruner.quick(widths).network.outputs).divergence
-        )
+    def _sensitivity(self) -> tuple[list[np.ndarray], list[int]]:
+        wall, images = self.wall, self.effort.probe_images
 
-    @cached_property
+        def probe(widths: Sequence[int], exam: Exam) -> float:
+            return exam.score(self.pruner.quick(widths).network.outputs).divergence
+
+        losses = [ranking.losses.numpy() for ranking in self.pruner.rankings.values()]
+        harm = measure_harm(self.analysis, wall, losses, partial(probe, exam=self.exam[:images]))
+        return harm, settle_blocks(wall, harm, partial(probe, exam=self.exam[: 2 * images]))
+
+    @property
+    def harm(self) -> list[np.ndarray]:
+        return self._sensitivity[0]
+
+    @property
     def sensitivity_widths(self) -> list[int]:
-        return sensitivity_widths(self.wall, self.harm)
+        return self._sensitivity[1]
 
     @cached_property
     def uniform_widths(self) -> list[int]:

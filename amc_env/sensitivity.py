@@ -1,6 +1,7 @@
 """What cutting each group, and dropping each block, is expected to do to the outputs."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from amc_env.wall import Wall
 
 # Beyond this many groups or blocks, several share a trial.
 MOST_PROBES = 48
+# Trying blocks the other way ends after this many, or after this many in a row that gain less than this share.
+MOST_FLIPS = 32
+PATIENCE = 6
+LEAST_GAIN = 0.01
+FORCE = 1e6
 Probe = Callable[[Sequence[int]], float]
 
 
@@ -17,7 +23,7 @@ def measure_harm(analysis: Analysis, wall: Wall, losses: Sequence[np.ndarray], p
     """For each group and width, the divergence from cutting that group alone. `probe` gives a plan's.
 
     The `losses` of fit give each curve its shape, and one trial at half width its height. A block's first group has
-    at 0 the harm of dropping it: at first where its groups' curves end, and measured where it may be dropped.
+    at 0 the harm of dropping it: where its groups' curves end or, under a latency budget, from a trial of its own.
     """
     free = [index for index, options in enumerate(wall.choices) if len(options) > 1]
     heights = np.zeros(len(losses))
@@ -31,19 +37,61 @@ def measure_harm(analysis: Analysis, wall: Wall, losses: Sequence[np.ndarray], p
         if leader != index:
             harm[leader][0], harm[index][0] = max(harm[leader][0], harm[index][0]), 0
 
-    untried = set(np.flatnonzero(wall.least_widths == 0).tolist())
-    for attempt in (1, 2):
-        # Under a latency budget any block may be worth dropping. Under others, few are.
-        suspects = set(untried)
-        if untried and not wall.is_measured:
-            dropped = untried & set(np.flatnonzero(np.array(sensitivity_widths(wall, harm)) == 0).tolist())
-            suspects = suspects if dropped and attempt == 2 else dropped
-        if not suspects:
-            break
-        for bundle in _bundles(sorted(suspects)):
+    if wall.is_measured:
+        for bundle in _bundles(np.flatnonzero(wall.least_widths == 0).tolist()):
             _try_dropping(bundle, analysis, wall, harm, probe)
-        untried -= suspects
     return harm
+
+
+def settle_blocks(wall: Wall, harm: Sequence[np.ndarray], probe: Probe) -> list[int]:
+    """The sensitivity widths, improved by trying blocks the other way: dropped if they are kept, and kept if dropped.
+
+    Harms do not add up here, since a layer can stand in for one dropped block better than for several. So each
+    trial is a whole plan within the budget, and what it shows corrects that block's entry in `harm`.
+    """
+
+    def expected(widths: Sequence[int]) -> float:
+        return float(sum(curve[width] for curve, width in zip(harm, widths, strict=True)))
+
+    def flipped(leader: int) -> list[int]:
+        forced = [curve.copy() for curve in harm]
+        for index, is_dropped in (decided | {leader: best[leader] > 0}).items():
+            forced[index][0] = -FORCE if is_dropped else FORCE
+        return sensitivity_widths(wall, forced)
+
+    best, decided = sensitivity_widths(wall, harm), dict[int, bool]()
+    leaders = np.flatnonzero(wall.least_widths == 0).tolist()
+    if not leaders:
+        return best
+    least, failures = probe(best), 0
+    for leader in _by_promise(leaders, best, wall, harm)[:MOST_FLIPS]:
+        widths = flipped(leader)
+        if (widths[leader] > 0) == (best[leader] > 0):  # the budget leaves no choice
+            continue
+        measured = probe(widths)
+        surprise = (measured - least) * expected(best) / max(least, 1e-12) - (expected(widths) - expected(best))
+        harm[leader][0] = max(harm[leader][0] + (-surprise if widths[leader] else surprise), 0)
+        if measured < least * (1 - LEAST_GAIN):
+            best, least, failures = widths, measured, 0
+        elif (failures := failures + 1) == PATIENCE:
+            break
+        decided[leader] = not best[leader]
+    return best
+
+
+def _by_promise(leaders: list[int], widths: list[int], wall: Wall, harm: Sequence[np.ndarray]) -> list[int]:
+    """First the blocks that are dropped at the highest price, and those that are kept at the lowest, in turn."""
+
+    def price(leader: int) -> float:
+        inner, kept = np.flatnonzero(wall.leaders == leader), np.array(widths)
+        kept[inner] = kept[inner] if widths[leader] else wall.most_widths[inner]
+        gone = kept * (wall.leaders != leader)
+        saved = ((wall.costs(kept) - wall.costs(gone)) / np.maximum(wall.costs(wall.most_widths), 1e-9)).sum()
+        return float((harm[leader][0] - sum(harm[index][kept[index]] for index in inner)) / max(saved, 1e-12))
+
+    ranked = sorted(leaders, key=price)
+    pairs = zip_longest([i for i in reversed(ranked) if not widths[i]], [i for i in ranked if widths[i]])
+    return [leader for pair in pairs for leader in pair if leader is not None]
 
 
 def _try_dropping(bundle: np.ndarray, analysis: Analysis, wall: Wall, harm: list[np.ndarray], probe: Probe) -> None:

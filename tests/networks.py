@@ -125,3 +125,9 @@ def masked(model, groups, kept):
 def random_plan(groups, seed):
     chance = random.Random(seed)
     return {g.name: tuple(sorted(chance.sample(range(g.width), chance.randint(1, g.width)))) for g in groups}
+
+
+def deep_resnet(blocks=4):
+    """All but its last block can be dropped."""
+    body = [BasicBlock(16, 16, 1, "project") for _ in range(blocks)]
+    return settle(nn.Sequential(unit(3, 16), *body, BasicBlock(16, 24, 2, "project"), head(24)), images())

@@ -27,8 +27,34 @@ def test_forms(budget, limits):
 
 @pytest.mark.parametrize(
     "budget",
-    [0, -0.5, 50, "150%", "half", "nan", "macs=1.5", "macs=", "mac=0.5", "latency=4ms", [], ["0.5", "0.4"], None],
+    [
+        0,
+        -0.5,
+        50,
+        "150%",
+        "half",
+        "nan",
+        "macs=1.5",
+        "macs=",
+        "mac=0.5",
+        "latency=4",
+        "latency=0ms",
+        "macs=4ms",
+        [],
+        ["0.5", "0.4"],
+        None,
+    ],
 )
 def test_refusals(budget):
     with pytest.raises(InputError):
         Budget.parse(budget)
+
+
+@pytest.mark.parametrize(
+    ("budget", "share"),
+    [("latency=0.6", 0.6), ("latency=60%", 0.6), ("latency = 4 ms", 0.5), ("0.5ms", 1 / 16), ("latency=800us", 0.1)],
+)
+def test_latencies(budget, share):
+    parsed = Budget.parse([budget, "0.5"])
+    assert parsed.latency_share(8.0) == pytest.approx(share) and parsed.limits(ORIGINAL) == {"macs": 50_000_000}
+    assert Budget.parse(parsed.texts()) == parsed

@@ -1,0 +1,160 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from timm.models.convnext import ConvNeXtBlock
+from torch import nn
+from torchvision.models.mobilenetv2 import InvertedResidual
+from torchvision.models.resnet import Bottleneck
+from torchvision.models.vision_transformer import VisionTransformer
+
+from agents import search
+from amc_env import InputError, PruningEnv, analyze, load_pruned, prune
+from amc_env.cost.counts import ONE, Cost
+from amc_env.limits import choices_for
+from amc_env.prior import sensitivity_widths, uniform_widths
+from amc_env.recovery.pruner import Pruner
+from amc_env.settings import WidthSettings
+from amc_env.wall import Limit, Wall
+from tests.networks import Net, conv, counted_macs, counted_params, deep_resnet, head, images, settle, unit
+
+X = images(4)
+
+
+def block(join=lambda s, x, y: x + y, **more):
+    return Net(lambda s, x: join(s, x, s.b(s.a(x).relu())), a=conv(16, 8), b=conv(8, 16), **more)
+
+
+def around(*middle):
+    return settle(nn.Sequential(unit(3, 16), *middle, head(16)), images())
+
+
+def under_two_names():
+    inner = block()
+    return Net(lambda s, x: s.body(x), body=around(inner), again=inner)
+
+
+FOUND = {
+    "bottleneck": lambda: around(Bottleneck(16, 4), Bottleneck(16, 4)),
+    "inverted residual": lambda: around(InvertedResidual(16, 16, 1, 2), InvertedResidual(16, 16, 1, 3)),
+    "convnext": lambda: around(ConvNeXtBlock(16, ls_init_value=1.0), ConvNeXtBlock(16, ls_init_value=1.0)),
+    "after the sum": lambda: around(
+        block(lambda s, x, y: s.n(x + y), n=nn.BatchNorm2d(16)), block(lambda s, x, y: (x - y) * 0.7)
+    ),
+    "nested": lambda: around(nn.Sequential(block(), block())),
+    "transformer": lambda: VisionTransformer(8, 4, 2, 2, 16, 32, num_classes=4).eval(),
+}
+NOT_FOUND = {
+    "no skip": lambda: around(block(lambda s, x, y: y)),
+    "a gate": lambda: around(block(lambda s, x, y: x * y.sigmoid())),
+    "a projection": lambda: around(block(lambda s, x, y: s.c(x) + y, c=conv(16, 16, 1))),
+    "two names": under_two_names,
+    "in place after it": lambda: around(block(), nn.ReLU(inplace=True)),
+    "an argument": lambda: around(
+        Net(lambda s, x: s.k(x, 2), k=Net(lambda s, x, n: x + n * s.b(s.a(x)), a=conv(16, 8), b=conv(8, 16)))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_each_choice_of_blocks_is_the_network_with_identities_and_costs_what_pytorch_counts(name):
+    model = FOUND[name]()
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    analysis = analyze(model, X)
+    assert len(analysis.blocks) == 2
+    for some in [analysis.blocks[:1], analysis.blocks[1:], analysis.blocks]:
+        expected, keep = copy.deepcopy(model), {b.groups[0]: 0 for b in some}
+        for dropped in some:
+            expected.set_submodule(dropped.name, nn.Identity())
+        pruned = prune(model, X, keep)
+        assert repr(pruned) == repr(expected) and torch.equal(pruned(X), expected(X))
+        ratios = [keep.get(group.name, 0.5) for group in analysis.groups]
+        pruned = prune(model, X, ratios)
+        widths = np.array(analysis.widths) // 2 * (np.array(ratios)[analysis.leaders] > 0)
+        assert analysis.costs["params"](widths) == counted_params(pruned)
+        assert analysis.costs["macs"](widths) == analyze(pruned, X).macs
+
+
+@pytest.mark.parametrize("name", NOT_FOUND)
+def test_what_an_identity_cannot_replace_stays(name):
+    found = [b.name for b in analyze(NOT_FOUND[name](), X).blocks]
+    assert found == (["1"] if name == "an argument" else [])
+
+
+def test_a_ratio_of_zero_is_refused_anywhere_else():
+    model = FOUND["bottleneck"]()
+    with pytest.raises(InputError, match=r"give 0 for 1\.conv1"):
+        prune(model, X, {"1.conv2": 0})
+    with pytest.raises(InputError, match="above 0"):
+        prune(model, X, {"0.0": 0})
+
+
+def test_the_layer_before_takes_over_what_a_dropped_block_did():
+    # The second block adds a linear function of what the first one's last layer reads, so nothing need be lost.
+    second = Net(lambda s, x: x + s.b(s.a(x)), a=conv(6, 8, 1), b=conv(8, 6, 1))
+    model, x = nn.Sequential(conv(3, 6), second, nn.ReLU(), conv(6, 4)).eval(), images(256)
+    pruner = Pruner(analyze(model, x), x, "elimination")
+    for recovered in (pruner.refit([6, 0]), pruner.quick([6, 0])):
+        pruned = recovered.as_module(model)
+        assert isinstance(pruned[1], nn.Identity)
+        assert torch.dist(pruned(X), model(X)) < 0.03 * model(X).norm()
+    assert torch.dist(prune(model, X, [1, 0])(X), model(X)) > 0.1 * model(X).norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "optional"),
+    [
+        ({}, ["1.conv1", "2.conv1"]),
+        ({"keep_blocks": True}, []),
+        ({"exclude": ["1.conv3"]}, ["2.conv1"]),
+        ({"bounds": ["2.conv2=0.25:1"]}, ["1.conv1"]),
+        ({"bounds": ["*=0:0.5"]}, ["1.conv1", "2.conv1"]),
+    ],
+)
+def test_settings_that_keep_something_of_a_block_keep_the_block(settings, optional):
+    analysis = analyze(FOUND["bottleneck"](), X)
+    choices = choices_for(analysis, WidthSettings(**settings))
+    assert [group.name for group, options in zip(analysis.groups, choices, strict=True) if 0 in options] == optional
+
+
+def test_the_other_groups_follow_and_the_budget_holds():
+    model = FOUND["bottleneck"]()
+    env = PruningEnv(model, images(64), ["0.6", "params=0.7"], reward="divergence")
+    dropped = 0
+    for actions in itertools.product([-1.0, 1.0], repeat=3):
+        env.reset()
+        for action in np.array(actions)[[0, 1, 2, 2, 1]]:
+            info = env.step(np.array([action]))[-1]
+        pruned = prune(model, X, info["action_list"])
+        assert info["macs"] == counted_macs(pruned, X) <= 0.6 * counted_macs(model, X)
+        assert counted_params(pruned) <= 0.7 * counted_params(model)
+        assert [width == 0 for width in info["widths"][1::2]] == [width == 0 for width in info["widths"][2::2]]
+        dropped += 0 in info["widths"]
+    assert dropped
+
+
+def test_the_prior_drops_a_block_whose_fixed_cost_is_worth_its_harm():
+    cost = Cost.from_terms({(0, ONE, 0): 1, (ONE, ONE, 0): 20, (1, ONE, 1): 1, (ONE, ONE, 1): 20})
+    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56)]), (8 - np.arange(9.0)) ** 2
+    assert sensitivity_widths(wall, [lost, 3 * lost]) == [0, 8]
+    assert uniform_widths(wall, [8, 8]) == [2, 2]
+
+
+@pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
+def test_a_search_drops_an_idle_block_and_a_second_search_reloads_from_the_first_class(agent, tmp_path):
+    model, x = deep_resnet(2), images(128)
+    for tensor in model[2].bn2.parameters():
+        nn.init.zeros_(tensor)
+    options = {"reward": "divergence", "episodes": 6, "agent": agent, "quiet": True}
+    first = search(model, x, 0.3, **options)
+    assert "2" in first.dropped and first.after["macs"] == counted_macs(first.model, X) <= 0.3 * first.before["macs"]
+    if agent == "ddpg":
+        second = search(first.model, x, 0.6, out=tmp_path, **options)
+        for start in (deep_resnet(2), first.model):
+            loaded = load_pruned(start, tmp_path)
+            assert repr(loaded) == repr(second.model) and torch.equal(loaded(X), second.model(X))
+        with pytest.raises(InputError, match=r"another network \(3\.conv1\.weight"):
+            load_pruned(deep_resnet(3), tmp_path)

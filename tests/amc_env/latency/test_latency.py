@@ -1,0 +1,226 @@
+"""No test here depends on how fast anything runs: the clock is a formula, or only its bookkeeping is checked."""
+
+import importlib.util
+import json
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from agents import search
+from agents.run.reading import read_run
+from amc_env import InputError, PruningEnv, analyze
+from amc_env.latency import kernels, stopwatch
+from amc_env.latency.clock import Timing, compare
+from amc_env.latency.memory import Memory
+from amc_env.latency.model import LatencyModel
+from amc_env.latency.stopwatch import Stopwatch
+from amc_env.limits import choices_for
+from amc_env.settings import LatencySettings, WidthSettings
+from tests.networks import conv, deep_resnet, head, images, random_network, unit
+
+X = images(96)
+QUICK = {"reward": "divergence", "episodes": 4, "quiet": True}
+CALLS = []
+
+
+def kernel_ms(inputs, outputs, taps=1):
+    """A kernel that works in eights, and has a fixed cost."""
+    return 0.05 + math.ceil(inputs / 8) * math.ceil(outputs / 8) * taps / 100
+
+
+def formula(shapes):
+    return sum(kernel_ms(shape[1], shape[0], math.prod(shape[2:])) for shape in shapes if len(shape) > 1)
+
+
+def module_ms(model):
+    return formula(parameter.shape for parameter in model.parameters())
+
+
+def board(path):
+    CALLS.append(path)
+    return formula(tensor.dims for tensor in onnx.load(path).graph.initializer)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The formula in place of this machine. Lists what was measured."""
+    measured = []
+
+    def time(self, model, patient=True):
+        measured.append(model)
+        return Timing(module_ms(model) / module_ms(self._original), module_ms(self._original), 0.0)
+
+    def time_kernels(self, some):
+        measured.extend(some)
+        return [formula([kernel.weight_shape]) for kernel in some]
+
+    monkeypatch.setattr(Stopwatch, "time", time)
+    monkeypatch.setattr(Stopwatch, "time_kernels", time_kernels)
+    return measured
+
+
+def cost_model(model, **settings):
+    analysis = analyze(model, X)
+    choices = choices_for(analysis, WidthSettings(), is_timed=True)
+    return analysis, choices, LatencyModel(analysis, choices, Stopwatch(model, X, LatencySettings(**settings)))
+
+
+@pytest.mark.parametrize("model", [deep_resnet(3), random_network(1), random_network(5)])
+def test_the_model_predicts_plans_that_it_has_not_measured(model, clock):
+    analysis, choices, predicted = cost_model(model)
+    generator = np.random.default_rng(0)
+    plans = np.array([[generator.choice(options) for options in choices] for _ in range(12)])
+    expected = [module_ms(analysis.stand_in(plan.tolist())) / module_ms(model) for plan in plans]
+    np.testing.assert_allclose(predicted(plans), expected, rtol=0.02)
+
+
+def test_each_shape_is_measured_once_and_a_damaged_memory_is_rebuilt(clock, latency_cache):
+    model = deep_resnet(3)
+    cost_model(model)
+    shapes, first = [one for one in clock if isinstance(one, kernels.Kernel)], len(clock)
+    assert len(shapes) == len(set(shapes)) > 0
+    cost_model(model)
+    assert len(clock) == first
+    (file,) = latency_cache.iterdir()
+    for times, damage in enumerate([file.read_text()[:-9], "[]", '{"values": {"a": "b"}}'], 2):
+        file.write_text(damage)
+        cost_model(model)
+        assert len(clock) == times * first and json.loads(file.read_text())["format"] == 1
+    cost_model(model, latency_threads=2), cost_model(model, latency_batch=2)
+    assert len(list(latency_cache.iterdir())) == 3
+
+
+def test_networks_that_differ_only_in_a_kernel_are_remembered_apart(clock):
+    for size in (7, 1):
+        model = nn.Sequential(unit(3, 16), conv(16, 16, size), nn.ReLU(), head(16)).eval()
+        assert cost_model(model)[2].original_ms == module_ms(model)
+
+
+def test_a_memory_that_cannot_be_written_lasts_for_the_run(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("AMC_CACHE", str(tmp_path / "file" / "folder"))
+    memory = Memory({"runtime": "torch"})
+    memory.add({"shape": 2.0})
+    assert memory.values == {"shape": 2.0}
+
+
+@pytest.mark.parametrize("budget", [["latency=0.6"], ["latency=2ms"], ["latency=0.7", "params=0.3"]])
+def test_the_delivered_network_meets_every_budget(budget, clock):
+    model = deep_resnet()
+    result = search(model, X, budget, **QUICK)
+    limit = {"latency=0.6": 0.6 * module_ms(model), "latency=2ms": 2, "latency=0.7": 0.7 * module_ms(model)}[budget[0]]
+    assert result.after["latencies"][0]["ms"] == pytest.approx(module_ms(result.model))
+    assert module_ms(result.model) <= limit
+    if len(budget) == 1:  # no width that a wider one is as fast as
+        assert all(group["width"] % 8 == 0 for group in result.groups) and module_ms(result.model) > 0.8 * limit
+    else:
+        assert result.after["params"] <= 0.3 * result.before["params"]
+
+
+def test_no_actions_lead_the_wall_over_its_estimate(clock):
+    env, generator = PruningEnv(deep_resnet(), X, "latency=0.5", reward="divergence"), np.random.default_rng(0)
+    for actions in [np.ones(7), -np.ones(7), *generator.uniform(-1, 1, (6, 7))]:
+        env.reset()
+        steps = [env.step(action[None]) for action in actions]
+        assert steps[-1][-1]["latency"] <= 0.5 and all(step[0] in env.observation_space for step in steps)
+
+
+@pytest.mark.parametrize("error", [1.15, 1.6, 9])
+def test_finalists_that_measure_over_are_tightened_or_the_least_is_named(error, clock, monkeypatch, tmp_path):
+    model, honest = deep_resnet(), Stopwatch.time_surely
+
+    def slower(self, finalist):
+        timing = honest(self, finalist)
+        return Timing(timing.share * error, timing.reference_ms, 0.0)
+
+    monkeypatch.setattr(Stopwatch, "time_roughly", honest)
+    monkeypatch.setattr(Stopwatch, "time_surely", slower)
+    if error == 9:
+        with pytest.raises(InputError, match=r"least reachable is latency=\d"):
+            search(model, X, "latency=0.6", **QUICK)
+        return
+    result = search(model, X, "latency=0.6", out=tmp_path, **QUICK)
+    run = read_run(tmp_path)
+    assert error * module_ms(result.model) <= 0.6 * module_ms(model)
+    assert len(run.episodes) == 4 and run.ranking()[0].action_list == result.action_list
+
+
+def test_a_budget_out_of_reach_names_one_that_is_met(clock, tmp_path):
+    with pytest.raises(InputError, match="least reachable is latency=") as refusal:
+        search(deep_resnet(), X, "latency=0.05", keep_blocks=True, out=tmp_path / "run", **QUICK)
+    assert not (tmp_path / "run").exists()
+    least = str(refusal.value).split("reachable is ")[1].split()[0]
+    assert not search(deep_resnet(), X, least, keep_blocks=True, **QUICK).dropped
+
+
+def test_a_timer_is_called_no_more_than_was_said_and_then_for_the_finalists_alone(capsys):
+    model = deep_resnet(2)
+    CALLS.clear()
+    result = search(model, X, "latency=0.6", timer=board, **QUICK | {"quiet": False})
+    said = int(capsys.readouterr().err.split("at most ")[1].split()[0])
+    assert 13 < len(CALLS) <= said <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
+    first = len(CALLS)
+    search(model, X, "latency=0.6", timer=board, **QUICK)
+    assert len(CALLS) - first == first - 13
+
+
+def test_a_timer_that_punishes_unaligned_widths_gets_aligned_ones():
+    def timer(path):
+        shapes = [tensor.dims for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4]
+        return formula(shapes) + sum(shape[0] % 8 > 0 for shape in shapes)
+
+    result = search(deep_resnet(1), X, "latency=0.8", timer=timer, keep_blocks=True, **QUICK)
+    assert all(group["width"] % 8 == 0 for group in result.groups) and result.after["macs"] < result.before["macs"]
+
+
+@pytest.mark.parametrize(
+    ("timer", "message"),
+    [
+        (lambda path, times=iter([1, 3, 2]): next(times), r"too noisy.* spread of 41%"),  # noqa: B008
+        (lambda path: "fast", "returned 'fast'"),
+        (lambda path: math.nan, "returned nan"),
+        (lambda path: 1 / 0, r"timer fails at test_latency.py.*division by zero"),
+        ("board.py:time", "give a function"),
+    ],
+)
+def test_bad_timers(timer, message):
+    with pytest.raises(InputError, match=message):
+        search(deep_resnet(1), X, "latency=0.6", timer=timer, **QUICK)
+
+
+def test_a_noisy_machine_is_reported_with_its_spread(monkeypatch):
+    monkeypatch.setattr(stopwatch, "compare", lambda *_: Timing(1.0, 1.0, 0.3))
+    with pytest.raises(InputError, match=r"this machine is too noisy.* spread of 30%"):
+        Stopwatch(deep_resnet(1), X, LatencySettings()).time_surely(deep_resnet(1))
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *a: None if name == "onnxruntime" else find(name, *a))
+    with pytest.raises(InputError, match=r"needs onnxruntime: run `pip install 'amc-prune\[onnx\]'`"):
+        search(deep_resnet(1), X, "latency=0.6", runtime="onnx")
+
+
+def test_the_share_shrugs_off_slow_spells_and_interruptions():
+    generator = np.random.default_rng(0)
+    speed = np.repeat(generator.uniform(1, 3, 10), 20)
+    timing = Timing.of(2 * speed, speed + 50 * (generator.uniform(size=200) < 0.1))
+    assert timing.share == pytest.approx(0.5) and timing.spread < 0.01
+    assert Timing.of(np.ones(200), speed).spread > 0.1
+    assert compare(lambda: 30.0, lambda: 21.0, 0).ms == pytest.approx(21)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnx"])
+def test_every_kind_of_layer_and_a_whole_network_run_in_each_runtime(runtime, monkeypatch):
+    monkeypatch.setattr(stopwatch, "SECONDS", 0.0)
+    layers = [conv(3, 8, 4, padding="same"), conv(8, 16, groups=8, stride=2), nn.ConvTranspose2d(16, 8, 3, 2, groups=2)]
+    model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(8, 4, 3, dilation=2), nn.Linear(77, 5)).eval()
+    program, threads = analyze(model, X).program, torch.get_num_threads()
+    watch = Stopwatch(model, X, LatencySettings(runtime, 3, 2))
+    some = [kernels.Kernel.of(layer, program.trace, 3)[0] for layer in program.layers]
+    assert [kernel.weight_shape for kernel in some] == [p.shape for p in model.parameters() if p.ndim > 1]
+    assert min(watch.time_kernels(some)) > 0 < watch.time(model).ms and torch.get_num_threads() == threads
