@@ -72,7 +72,7 @@ class Analysis:
 
     def require_free_batch(self) -> None:
         if not self.program.trace.batched:
-            raise InputError("the network fixes its batch size: let forward read it from its input, as in len(x)")
+            raise InputError("the network fixes its batch size: let forward read it as x.shape[0], not len(x)")
 
     def __repr__(self) -> str:
         shares = [self.costs[name].shares(self.widths) / max(getattr(self, name), 1) for name in ("macs", "params")]

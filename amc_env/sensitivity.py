@@ -83,7 +83,7 @@ def _by_promise(leaders: list[int], widths: list[int], wall: Wall, harm: Sequenc
     """First the blocks that are dropped at the highest price, and those that are kept at the lowest, in turn."""
 
     def price(leader: int) -> float:
-        inner, kept = np.flatnonzero(wall.leaders == leader), np.array(widths)
+        inner, kept = np.flatnonzero(wall.leaders == leader).tolist(), np.array(widths)
         kept[inner] = kept[inner] if widths[leader] else wall.most_widths[inner]
         gone = kept * (wall.leaders != leader)
         saved = ((wall.costs(kept) - wall.costs(gone)) / np.maximum(wall.costs(wall.most_widths), 1e-9)).sum()

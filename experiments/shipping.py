@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc_env.data import BATCH, draw_split, measure_accuracy
-from amc_env.deploy.onnx_file import session, to_onnx_quickly
+from amc_env.data import BATCH, Data, draw_split, measure_accuracy
+from amc_env.deploy.onnx_file import names, session, to_onnx_quickly
 from amc_env.deploy.shipping import as_function
-from amc_env.errors import InputError
+from amc_env.errors import InputError, first_line
 from amc_env.formatting import table
 from amc_env.graph.export import as_arguments
 from amc_env.inputs import Inputs, sample_shapes
@@ -45,11 +47,22 @@ class RunData:
     """The samples that a run calibrated and validated on, drawn again, and its test split."""
 
     def __init__(self, config: Mapping[str, Any], example: tuple[Tensor, ...], data: str | None) -> None:
-        settings = RecoverySettings(**{key: config[key] for key in ("calibration_images", "validation_images", "seed")})
+        try:
+            settings = RecoverySettings(
+                **{key: config[key] for key in ("calibration_images", "validation_images", "seed")}
+            )
+        except KeyError as error:
+            raise InputError(
+                f"the run's config.json has no {error}: restore it from a copy, or search again"
+            ) from error
         counts = settings.calibration_images, settings.validation_images
-        loaded = load_data_again(config, sample_shapes(example)[0], data, sum(counts), settings.seed)
-        self.calibration, self._validation = draw_split(loaded.train, loaded.validation, *counts, settings.seed)
-        self._test = loaded.test
+        train: Data
+        if "model" in config:
+            loaded = load_data_again(config, sample_shapes(example)[0], data, sum(counts), settings.seed)
+            train, validation, self._test = loaded.train, loaded.validation, loaded.test
+        else:
+            train, validation, self._test = _read_inputs(data, example), None, None
+        self.calibration, self._validation = draw_split(train, validation, *counts, settings.seed)
         if sample_shapes(self.calibration.x) != sample_shapes(example):
             raise InputError(
                 f"the data's samples have the shape {sample_shapes(self.calibration.x)} and the network takes "
@@ -75,6 +88,20 @@ class RunData:
         times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
         return table(rows, "<>><")
+
+
+def _read_inputs(path: str | None, example: tuple[Tensor, ...]) -> Data:
+    """A search from Python took its inputs ready-made, so they are read unchanged."""
+    keys = names("x", len(example))
+    remedy = f"give --data an .npz with {', '.join(keys)} as the network takes them, and perhaps y"
+    if path is None:
+        raise InputError(f"a search from Python keeps no data: {remedy}")
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            x = tuple(torch.from_numpy(arrays[key]).to(like.dtype) for key, like in zip(keys, example, strict=True))
+            return (x, arrays["y"]) if "y" in arrays else (x,)
+    except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+        raise InputError(f"{path} cannot be read ({first_line(error)[:80]}): {remedy}") from error
 
 
 def _race(*files: bytes, arguments: tuple[torch.Tensor, ...], threads: int) -> Timing:

@@ -20,7 +20,7 @@ from models.image_folder import AllImages, SampledImages, common_size, find_fold
 from models.preprocessing import Preprocessing
 from models.public_data import CLASS_NAMES, load_public
 from models.sources import Network, Size, load_network, runs_code
-from models.zoo import ARCHITECTURES
+from models.zoo import ARCHITECTURES, find_architecture
 
 MOST_SIDE = 8192
 # Photographs this many times the architecture's published size were hardly trained on as they are.
@@ -128,15 +128,13 @@ def load_with_example(source: Source) -> tuple[nn.Module, Inputs]:
 
 def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str | None, most: int, seed: int) -> Loaded:
     """A run's data, prepared as it was then. The network is not built, since that may take the user's code."""
-    name, preprocessing = config.get("model"), _stored_preprocessing(config) or Preprocessing((0.0,), (1.0,))
-    data = data or config.get("data") or (str(ARCHITECTURES[name].data) if name in ARCHITECTURES else None)
-    if not data:
-        raise InputError("a search from Python keeps no data: give --data an .npz of inputs as the network takes them")
+    name, preprocessing = config["model"], _stored_preprocessing(config) or Preprocessing((0.0,), (1.0,))
+    data = data or config.get("data") or str(find_architecture(name).data)
     if not _split_public(data)[1].exists():
         raise InputError(f"the data {data} is not there: give --data the place where it is now")
     # All that the loaders ask of a network is the channels of its first convolution.
     stand_in = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
-    source = Source(name or "python:network", data=data, input_size=preprocessing.size)
+    source = Source(name, data=data, input_size=preprocessing.size)
     return _with_data(source, Network(stand_in, preprocessing), most, seed)
 
 

@@ -82,7 +82,7 @@ def _loading(run: Path, network: str, prepared: Mapping[str, Any]) -> str:
         "from amc_env import load_pruned",
         f"model = load_pruned({network}(...), {str(run / 'pruned.safetensors')!r})",
         "",
-        f"# A sample is {' x '.join(map(str, prepared['shape']))}",
+        "# A sample is " + " and ".join(" x ".join(map(str, shape)) for shape in prepared["shapes"]),
     ]
     if prepared["mean"] is not None:
         lines[-1] += ", scaled to [0, 1], then normalised"

@@ -1,14 +1,17 @@
 """Networks as ONNX files, and running those in ONNX Runtime. Both packages are an extra."""
 
 import contextlib
+import copy
 import importlib.util
 import io
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from amc_env.errors import InputError, first_line
@@ -93,10 +96,48 @@ def _traced(model: nn.Module, arguments: tuple[Tensor, ...], opset: int, free_ba
     named = zip((*interface["input_names"], *interface["output_names"]), values, strict=True)
     axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
     export: Any = torch.onnx.export
-    with quietly(), contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+    with quietly(), _silenced(), torch.random.fork_rng(devices=[]):
         copies = tuple(map(Tensor.clone, arguments))
-        export(model, copies, buffer, dynamo=False, opset_version=opset, dynamic_axes=axes, **interface)
+        export(_traceable(model), copies, buffer, dynamo=False, opset_version=opset, dynamic_axes=axes, **interface)
     return onnx.load_from_string(buffer.getvalue())
+
+
+def _traceable(model: nn.Module) -> nn.Module:
+    """The tracer takes the sizes given to an ATen operator for constants, but not those given to its Python form."""
+    if not any(isinstance(module, fx.GraphModule) for module in model.modules()):
+        return model
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, fx.GraphModule):
+            sizes = set()
+            for node in module.graph.nodes:
+                name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+                if name == "sym_size":
+                    node.op, node.target = "call_method", "size"
+                    sizes.add(node)
+                elif not sizes.isdisjoint(node.all_input_nodes):
+                    if name is None:  # arithmetic on sizes
+                        sizes.add(node)
+                    elif hasattr(Tensor, name) and isinstance(node.args[0], fx.Node):
+                        node.op, node.target = "call_method", name
+                    else:
+                        node.target = getattr(torch, name, node.target)
+            module.recompile()
+    return model
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """When it fails, the tracer prints its whole graph from C++."""
+    sys.stdout.flush()
+    saved, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+        os.close(nowhere)
 
 
 def session(content: bytes, threads: int = 0) -> Callable[..., Sequence[np.ndarray]]:

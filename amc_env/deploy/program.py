@@ -41,7 +41,7 @@ def load_program(path: Path) -> tuple[nn.Module, tuple[Tensor, ...], dict[str, A
         check_format(description["format"], path)
         with quietly():
             program = torch.export.load(plain)
-            loaded = program.module()
+            loaded = program.module(check_guards=False)
             module = fx.GraphModule(loaded, loaded.graph)  # the loaded one raises on `eval`
     except InputError:
         raise

@@ -30,14 +30,15 @@ def checked_onnx(model: nn.Module, example: Inputs, opset: int | None, batch: in
     proto = to_onnx(model, as_arguments(example, batch or TRACED_BATCH), opset, free_batch=batch is None)
     run, generator = session(proto.SerializeToString()), torch.Generator().manual_seed(0)
     for size in [batch] if batch else [1, TRACED_BATCH + 1]:
-        arguments = tuple(
-            torch.randn(x.shape, generator=generator) if x.is_floating_point() else x
-            for x in as_arguments(example, size)
-        )
-        expected = output_tensors(run_example(model, arguments))
+        for noise in (torch.randn, torch.rand):  # a network that begins with a logarithm takes no negative numbers
+            blank = as_arguments(example, size)
+            arguments = tuple(noise(x.shape, generator=generator) if x.is_floating_point() else x for x in blank)
+            expected = output_tensors(run_example(model, arguments))
+            if agree(expected, expected):
+                break
         try:
             outputs = [torch.from_numpy(output) for output in run(*(x.numpy() for x in arguments))]
-            cause = None if len(outputs) == len(expected) and agree(expected, outputs) else "its outputs differ"
+            cause = None if agree(expected, outputs) else "its outputs differ"
         except Exception as error:  # the runtime's errors share no base class
             cause = first_line(error)[:120]
         if cause:

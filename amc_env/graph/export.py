@@ -5,7 +5,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def as_arguments(example: Example, batch: int = TRACED_BATCH) -> tuple[Any, ...]
     return tuple(tree_map_only(Tensor, prepare, arguments))
 
 
-def run_example(model: nn.Module, arguments: tuple[Any, ...]) -> Any:
+def run_example(model: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """The network's output, on copies since a `forward` may write into its input."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -97,7 +97,7 @@ class Builder:
     def _store(self, value: Any) -> fx.Node:
         name = f"stored_{len(self.graph.nodes)}"
         if torch.is_tensor(value):
-            self.root.register_buffer(name, self._target.place(value))
+            self.root.register_parameter(name, nn.Parameter(self._target.place(value), requires_grad=False))
         else:
             setattr(self.root, name, value)
         return self.graph.get_attr(name)

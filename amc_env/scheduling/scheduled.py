@@ -2,40 +2,73 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from amc_env.copying import plain_output
+from amc_env.graph.export import output_tensors, run_example
+from amc_env.surgery.trial import agree
 
 
 class Scheduled(nn.Module):
-    """The stages hold the example's sizes, but for its batch size. Any other call goes to the `original`."""
+    """The stages hold the example's sizes, but for its batch size. Any other call goes to the `original`.
+
+    `forward` may branch or loop on the batch size, so the first call at each size is checked against the original.
+    """
 
     def __init__(self, stages: nn.Module, original: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         super().__init__()
         self.stages = stages
         self._original = [original]  # in a list, so that no export or `state_dict` holds its weights as well
         self._is_flat = all(map(torch.is_tensor, arguments))
-        self._form = _form(tree_leaves(arguments))
+        self._form = self._form_of(arguments)[1]
         self._output = _refill(output, repeat(torch.empty(0)))
+        self._is_right: dict[tuple[Any, ...], bool] = {}
         self.eval()
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        leaves = arguments if self._is_flat else tree_leaves(arguments)
-        if keywords or (not torch.jit.is_tracing() and _form(leaves) != self._form):
+        leaves, form = self._form_of(arguments)
+        is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if keywords or form != self._form or not (is_recorded or self.is_right_for(arguments)):
             return self._original[0](*arguments, **keywords)
+        return self._run(*leaves)
+
+    def is_right_for(self, arguments: tuple[Any, ...]) -> bool:
+        leaves = arguments if self._is_flat else tree_leaves(arguments)
+        sizes = tuple(leaf.shape[:1] for leaf in leaves if isinstance(leaf, Tensor))
+        if sizes not in self._is_right:
+            self._is_right[sizes] = self._agrees(arguments)
+        return self._is_right[sizes]
+
+    def _run(self, *leaves: Any) -> Any:
         return _refill(self._output, map(Tensor.contiguous, self.stages(*leaves)))
+
+    def _form_of(self, arguments: tuple[Any, ...]) -> tuple[Sequence[Any], Any]:
+        leaves, structure = (arguments, None) if self._is_flat else tree_flatten(arguments)
+        return leaves, (structure, [leaf.shape[1:] if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+    @torch.no_grad()
+    def _agrees(self, arguments: tuple[Any, ...]) -> bool:
+        generator = torch.Generator().manual_seed(0)
+
+        def shaken(x: Tensor) -> Tensor:  # a blank example would hide a wrong weight
+            return x + torch.rand(x.shape, generator=generator).to(x) if x.is_floating_point() else x
+
+        arguments = tree_map_only(Tensor, shaken, arguments)
+        try:
+            outputs = run_example(self._original[0], arguments), run_example(self._run, tuple(tree_leaves(arguments)))
+        except Exception:  # a size that the stages hold, or an operator without this type
+            return False
+        return agree(*(output_tensors(plain_output(output)) for output in outputs))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._original[0]._apply(fn)
         return super()._apply(fn, recurse)
-
-
-def _form(leaves: Any) -> list[Any]:
-    return [leaf.shape[1:] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
 def _refill(template: Any, tensors: Iterator[Tensor]) -> Any:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc_env.copying import copy_module, plain_output, working_copy
+from amc_env.copying import copy_module, working_copy
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import Example, as_arguments, failing_line, output_tensors, run_example
+from amc_env.graph.export import Example, as_arguments, failing_line, run_example
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
 from amc_env.latency.clock import Timed, compare, take_turns, timed
@@ -23,7 +23,6 @@ from amc_env.scheduling.lanes import MOST_LANES
 from amc_env.scheduling.scheduled import Scheduled
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
 from amc_env.scheduling.units import Unit, find_units, merges, windows
-from amc_env.surgery.trial import agree
 
 SECONDS_A_STAGE = 0.015
 SECONDS_WHOLE = 1.0
@@ -76,7 +75,11 @@ class Scheduler:
                 f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
                 "give a batch with the shape and type that it was trained on"
             ) from error
-        self._target = Target(trace_network(working_copy(model), traced), like.device, like.dtype)
+        trace = trace_network(working_copy(model), traced)
+        if not trace.batched:  # `len(x)` in forward fixes the batch size, so it had better be the example's
+            batch = next(len(value) for value in tree_leaves(given) if isinstance(value, Tensor) and value.ndim)
+            trace = trace_network(working_copy(model), as_arguments(example, batch))
+        self._target = Target(trace, like.device, like.dtype)
         threads = torch.get_num_threads()
         self._lanes = 1 if for_export else MOST_LANES if like.is_cuda else min(threads, MOST_LANES)
         self._wait = partial(torch.accelerator.synchronize, like.device) if like.device.type != "cpu" else lambda: None
@@ -187,13 +190,7 @@ class Scheduler:
     def _whole(self, target: Target, staged: Staged) -> nn.Module | None:
         stages = target.build(staged, target.trace.inputs, target.trace.outputs)
         module = Scheduled(stages, self._original, self._arguments, self._output)
-        # A blank example would hide a wrong weight.
-        shaken = tree_map_only(Tensor, lambda x: x + torch.rand_like(x) if _is_float(x) else x, self._arguments)
-        try:
-            outputs = (output_tensors(plain_output(run_example(m, shaken))) for m in (self._original, module))
-            return module if agree(*outputs) else None
-        except Exception:  # a forward that branches on its batch size, or an operator without this type
-            return None
+        return module if module.is_right_for(self._arguments) else None
 
 
 def _is_float(value: Any) -> bool:

@@ -110,9 +110,15 @@ def find_culprits(
 
 
 def agree(first: list[Tensor], second: list[Any]) -> bool:
-    return all(
-        a.shape == b.shape and torch.dist(a.double(), b.double()) <= TOLERANCE * a.double().norm() + 1e-12
-        for a, b in zip(first, output_tensors(second), strict=True)
+    """Infinite entries, such as masked scores, must be equal."""
+
+    def is_near(a: Tensor, b: Tensor) -> bool:
+        a, b = (x.double().masked_fill(a.isinf() & (a == b), 0) for x in (a, b))
+        return bool(torch.dist(a, b) <= TOLERANCE * a.norm() + 1e-12) and bool(a.isfinite().all())
+
+    others = output_tensors(second)
+    return len(first) == len(others) and all(
+        a.shape == b.shape and is_near(a, b) for a, b in zip(first, others, strict=True)
     )
 
 

@@ -16,14 +16,14 @@ import torch
 from torch import nn
 
 from agents import search
-from amc_env import load_pruned
+from amc_env import InputError, load_pruned
 from amc_env.deploy import shipping
 from amc_env.latency.clock import Timing
 from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.branches import Siblings
 from models.zoo import ARCHITECTURES, EMBEDDED_DATA
 from tests.experiments.test_commands import ROOT, SMALL, amc, best
-from tests.networks import head, images, settle, unit
+from tests.networks import Net, conv, head, images, settle, unit
 
 IN_A_NEW_PROCESS = """
 import sys, torch
@@ -84,6 +84,26 @@ def test_a_strict_runtime_gets_its_opset_and_batch(run, tmp_path):
     model, x = onnx.load(tmp_path / "net.onnx"), torch.randn(3, 1, 28, 28)
     assert model.opset_import[0].version == 11 and model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
     torch.testing.assert_close(outputs_of(tmp_path / "net.onnx", x), expected_of(run, x), atol=1e-3, rtol=1e-3)
+
+
+def test_an_old_opset_with_a_free_batch_and_int8_for_two_inputs_that_must_be_positive(tmp_path, capfd):
+    def forward(s, x, y):
+        return s.b(s.a(x.log()).relu().view(x.size(0), -1)) + y
+
+    model, inputs = Net(forward, a=conv(3, 8), b=nn.Linear(8 * 64, 4)).eval(), (images().exp(), torch.rand(64, 4))
+    search(model, (inputs,), reward="divergence", agent="uniform", out=tmp_path / "run", quiet=True)
+    np.savez(tmp_path / "data.npz", x_0=inputs[0], x_1=inputs[1])
+    assert (
+        amc("export", tmp_path / "run", "--format", "onnx", "--opset", 13, "--int8", "--data", tmp_path / "data.npz")
+        == 0
+    )
+    assert float(re.search(r"divergence +0 +([\d.]+)", capfd.readouterr().out)[1]) < 0.5
+
+
+def test_a_failed_export_prints_no_graph(capfd):
+    with pytest.raises(InputError, match="cannot be written as ONNX"):
+        shipping.checked_onnx(Net(lambda s, x: torch.special.bessel_j0(x)), images(2), 13, None)
+    assert capfd.readouterr().out == ""
 
 
 def test_a_file_that_computes_something_else_is_not_written(run, tmp_path, monkeypatch, capsys):

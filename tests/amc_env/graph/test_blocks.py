@@ -16,6 +16,7 @@ from amc_env.cost.counts import ONE, Cost
 from amc_env.limits import choices_for
 from amc_env.prior import sensitivity_widths, uniform_widths
 from amc_env.recovery.pruner import Pruner
+from amc_env.sensitivity import settle_blocks
 from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
 from tests.networks import Net, conv, counted_macs, counted_params, deep_resnet, head, images, settle, unit
@@ -80,8 +81,7 @@ def test_each_choice_of_blocks_is_the_network_with_identities_and_costs_what_pyt
 
 @pytest.mark.parametrize("name", NOT_FOUND)
 def test_what_an_identity_cannot_replace_stays(name):
-    found = [b.name for b in analyze(NOT_FOUND[name](), X).blocks]
-    assert found == (["1"] if name == "an argument" else [])
+    assert not analyze(NOT_FOUND[name](), X).blocks
 
 
 def test_a_ratio_of_zero_is_refused_anywhere_else():
@@ -138,9 +138,27 @@ def test_the_other_groups_follow_and_the_budget_holds():
 
 def test_the_prior_drops_a_block_whose_fixed_cost_is_worth_its_harm():
     cost = Cost.from_terms({(0, ONE, 0): 1, (ONE, ONE, 0): 20, (1, ONE, 1): 1, (ONE, ONE, 1): 20})
-    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56)]), (8 - np.arange(9.0)) ** 2
+    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_measured=True)]), (8 - np.arange(9.0)) ** 2
     assert sensitivity_widths(wall, [lost, 3 * lost]) == [0, 8]
     assert uniform_widths(wall, [8, 8]) == [2, 2]
+
+
+def test_blocks_are_tried_in_whole_plans_because_their_harms_do_not_add_up():
+    wall = Wall([np.arange(9)] * 4, [Limit(Cost.from_terms({(group, ONE): 1 for group in range(4)}), 12, 32)])
+    lost = (8 - np.arange(9.0)) ** 2
+
+    def probe(widths):  # either of the first two can go for little, but not both
+        drops = [width == 0 for width in widths]
+        return (
+            1
+            + sum(lost[width] for width in widths if width)
+            + 2 * sum(drops[:2])
+            + 99 * (all(drops[:2]) + sum(drops[2:]))
+        )
+
+    best = min((plan for plan in itertools.product(range(9), repeat=4) if sum(plan) <= 12), key=probe)
+    assert sensitivity_widths(wall, [lost] * 4) == [3, 3, 3, 3]
+    assert probe(settle_blocks(wall, [lost.copy() for _ in range(4)], probe)) == probe(best) < probe([3, 3, 3, 3])
 
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])

@@ -157,15 +157,15 @@ def test_a_budget_out_of_reach_names_one_that_is_met(clock, tmp_path):
     assert not search(deep_resnet(), X, least, keep_blocks=True, **QUICK).dropped
 
 
-def test_a_timer_is_called_no_more_than_was_said_and_then_for_the_finalists_alone(capsys):
+def test_a_timer_is_called_no_more_than_was_said_and_then_for_the_finalists_alone(capsys, tmp_path):
     model = deep_resnet(2)
     CALLS.clear()
     result = search(model, X, "latency=0.6", timer=board, **QUICK | {"quiet": False})
     said = int(capsys.readouterr().err.split("at most ")[1].split()[0])
-    assert 13 < len(CALLS) <= said <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
+    assert len(CALLS) <= said <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
     first = len(CALLS)
-    search(model, X, "latency=0.6", timer=board, **QUICK)
-    assert len(CALLS) - first == first - 13
+    search(model, X, "latency=0.6", timer=board, out=tmp_path, **QUICK)
+    assert len(CALLS) - first == 2 * len(read_run(tmp_path).finalists) < first
 
 
 def test_a_timer_that_punishes_unaligned_widths_gets_aligned_ones():

@@ -85,7 +85,7 @@ def inception():
 
 def strided_and_viewed():
     def forward(s, x):
-        return {"sum": s.a(x) + s.b(x), "parts": (s.a2(x).view(len(x), -1), s.unpadded(x), s.dilated(x))}
+        return {"sum": s.a(x) + s.b(x), "parts": (s.a2(x).view(x.shape[0], -1), s.unpadded(x), s.dilated(x))}
 
     others = {"unpadded": conv(3, 2, padding=0, stride=2), "dilated": conv(3, 2, dilation=2, padding=2, stride=2)}
     return Net(forward, a=unit(3, 4, stride=2), b=unit(3, 4, kernel=1, stride=2), a2=unit(3, 2, stride=2), **others)
@@ -150,6 +150,32 @@ def test_a_schedule_that_is_no_faster_is_not_kept_and_stages_are_measured_once(m
     again = Scheduler(model, x)
     again.schedule()
     assert again.memory.values and not again.memory.added
+
+
+@pytest.mark.parametrize("favoured", ["merged"], indirect=True)
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.inner(x).view(len(x), -1),
+        lambda s, x: torch.cat([s.inner(part) for part in x.split(4)]),
+        lambda s, x: s.inner(x) + (1 if x.shape[0] == 1 else 0),
+    ],
+)
+def test_a_forward_that_depends_on_the_batch_size_keeps_its_outputs(forward, favoured):
+    model, x = Net(forward, inner=Siblings()).eval(), torch.randn(9, 16, 4, 4)
+    scheduled = schedule(model, x[:3])
+    assert type(scheduled) is not Net and next(scheduled.parameters()).device == x.device
+    for size in (1, 2, 3, 9):
+        same_outputs(scheduled, model, x[:size])
+
+
+@pytest.mark.parametrize("favoured", ["merged"], indirect=True)
+def test_named_inputs_are_not_taken_for_each_other(favoured):
+    model, (x, y) = (
+        Net(lambda s, both: s.inner(both["x"]) - both["y"], inner=Siblings()).eval(),
+        torch.randn(2, 2, 16, 4, 4),
+    )
+    same_outputs(schedule(model, ({"x": x, "y": y},)), model, {"y": y, "x": x})
 
 
 def test_a_wrong_example_is_refused():
