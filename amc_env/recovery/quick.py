@@ -20,6 +20,8 @@ from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.program import Program
 
 CACHE_BYTES = 384 * 2**20
+# A layer that stands in for a dropped block starts far from its target. For the others, more rounds only learn noise.
+AIMED_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class QuickRecovery:
                 moments[layer.name] = match_moments(network, layer, chunks, self._calibration.moments[layer.name])
                 continue
             if layer.name in changed:
-                moments[layer.name] = self._fit(network, layer, chunks, *targets[aims.get(layer.name, layer.name)])
+                moments[layer.name] = self._fit(network, layer, chunks, aims.get(layer.name))
             for values in chunks:
                 network.advance(layer, values)
         return Recovered(network, moments)
@@ -63,12 +65,11 @@ class QuickRecovery:
         self._solved.clear()
         self._cached_bytes = 0
 
-    def _fit(
-        self, network: FoldedNetwork, layer: Layer, chunks: list[Values], places: Tensor, target: Tensor
-    ) -> Moments:
+    def _fit(self, network: FoldedNetwork, layer: Layer, chunks: list[Values], aim: str | None) -> Moments:
         """From the remembered solution, one round towards the original's values on what the network now feeds it."""
         sides, take = self._program.sides(layer), network.selection.take
         solution = self._solution(layer, network.selection.positions(sides.inputs))
+        places, target = self._calibration.targets[aim or layer.name]
         parts = list(zip(chunks, places.split(self._program.chunk), strict=True))
         x = by_group(_join([patches_at(layer, values[layer.input], here) for values, here in parts]), 1)
         target, shortcut = take(sides.outputs, target, 1)[None], None
@@ -81,7 +82,9 @@ class QuickRecovery:
         is_scarce = x.shape[1] < AMPLE_ROWS_PER_UNKNOWN * x.shape[2]
         equations = Equations(solution.factor, solution.damping * is_scarce, matrix, layer.has_offset)
         activation = activation_after(layer, self._program.trace)
-        matrix, mean = refine(activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, rounds=1)
+        matrix, mean = refine(
+            activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, AIMED_ROUNDS if aim else 1
+        )
         weight = as_weight(matrix, network.weights[layer.name].weight.shape)
         network.assign(layer, Affine(weight, (mean - centre @ matrix).flatten()))
         # An episode's network is only evaluated, and there any variance gives the same function.
