@@ -10,8 +10,6 @@ from agents.episodes import Episode, distinct
 from amc_env.errors import InputError
 from amc_env.latency.clock import Timing
 from amc_env.latency.limit import LATER_MARGINS
-from amc_env.latency.model import ANCHORS
-from amc_env.latency.stopwatch import FIRST_TIMER_CALLS, OwnTimer, describe_conditions
 from amc_env.prior import sensitivity_widths
 from amc_env.problem import Problem
 from amc_env.scoring import Score, reward_of
@@ -43,20 +41,6 @@ def choose_finalists(problem: Problem, episodes: list[Episode], count: int, hurr
 def _second_merit(problem: Problem, episode: Episode) -> float:
     exam = problem.final_exam[: SEMI_FINAL_FACTOR * len(problem.episode_exam)]
     return problem.merit(problem.score(problem.pruner.quick(episode.widths), exam), episode.macs, len(exam))
-
-
-def timing_plan(problem: Problem, finalists: int) -> str | None:
-    """How the latency will be measured, to be said beforehand."""
-    conditions, is_budgeted = problem.stopwatch.conditions, problem.budget.latency is not None
-    if not isinstance(problem.stopwatch, OwnTimer):
-        return describe_conditions(conditions) if is_budgeted else None
-    if not is_budgeted:
-        return "your timer is called 2 times"
-    first = FIRST_TIMER_CALLS + len(ANCHORS) + 1
-    return (
-        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS) + 1)} times: {first} for the cost "
-        "model unless it is remembered, and 2 for each finalist and each tightening"
-    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import nn
 from agents.baselines import Agent
 from agents.delivery import Result, deliver
 from agents.episodes import Episode, play
-from agents.finals import Final, choose_finalists, merit, timing_plan
+from agents.finals import Final, choose_finalists, merit
 from agents.interrupt import Interrupt
 from agents.off_policy import OffPolicyAgent
 from agents.progress import Progress
@@ -22,6 +22,7 @@ from agents.settings import SearchSettings
 from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data
 from amc_env.env import PruningEnv
+from amc_env.latency.limit import timing_plan
 from amc_env.latency.stopwatch import Timer
 from amc_env.problem import Metric, Problem
 
@@ -53,7 +54,7 @@ def search(
     problem = Problem(model, data, checked, validation, evaluate, timer)
     if test is not None:
         problem.check_test(test)
-    if plan := timing_plan(problem, checked.finalists):
+    if plan := timing_plan(problem.stopwatch, problem.budget, checked.finalists):
         Progress(quiet).say(f"Latency: {plan}")
     with nullcontext() if out is None else RunFolder(out, problem) as folder:
         return run_search(problem, checked, folder, test, Progress(quiet))

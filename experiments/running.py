@@ -6,11 +6,11 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from agents.finals import timing_plan
 from agents.run.folder import RunFolder, check_unused
 from amc_env.errors import NearChanceWarning
 from amc_env.formatting import short_count
 from amc_env.inputs import sample_shapes
+from amc_env.latency.limit import timing_plan
 from amc_env.options import option
 from amc_env.problem import Problem
 from amc_env.scoring import check_labels
@@ -61,12 +61,13 @@ def open_run(loaded: Loaded, problem: Problem, output: Output, finalists: int = 
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     folder = RunFolder(output.out or next(path for path in numbered if not path.exists()), problem, loaded.describe())
     analysis, shape = problem.analysis, " x ".join(map(str, sample_shapes(problem.calibration.x)[0]))
+    plan = timing_plan(problem.stopwatch, problem.budget, finalists)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"
         f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
         f"Images   {len(problem.calibration):,} to calibrate, {len(problem.exam):,} to validate\n"
-        + (f"Latency  {plan}\n" if (plan := timing_plan(problem, finalists)) else "")
+        + (f"Latency  {plan}\n" if plan else "")
         + f"Run      {folder.path}",
         flush=True,
     )

@@ -10,13 +10,27 @@ from amc_env.analysis import Analysis
 from amc_env.cost.budget import Budget
 from amc_env.errors import InputError
 from amc_env.latency.clock import Timing
-from amc_env.latency.model import LatencyModel
-from amc_env.latency.stopwatch import Stopwatch
+from amc_env.latency.model import ANCHORS, LatencyModel
+from amc_env.latency.stopwatch import FIRST_TIMER_CALLS, OwnTimer, Stopwatch, describe_conditions
 from amc_env.wall import Limit, Wall
 
 # The search aims this far under the budget. If its finalists still measure over, it aims lower by the next margins.
 FIRST_MARGIN = 0.02
 LATER_MARGINS = (0.02, 0.05, 0.15)
+
+
+def timing_plan(stopwatch: Stopwatch, budget: Budget, finalists: int) -> str | None:
+    """How the latency will be measured, to be said beforehand."""
+    conditions, is_budgeted = stopwatch.conditions, budget.latency is not None
+    if not isinstance(stopwatch, OwnTimer):
+        return describe_conditions(conditions) if is_budgeted else None
+    if not is_budgeted:
+        return "your timer is called 2 times"
+    first = FIRST_TIMER_CALLS + len(ANCHORS) + 1
+    return (
+        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS) + 1)} times: {first} for the cost "
+        "model unless it is remembered, and 2 for each finalist and each tightening"
+    )
 
 
 class LatencyLimit:
