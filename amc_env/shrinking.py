@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from amc_env.analysis import analyze
 from amc_env.copying import Module, copy_module, without_masks, working_copy
@@ -17,18 +18,32 @@ from amc_env.graph.trace import Trace
 from amc_env.plan import Selection
 from amc_env.surgery.masks import masked_state
 from amc_env.surgery.module import cut_module
+from amc_env.surgery.optimizer import check_optimizer, move_optimizer
 from amc_env.surgery.program import Program
 from amc_env.surgery.silence import Reading, find_readings
 from amc_env.surgery.trial import agree, find_culprits
 
 
-def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None = None) -> Module:
+def shrink(
+    model: Module, example: Example, optimizer: Optimizer | None = None, *, masks: Mapping[str, Any] | None = None
+) -> Module:
     """A copy of `model` without the channels that its zeros have made idle. Its outputs do not change.
 
     The zeros may be in the weights, come from `torch.nn.utils.prune`, or be given in `masks`: by layer name, a mask
     with one entry for each output channel, or with the shape of the weight; 0 removes and 1 keeps.
+
+    An `optimizer` is pointed at the copy, with its state and the gradients cut as the parameters are.
     """
-    model = without_masks(model)
+    unmasked = without_masks(model)
+    if optimizer is not None:
+        check_optimizer(optimizer, model)
+    smaller, selection = _shrink(unmasked, example, masks)
+    if optimizer is not None:
+        move_optimizer(optimizer, model, smaller, selection)
+    return smaller
+
+
+def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) -> tuple[Module, Selection]:
     analysis = analyze(model, example)
     program = analysis.program
     if masks:
@@ -38,10 +53,11 @@ def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None =
     readings = find_readings(program, arguments, _fixed_channels(channels, analysis.groups))
     expected = output_tensors(run_example(working_copy(model), arguments))
 
-    def cut(groups: Sequence[Group], drop_groups: bool) -> Module:
+    def cut(groups: Sequence[Group], drop_groups: bool) -> tuple[Module, Selection]:
         keeps = _needed(readings, channels, _fixed_channels(channels, groups), drop_groups)
         absorbed = copy_module(model, _absorb_constants(model.state_dict(), readings, keeps), share=True)
-        return cut_module(absorbed, program, Selection(keeps, channels))
+        selection = Selection(keeps, channels)
+        return cut_module(absorbed, program, selection), selection
 
     def failure(smaller: Module) -> str | None:
         try:
@@ -51,10 +67,10 @@ def shrink(model: Module, example: Example, *, masks: Mapping[str, Any] | None =
         return None if alike else "its outputs change"
 
     # The analysis has tried neither these very widths nor fewer groups, and `forward` may depend on either.
-    smaller = cut(analysis.groups, drop_groups=True)
+    smaller, selection = cut(analysis.groups, drop_groups=True)
     if not failure(smaller) or not agree(expected, expected):  # NaN outputs prove nothing
-        return smaller
-    culprits = find_culprits(analysis.groups, lambda some: failure(cut(some, drop_groups=False)))
+        return smaller, selection
+    culprits = find_culprits(analysis.groups, lambda some: failure(cut(some, drop_groups=False)[0]))
     return cut([group for group in analysis.groups if group.name not in culprits], drop_groups=False)
 
 
