@@ -14,19 +14,19 @@ MOST_CORRELATED = 64
 
 
 class Agent(Protocol):
-    def propose(self) -> Sequence[float]:
-        """The preserve ratios to ask for in the next episode."""
+    def propose(self, count: int) -> list[list[float]]:
+        """The preserve ratios to ask for in each of the next episodes."""
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
-        """Take in that episode: what each step saw, and what the wall let through. Returns figures for TensorBoard."""
+        """Take in the first of those: what each step saw, and what the wall let through. Returns figures to plot."""
 
 
 class FixedAgent:
     def __init__(self, action_list: Sequence[float]) -> None:
-        self._action_list = action_list
+        self._action_list = list(action_list)
 
-    def propose(self) -> Sequence[float]:
-        return self._action_list
+    def propose(self, count: int) -> list[list[float]]:
+        return [self._action_list] * count
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
         return {}
@@ -37,14 +37,19 @@ class RandomAgent:
 
     def __init__(self, neighbourhood: Neighbourhood, seed: int) -> None:
         self._neighbourhood, self._generator = neighbourhood, np.random.default_rng(seed)
-        self._next = np.zeros(len(neighbourhood))
+        self._has_begun = False
 
-    def propose(self) -> Sequence[float]:
-        return self._neighbourhood.ratios(self._next).tolist()
+    def propose(self, count: int) -> list[list[float]]:
+        return [self._neighbourhood.ratios(self._draw()).tolist() for _ in range(count)]
+
+    def _draw(self) -> np.ndarray:
+        if not self._has_begun:
+            self._has_begun = True
+            return np.zeros(len(self._neighbourhood))
+        draw = self._generator.uniform(-1, 1, (1, len(self._neighbourhood))) * self._generator.uniform(0.2, 1)
+        return np.asarray(self._neighbourhood.settle(draw)[0])
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
-        draw = self._generator.uniform(-1, 1, (1, len(self._next))) * self._generator.uniform(0.2, 1)
-        self._next = self._neighbourhood.settle(draw)[0]
         return {}
 
 
@@ -56,20 +61,23 @@ class EvolutionAgent:
         size = max(len(neighbourhood), 2)  # the library's least
         strategy = CMA if size <= MOST_CORRELATED else SepCMA
         self._strategy = strategy(np.zeros(size), EVOLUTION_SPREAD, np.tile([-1.0, 1.0], (size, 1)), seed=seed)
-        self._asked: np.ndarray | None = None
+        self._has_begun = False
+        self._asked: list[np.ndarray | None] = []
         self._generation: list[tuple[np.ndarray, float]] = []
 
-    def propose(self) -> Sequence[float]:
-        offsets = np.zeros(len(self._neighbourhood))
-        if self._asked is not None:
-            offsets = self._neighbourhood.settle(self._asked[None, : len(offsets)])[0]
-        return self._neighbourhood.ratios(offsets).tolist()
+    def propose(self, count: int) -> list[list[float]]:
+        return [self._neighbourhood.ratios(self._ask()).tolist() for _ in range(count)]
+
+    def _ask(self) -> np.ndarray:
+        asked, self._has_begun = self._strategy.ask() if self._has_begun else None, True
+        self._asked.append(asked)
+        size = len(self._neighbourhood)
+        return np.zeros(size) if asked is None else self._neighbourhood.settle(asked[None, :size])[0]
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
-        if self._asked is not None:
-            self._generation.append((self._asked, -merit))
+        if (asked := self._asked.pop(0)) is not None:
+            self._generation.append((asked, -merit))
         if len(self._generation) == self._strategy.population_size:
             self._strategy.tell(self._generation)
             self._generation = []
-        self._asked = self._strategy.ask()
         return {}

@@ -1,5 +1,6 @@
 """From the winning plan to the network that the user gets, with its figures before and after."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from torch import nn
 from agents.finals import Final
 from amc_env.copying import copy_module, working_copy
 from amc_env.data import Data, measure_accuracy
+from amc_env.deploy.weights import stored_bytes
 from amc_env.latency.stopwatch import Stopwatch
 from amc_env.problem import Problem
+from amc_env.scorer import measure
 from amc_env.settings import LatencySettings
+from amc_env.sparsity.record import count_parameters
 from amc_env.surgery.folded import FoldedNetwork
 
 # With the default settings, latency is also timed at the largest of these batches that stays within this many MACs.
@@ -23,8 +27,9 @@ TIMED_MACS = 10**10
 class Result:
     """`model` is the pruned network, an instance of the original's class.
 
-    `action_list` has a preserve ratio for each of `groups`. `groups`, `before`, `after` and `dropped` are as in
-    `best.json`, and `out` is the run folder if one was written.
+    `action_list` has a preserve ratio for each of `groups`. `groups`, `before`, `after`, `dropped` and `floor` are
+    as in `best.json`, and `out` is the run folder if one was written. A sweep gives its last budget's result, with
+    all of them in `sweep`.
     """
 
     model: nn.Module = field(repr=False)
@@ -34,20 +39,30 @@ class Result:
     after: dict[str, Any]
     out: Path | None = None
     dropped: list[str] = field(default_factory=list)
+    floor: dict[str, Any] | None = None
+    sweep: list["Result"] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def of(cls, model: nn.Module, best: Mapping[str, Any], out: Path) -> "Result":
+        figures = (best[key] for key in ("action_list", "groups", "before", "after"))
+        return cls(model, *figures, out=out, dropped=best.get("dropped", []), floor=best.get("floor"))  # type: ignore[misc]
 
 
 def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
     """Every figure of `after` is measured on the module that is returned. Only here is `test` read."""
     analysis, pruned, widths = problem.analysis, final.winner, final.table[0].widths
-    working = working_copy(pruned)
+    working = working_copy(pruned, problem.device)
     figures: list[dict[str, Any]] = [
         {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
     ]
     before, after = figures
+    if analysis.pattern:
+        before["bytes"] = stored_bytes(problem.model)
+        after |= {"params": count_parameters(pruned), "bytes": stored_bytes(pruned)}
     scores = [problem.exam.score(), problem.exam.score(working)]
     accuracies = [score.accuracy for score in scores]
     if problem.evaluate is not None:
-        accuracies = [problem.original_metric, problem.measure(copy_module(pruned))]
+        accuracies = [problem.original_metric, measure(problem.evaluate, copy_module(pruned))]
     for row, score, accuracy in zip(figures, scores, accuracies, strict=True):
         row |= {"validation_accuracy": accuracy, "divergence": score.divergence}
     if test is not None and problem.exam.samples.y is not None:
@@ -60,7 +75,7 @@ def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
         timing = (final.table[0].timing if is_first else None) or stopwatch.time(pruned, patient=False)
         before["latencies"].append({**stopwatch.conditions, "ms": timing.reference_ms})
         after["latencies"].append({**stopwatch.conditions, "ms": timing.ms, "spread": timing.spread})
-    groups, dropped = problem.pruner.plan(widths).describe(analysis.groups), analysis.dropped(widths)
+    groups, dropped = problem.pruner.plan(widths).describe(analysis.groups, widths), analysis.dropped(widths)
     return Result(pruned, problem.ratios(widths), groups, before, after, dropped=[block.name for block in dropped])
 
 
@@ -69,4 +84,5 @@ def _stopwatches(problem: Problem) -> list[Stopwatch]:
     larger = [size for size in LARGER_BATCHES if size * problem.analysis.macs <= TIMED_MACS][:1]
     if own.conditions["runtime"] != "torch" or own.conditions["threads"] > 1 or problem.settings.latency_batch > 1:
         return [own]
-    return [own, *(Stopwatch(problem.model, problem.calibration.x, LatencySettings(latency_batch=n)) for n in larger)]
+    timed = problem.model, problem.calibration.x
+    return [own, *(Stopwatch(*timed, LatencySettings(latency_batch=size), problem.device) for size in larger)]

@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from amc_env.problem import Problem
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -37,7 +39,7 @@ def play(env: gymnasium.Env[Any, Any], action_list: Sequence[float], number: int
     """The episode that asks for these ratios, and what each of its steps observed."""
     observations, wall_hits = [env.reset()[0]], 0
     for ratio in action_list:
-        observation, reward, _, _, info = env.step(np.array([2 * ratio - 1], dtype=np.float32).clip(-1, 1))
+        observation, reward, _, _, info = env.step(_as_action(ratio))
         observations.append(observation)
         wall_hits += info["wall_hit"]
     outcome = ("action_list", "widths", "accuracy", "divergence", "macs", "params", "pruning_ratio", "latency")
@@ -45,6 +47,16 @@ def play(env: gymnasium.Env[Any, Any], action_list: Sequence[float], number: int
         number, reward=float(reward), wall_hits=wall_hits, **{name: info[name] for name in outcome if name in info}
     )
     return episode, np.array(observations[:-1])
+
+
+def widths_asked(problem: Problem, action_list: Sequence[float]) -> list[int]:
+    """Those that `play` will end with."""
+    shares = [(float(_as_action(ratio)[0]) + 1) / 2 for ratio in action_list]
+    return problem.wall.admit([share * width for share, width in zip(shares, problem.analysis.widths, strict=True)])
+
+
+def _as_action(ratio: float) -> np.ndarray:
+    return np.array([2 * ratio - 1], dtype=np.float32).clip(-1, 1)
 
 
 def distinct(episodes: Iterable[Episode]) -> list[Episode]:

@@ -1,5 +1,8 @@
 """A result's figures before and after, as the rows that the terminal and the report both show."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from agents.delivery import Result
 from amc_env.formatting import short_count
 from amc_env.latency.stopwatch import describe_conditions
@@ -8,13 +11,15 @@ from amc_env.latency.stopwatch import describe_conditions
 NOTEWORTHY_SPREAD = 0.05
 
 
-def before_and_after(result: Result, own_metric: bool) -> list[list[str]]:
+def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], own_metric: bool) -> list[list[str]]:
     """Each row has a label, before, after, and the change."""
-    before, after = result.before, result.after
     rows = [
         [label, short_count(before[key]), short_count(after[key]), f"{after[key] / max(before[key], 1):.1%} remain"]
-        for label, key in (("MACs", "macs"), ("parameters", "params"))
+        for label, key in (("MACs", "macs"), ("non-zero " * ("bytes" in after) + "parameters", "params"))
     ]
+    if "bytes" in after:
+        sizes = (f"{figures['bytes'] / 1e6:.2f} MB" for figures in (before, after))
+        rows.append(["weights on disk", *sizes, f"{after['bytes'] / before['bytes']:.1%} remain"])
     for key in ("validation_accuracy", "test_accuracy"):
         if own_metric and key == "validation_accuracy":
             rows.append(["your metric", f"{before[key]:.4g}", f"{after[key]:.4g}", f"{after[key] - before[key]:+.4g}"])
@@ -27,4 +32,42 @@ def before_and_after(result: Result, own_metric: bool) -> list[list[str]]:
         noise = f" (noisy: spread {new['spread']:.0%})" if new["spread"] > NOTEWORTHY_SPREAD else ""
         times = f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms"
         rows.append([f"latency, {describe_conditions(old)}", *times, f"{old['ms'] / new['ms']:.2f}x as fast{noise}"])
+    return rows
+
+
+def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[str]:
+    """What the figures alone would not tell."""
+    lines = []
+    if "bytes" in after:
+        lines.append("Dense kernels gain nothing from zeros: this network is smaller on disk, and no faster.")
+    if floor:
+        allowance = f"sampling error may add {floor['allowance']:.2f}, at {floor['confidence']:.0%} confidence"
+        lines.append(
+            f"On {floor['images']:,} images that did not guide the search, it loses {floor['drop']:.2f} points of the "
+            f"{floor['max_drop']:g} allowed" + (f"; {allowance}." if floor["allowance"] else ".")
+        )
+        lines += [f"Not promised: {caveat}." for caveat in floor["caveats"]]
+    return lines
+
+
+def curve_score(result: Result, own_metric: bool) -> tuple[str, str, int]:
+    """The key, the label and the scale of what a sweep is plotted by."""
+    if own_metric:
+        return "validation_accuracy", "your metric", 1
+    key = next((key for key in ("test_accuracy", "validation_accuracy") if result.after.get(key) is not None), None)
+    return (key, f"{key.replace('_', ' ')}, %", 100) if key else ("divergence", "divergence", 1)
+
+
+def curve_rows(results: Sequence[Result], own_metric: bool) -> list[list[str]]:
+    """A header, the original, and a row for each budget of a sweep."""
+    key, label, scale = curve_score(results[0], own_metric)
+
+    def row(name: str, figures: Mapping[str, Any], speed: float) -> list[str]:
+        counts = (short_count(figures[cost]) for cost in ("macs", "params"))
+        return [name, *counts, f"{speed:.2f}x", f"{scale * figures[key]:.4g}"]
+
+    rows = [["run", "MACs", "parameters", "speed", label], row("original", results[0].before, 1)]
+    for result in results:
+        speed = result.before["latencies"][0]["ms"] / result.after["latencies"][0]["ms"]
+        rows.append(row(result.out.name if result.out else "", result.after, speed))
     return rows

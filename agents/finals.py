@@ -45,7 +45,7 @@ def _second_merit(problem: Problem, episode: Episode) -> float:
 
 @dataclass(frozen=True)
 class Finalist:
-    """A refitted plan. `origin` has the widths that an episode played: its own, unless it was tightened."""
+    """A refitted plan. `origin` has the widths that an episode played: its own, unless it was tightened or eased."""
 
     widths: list[int]
     origin: list[int]
@@ -88,6 +88,10 @@ class Final:
         if self.table[0] is finalist:
             self.winner = model
         return finalist
+
+    def disqualify(self) -> None:
+        """The next to enter wins."""
+        self.table = [replace(entry, is_within_budget=False) for entry in self.table]
 
     def tighten(self, say: Callable[[str], None]) -> None:
         """While no finalist measures within the latency budget, cut the best further; at last, try the fastest."""

@@ -18,12 +18,20 @@ RETURNING_OFFSET = 0.6
 
 
 class Neighbourhood:
-    """An *offset* of 1 is `REACH` more than the prior's preserve ratio. Arrays of offsets have a column a group.
+    """An *offset* of 1 is `reach` more than the prior's preserve ratio. Arrays of offsets have a column a group.
 
     A block that the prior drops comes back at about the prior's mean ratio: a thin one would cost time for little.
     """
 
-    def __init__(self, wall: Wall, original: Sequence[int], prior: Sequence[int], harm: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self,
+        wall: Wall,
+        original: Sequence[int],
+        prior: Sequence[int],
+        harm: Sequence[np.ndarray],
+        reach: float = REACH,
+    ) -> None:
+        self._reach = reach
         self._wall, self._original, self._prior, self._harm = wall, np.array(original), np.array(prior), harm
         self._nearest = [
             np.array([nearest(options[options > 0], width) for width in range(whole + 1)])
@@ -31,7 +39,7 @@ class Neighbourhood:
         ]
         is_kept, ratios = self._prior > 0, self._prior / self._original
         usual = ratios[is_kept].mean() if is_kept.any() else 0.5
-        self._centre = np.where(is_kept, ratios, usual - REACH * RETURNING_OFFSET * (wall.least_widths == 0))
+        self._centre = np.where(is_kept, ratios, usual - reach * RETURNING_OFFSET * (wall.least_widths == 0))
         flipping = np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
         self._least_kept = np.where((wall.least_widths > 0) | is_kept.all(), -np.inf, flipping)
         #: What an offset of 1 adds to the cost, as a share of the prior's.
@@ -44,7 +52,7 @@ class Neighbourhood:
         return np.asarray(self._widths(np.atleast_2d(offsets)).reshape(offsets.shape) / self._original)
 
     def offsets(self, ratios: Sequence[float] | np.ndarray) -> np.ndarray:
-        kept = np.maximum((np.asarray(ratios) - self._centre) / REACH, self._least_kept)
+        kept = np.maximum((np.asarray(ratios) - self._centre) / self._reach, self._least_kept)
         return np.where(np.asarray(ratios) > 0, kept, np.where(self._least_kept == DROPPING_OFFSET, -1.0, 0.0))
 
     def settle(self, offsets: np.ndarray) -> np.ndarray:
@@ -77,6 +85,6 @@ class Neighbourhood:
         return np.asarray(spent.mean(-1) / np.where(moved > 0, moved, np.inf))
 
     def _widths(self, offsets: np.ndarray) -> np.ndarray:
-        wanted = ((self._centre + REACH * offsets).clip(0, 1) * self._original).round().astype(np.int64)
+        wanted = ((self._centre + self._reach * offsets).clip(0, 1) * self._original).round().astype(np.int64)
         widths = np.stack([table[column] for table, column in zip(self._nearest, wanted.T, strict=True)], 1)
         return self._wall.follow(widths * (offsets >= self._least_kept))

@@ -89,7 +89,7 @@ class OffPolicyAgent(ABC):
         self._merits: list[float] = []
         self._states = np.zeros(0)
         self._credit: Credit | None = None
-        self._is_trained = False
+        self._is_untried = False
         with self._randomness.in_use():
             self._algorithm = self._build(**_arguments(episodes * len(neighbourhood)))
         self._algorithm.set_logger(Logger(None, []))
@@ -118,29 +118,37 @@ class OffPolicyAgent(ABC):
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         self._algorithm.policy.load_state_dict(weights)
-        self._is_trained = True
+        self._is_untried = True
 
-    def propose(self) -> Sequence[float]:
-        return self._neighbourhood.ratios(self._next_offsets()).tolist()
+    def propose(self, count: int) -> list[list[float]]:
+        chosen: list[np.ndarray] = []
+        for _ in range(count):
+            chosen.append(self._next_offsets(chosen))
+        return [self._neighbourhood.ratios(offsets).tolist() for offsets in chosen]
 
-    def _next_offsets(self) -> np.ndarray:
+    def _next_offsets(self, chosen: list[np.ndarray]) -> np.ndarray:
+        """`chosen` are to be played in the same round."""
+        prior = np.zeros(len(self._neighbourhood))
+        if not self._played and chosen:  # the policy has no states to be asked about yet
+            return self._neighbourhood.settle(truncated_normal(prior[None], FIRST_NOISE, self._generator))[0]
         if not self._played:
-            return np.zeros(len(self._neighbourhood))
-        if self._is_trained and len(self._played) == 1:
+            return prior
+        if self._is_untried:
+            self._is_untried = False
             return self._neighbourhood.settle(self._policy()[None])[0]
         with self._randomness.in_use():
             proposals = self._neighbourhood.settle(self._explore(PROPOSALS if self._credit else 1))
         if self._credit is None:
             return proposals[0]
-        fresh = self._unplayed(proposals, self._credit)
+        fresh = self._unplayed(proposals, self._credit, chosen)
         if not fresh:  # a small network soon runs out of plans near the policy's
             wider = self._neighbourhood.settle(self._generator.uniform(-1, 1, proposals.shape))
-            fresh = self._unplayed(wider, self._credit) or [proposals[0]]
+            fresh = self._unplayed(wider, self._credit, chosen) or [proposals[0]]
         return fresh[int(self._credit.expected(np.array(fresh)).argmax())]
 
-    def _unplayed(self, proposals: np.ndarray, credit: Credit) -> list[np.ndarray]:
+    def _unplayed(self, proposals: np.ndarray, credit: Credit, chosen: list[np.ndarray]) -> list[np.ndarray]:
         """The most promising that are new once the wall has let them through."""
-        played, distinct = {offsets.tobytes() for offsets in self._played}, np.unique(proposals, axis=0)
+        played, distinct = {offsets.tobytes() for offsets in (*self._played, *chosen)}, np.unique(proposals, axis=0)
         admitted = map(self._neighbourhood.admit, distinct[np.argsort(-credit.expected(distinct), kind="stable")])
         return list(islice((offsets for offsets in admitted if offsets.tobytes() not in played), SHORTLIST))
 

@@ -1,45 +1,35 @@
-"""The settings of a search, and the agents by name."""
+"""The settings of a search."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from torch import Tensor
-
-from agents.baselines import Agent, EvolutionAgent, FixedAgent, RandomAgent
-from agents.neighbourhood import Neighbourhood
-from agents.off_policy import DDPGAgent, OffPolicyAgent, SACAgent
-from agents.run.policy import load_policy
+from amc_env.cost.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.options import option
-from amc_env.problem import Problem
 from amc_env.settings import ProblemSettings
 
-MOST_EPISODES = 100_000
-
-
-def _around(problem: Problem) -> Neighbourhood:
-    return Neighbourhood(problem.wall, problem.analysis.widths, problem.sensitivity_widths, problem.harm)
-
-
-# Each is built from the problem, the number of episodes and the seed.
-AGENTS: dict[str, Callable[[Problem, int, int], Agent]] = {
-    "ddpg": lambda problem, episodes, seed: DDPGAgent(_around(problem), episodes, seed),
-    "sac": lambda problem, episodes, seed: SACAgent(_around(problem), episodes, seed),
-    "evolution": lambda problem, episodes, seed: EvolutionAgent(_around(problem), seed),
-    "random": lambda problem, episodes, seed: RandomAgent(_around(problem), seed),
-    "sensitivity": lambda problem, episodes, seed: FixedAgent(problem.ratios(problem.sensitivity_widths)),
-    "uniform": lambda problem, episodes, seed: FixedAgent(problem.ratios(problem.uniform_widths)),
-}
-TRAINED_AGENTS: dict[str, type[OffPolicyAgent]] = {"ddpg": DDPGAgent, "sac": SACAgent}
+TRAINED_AGENTS = ("ddpg", "sac")
 FIXED_AGENTS = ("sensitivity", "uniform")
+AGENTS = (*TRAINED_AGENTS, "evolution", "random", *FIXED_AGENTS)
+MOST_EPISODES = 100_000
+MOST_WORKERS = 1024
+# An accuracy floor wants more validation images, and lets only some of them guide the search.
+FLOOR_IMAGES = 6000
+GUIDING_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class SearchSettings(ProblemSettings):
+    max_drop: float | None = option(
+        "instead of a budget: the cheapest network within this loss of accuracy", None, type=float, metavar="POINTS"
+    )
+    sweep: Sequence[BudgetLike] = option(
+        "instead of a budget: a search for each of these, and their curve", (), nargs="+", metavar="BUDGET"
+    )
     agent: str = option(", ".join(AGENTS), "ddpg")
     episodes: int | None = option(
         f"exactly this many (default: 24 to 80, by size; 1 for {' and '.join(FIXED_AGENTS)})", None, type=int
@@ -48,6 +38,22 @@ class SearchSettings(ProblemSettings):
     start_from: str | os.PathLike[str] | None = option(
         "a run whose trained agent begins this search; any budget or network", None, type=Path, metavar="RUN"
     )
+    workers: int | None = option("score this many episodes at once, on Ray", None, type=int, metavar="N")
+    ray_address: str | None = option("your Ray cluster (default: one on this machine)", None, metavar="HOST:PORT")
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        goals = [name for name in ("budget", "max_drop", "sweep") if keywords.get(name) is not None]
+        goals = [name for name in goals if name != "sweep" or _as_list(keywords[name])]
+        if len(goals) > 1:
+            raise InputError(f"{' and '.join(goals)} each say how far to prune: give one of them")
+        keywords = {name: value for name, value in keywords.items() if name not in ("budget", "sweep") or name in goals}
+        if goals == ["sweep"]:
+            keywords["sweep"] = _as_list(keywords["sweep"])
+            keywords["budget"] = keywords["sweep"][0]
+        if goals == ["max_drop"]:
+            keywords = {"validation_images": FLOOR_IMAGES, "budget": 1.0} | keywords
+        return super().from_keywords(**keywords)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,24 +65,31 @@ class SearchSettings(ProblemSettings):
             raise InputError(f"the {self.agent} agent learns nothing that it could start from: use ddpg or sac")
         if not isinstance(self.start_from, str | os.PathLike | None):
             raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
-        _ = self._policy  # a bad file is refused now, before the long work
+        if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 < self.max_drop < 100):
+            raise InputError(f"max_drop is {self.max_drop!r}: give points of accuracy, above 0 and below 100")
+        if len(set(self.points)) < len(self.points):
+            raise InputError("the sweep has one budget twice: give each once")
+        if self.workers is not None:
+            check_whole_number("workers", self.workers, 1, MOST_WORKERS)
+        elif self.ray_address is not None:
+            raise InputError("a Ray address is for workers: give --workers N too")
 
-    @cached_property
-    def _policy(self) -> dict[str, Tensor] | None:
-        if self.start_from is None:
-            return None
-        return load_policy(Path(self.start_from), self.agent, TRAINED_AGENTS[self.agent].shapes())
+    @property
+    def points(self) -> list[Budget]:
+        return [self.read_budget(budget) for budget in self.sweep]
+
+    def guiding(self, images: int) -> int:
+        return images if self.max_drop is None else max(round(GUIDING_SHARE * images), 1)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"start_from": self.start_from and str(Path(self.start_from).resolve())}
+        return (
+            super().describe()
+            | {"start_from": self.start_from and str(Path(self.start_from).resolve())}
+            | {"sweep": [budget.texts() for budget in self.points]}
+            | ({"budget": None} if self.sweep or self.max_drop else {})
+        )
 
-    def build_agent(self, problem: Problem) -> Agent:
-        agent = AGENTS[self.agent](problem, self.episode_count(problem), self.seed)
-        if self._policy is not None and isinstance(agent, OffPolicyAgent):
-            agent.start_from(self._policy)
-        return agent
 
-    def episode_count(self, problem: Problem) -> int:
-        if self.episodes is not None:
-            return self.episodes
-        return 1 if self.agent in FIXED_AGENTS else problem.effort.episodes
+def _as_list(budgets: Any) -> list[Any]:
+    budgets = budgets.tolist() if hasattr(budgets, "tolist") else budgets
+    return list(budgets) if isinstance(budgets, list | tuple) else [budgets]

@@ -1,14 +1,14 @@
 """`analyze`: what can be cut in a network, what cannot, and what each part costs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from amc_env.copying import working_copy
-from amc_env.cost.counts import Cost, build_costs, count_macs
+from amc_env.copying import without_masks, working_copy
+from amc_env.cost.counts import Cost, Table, build_costs, count_macs
 from amc_env.errors import InputError, first_line
 from amc_env.formatting import short_count, table
 from amc_env.graph.blocks import Block, find_blocks
@@ -16,15 +16,21 @@ from amc_env.graph.export import Example, as_arguments, failing_line
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
 from amc_env.graph.trace import trace_network
+from amc_env.plan import Plan
+from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.program import Program
 from amc_env.surgery.trial import Trial
+
+# ResNet-1202 has 600 groups. The count of layers is known before the trace, which would take many minutes.
+MOST_GROUPS = 2000
+MOST_LAYERS = 4000
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
     """`groups` can be cut, and are in the order of an action list. Each of `locked` has its reason in `lock`.
 
-    `blocks` can be dropped whole.
+    `blocks` can be dropped whole. With a `pattern`, the groups are layers whose weights become sparse.
     """
 
     groups: tuple[Group, ...]
@@ -32,9 +38,10 @@ class Analysis:
     blocks: tuple[Block, ...]
     macs: int
     params: int
-    costs: dict[str, Cost] = field(repr=False)
+    costs: dict[str, Cost | Table] = field(repr=False)
     program: Program = field(repr=False)
     trial: Trial = field(repr=False)
+    pattern: Pattern | None = None
 
     @property
     def widths(self) -> list[int]:
@@ -51,11 +58,20 @@ class Analysis:
         empty = {group.name for group, width in zip(self.groups, widths, strict=True) if not width}
         return tuple(block for block in self.blocks if block.groups[0] in empty)
 
+    def plan(self, widths: Sequence[int], orders: Mapping[str, Tensor]) -> Plan:
+        """`orders` ranks each group's channels, if it is channels that go."""
+        if self.pattern is None:
+            return Plan.from_orders(orders, widths, self.dropped(widths))
+        rows = zip(self.groups, widths, self.costs["params"].shares(widths).tolist(), strict=True)
+        return Plan({}, (), self.pattern, {group.name: most for group, width, most in rows if width < group.width})
+
     def stand_in(self, widths: Sequence[int]) -> nn.Module:
         return self.trial.stand_in(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
 
     def culprits(self, widths: Sequence[int]) -> dict[str, str]:
         """The groups at whose widths `forward` goes wrong, as when `squeeze` meets one channel, with the reasons."""
+        if self.pattern:
+            return {}
         return self.trial.culprits(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
 
     def workable(self, widths: Sequence[int]) -> list[int]:
@@ -97,6 +113,11 @@ class Analysis:
 
 def analyze(model: nn.Module, example: Example) -> Analysis:
     """Find the groups of `model`. `example` is an input batch, or a tuple of forward's arguments."""
+    layers = sum(parameter.ndim > 1 for parameter in without_masks(model).parameters())
+    if layers > MOST_LAYERS:
+        raise InputError(
+            f"the network has {layers:,} layers, and at most {MOST_LAYERS:,} are traced: prune it in parts"
+        )
     model, arguments = working_copy(model), as_arguments(example)
     try:
         macs = count_macs(model, arguments)
@@ -107,6 +128,10 @@ def analyze(model: nn.Module, example: Example) -> Analysis:
         ) from error
     trace = trace_network(model, arguments)
     found, channels = find_groups(follow_channels(trace))
+    if len(found) > MOST_GROUPS:
+        raise InputError(
+            f"the network has {len(found):,} groups, and at most {MOST_GROUPS:,} can be searched: prune it in parts"
+        )
     program = Program(trace, found, channels)
     trial = Trial(model, arguments, program)
     failures = trial.locks()

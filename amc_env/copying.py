@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from amc_env.closures import detach_closures
+from amc_env.devices import CPU, moved
 from amc_env.errors import InputError, first_line
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -33,9 +34,11 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
     return _deep_copy(model, memo)
 
 
-def working_copy(model: Module) -> Module:
-    """A copy to run and read: on the CPU, in float32 and evaluation mode, with outputs of plain types."""
+def working_copy(model: Module, device: torch.device = CPU) -> Module:
+    """A copy to run and read: in float32 and evaluation mode, with outputs of plain types."""
     working = copy_module(model).cpu().float().eval().requires_grad_(False)
+    if device != CPU:
+        working.to(device).register_forward_pre_hook(lambda module, arguments: moved(arguments, device))
     working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
 

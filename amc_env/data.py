@@ -54,23 +54,30 @@ def draw(data: Data, most: int, seed: int) -> Samples:
     def order(labels: Tensor | None, size: int) -> Tensor:
         return balanced_order(torch.zeros(size) if labels is None else labels, generator)[:most]
 
-    if _is_batch(data):
-        samples = _as_samples(data)
+    if is_batch(data):
+        samples = as_samples(data)
         return samples[order(samples.y, len(samples))]
-    dataset: Any = data
-    collate: Any = default_collate
-    if isinstance(data, DataLoader) and _visits_whole_dataset(data):
-        dataset, collate = data.dataset, data.collate_fn
     # A loader's shuffling and a data set's random transforms use the global generator.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if _is_indexed(dataset):
+        if found := indexed(data):
+            dataset, collate = found
             labels = known_labels(dataset)
-            indices = order(labels, len(dataset))
-            samples = _gather(_read(dataset, indices, collate), len(indices))
+            samples = read_samples(dataset, order(labels, len(dataset)), collate)
         else:
             labels, samples = None, _gather(batches(data), most)
     return samples if labels is not None else samples[order(samples.y, len(samples))]
+
+
+def indexed(data: Data) -> tuple[Any, Any] | None:
+    """The data set and its collate function, where samples can be read by their index."""
+    if isinstance(data, DataLoader) and _visits_whole_dataset(data):
+        return data.dataset, data.collate_fn
+    return (data, default_collate) if _is_indexed(data) else None
+
+
+def read_samples(dataset: Any, indices: Tensor, collate: Any) -> Samples:
+    return _gather(_read(dataset, indices, collate), len(indices))
 
 
 def draw_split(
@@ -90,12 +97,12 @@ def draw_split(
 
 def batches(data: Data) -> Iterator[Samples]:
     """Every sample, a batch at a time."""
-    if _is_batch(data):
-        samples = _as_samples(data)
+    if is_batch(data):
+        samples = as_samples(data)
         yield from (samples[start : start + BATCH] for start in range(0, len(samples), BATCH))
     elif isinstance(data, DataLoader | Dataset) or _is_indexed(data):
         loader = data if isinstance(data, DataLoader) else DataLoader(data, BATCH)  # type: ignore[arg-type]
-        yield from map(_as_samples, loader)
+        yield from map(as_samples, loader)
     else:
         raise InputError(f"the data is a {type(data).__name__}: {ACCEPTED}")
 
@@ -107,7 +114,7 @@ def measure_accuracy(model: Callable[..., Any], data: Data) -> float:
         for batch in batches(data):
             size = max(BATCH_BYTES // sum(part[0].nbytes for part in as_tuple(batch.x)), 1)
             scores = [output_tensors(model(*at_least_two(some)))[0][: len(some[0])] for some in split(batch.x, size)]
-            correct += int(torch.cat(scores).argmax(1).eq(cast(Tensor, batch.y)).sum())
+            correct += int(torch.cat(scores).argmax(1).cpu().eq(cast(Tensor, batch.y)).sum())
             total += len(batch)
     return correct / total
 
@@ -116,7 +123,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 
 
-def _is_batch(data: Any) -> bool:
+def is_batch(data: Any) -> bool:
     if not isinstance(data, tuple | list) or len(data) not in (1, 2):
         return _is_array(data)
     several = isinstance(data[0], tuple | list) and len(data[0]) > 0 and all(map(_is_array, data[0]))
@@ -145,7 +152,7 @@ def _read(dataset: Any, indices: Tensor, collate: Any) -> Iterator[Samples]:
             raise InputError(
                 f"the samples cannot be stacked ({first_line(error)[:80]}): make each a tensor of one size"
             ) from error
-        yield _as_samples(batch)
+        yield as_samples(batch)
 
 
 def _gather(stream: Iterator[Samples], most: int) -> Samples:
@@ -184,8 +191,8 @@ def _affordable(batch: Samples, wanted: int) -> int:
 
 def known_labels(dataset: Any) -> Tensor | None:
     """The labels, where the data offers them without reading its images."""
-    if _is_batch(dataset):
-        return _as_samples(dataset).y
+    if is_batch(dataset):
+        return as_samples(dataset).y
     if not _is_indexed(dataset):
         return None
     if isinstance(dataset, Subset):
@@ -205,8 +212,8 @@ def _class_indices(labels: Any, size: int) -> Tensor | None:
     return y.long().flatten() if y.shape in ((size,), (size, 1)) and (y == y.long()).all() else None
 
 
-def _as_samples(batch: Any) -> Samples:
-    if not _is_batch(batch):
+def as_samples(batch: Any) -> Samples:
+    if not is_batch(batch):
         raise InputError(f"the data yields a {type(batch).__name__} that is not inputs and labels: {ACCEPTED}")
     inputs: Any
     labels: Any

@@ -59,6 +59,8 @@ def embed_groups(analysis: Analysis, sensitivities: Sequence[float]) -> np.ndarr
 
 
 def _kind(analysis: Analysis, group: Group, layers: dict[str, Layer]) -> str:
+    if analysis.pattern:
+        return "inside a residual block" if layers[group.name].shortcut else "plain"
     if len(group.producers) > 1:
         return "residual"
     if any(

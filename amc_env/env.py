@@ -13,7 +13,8 @@ from amc_env.embedding import FEATURES, embed_groups
 from amc_env.errors import InputError
 from amc_env.graph.groups import Group
 from amc_env.latency.stopwatch import Timer
-from amc_env.problem import Metric, Problem
+from amc_env.problem import Problem
+from amc_env.scorer import Metric
 from amc_env.settings import ProblemSettings
 from amc_env.widths import nearest
 
@@ -28,7 +29,8 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     **Action**: one number a in [-1, 1], which asks for the preserve ratio (a + 1) / 2. The wall moves it to the
     nearest of `feasible_widths()`, so no sequence of actions exceeds the budget. A width of 0 for a block's first
-    group drops the block, and its other groups get 0 too.
+    group drops the block, and its other groups get 0 too. With sparse weights a group is a layer, and its width the
+    hundredths of its weights that stay; under 2:4 it is 1 for sparse and 2 for dense.
 
     **Reward**: 0 until the last step, which prunes the network, recovers it quickly and pays its validation
     accuracy. With `reward="flops"` it pays -error * log(MACs), with `"divergence"` minus the divergence.
@@ -43,8 +45,9 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders; without `validation`, its
     images are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` the
-    clock. The other keywords are `reward`, `criterion`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`,
-    `latency_batch`, `latency_threads`, `calibration_images`, `validation_images`, `episode_images` and `seed`.
+    clock. The other keywords are `reward`, `criterion`, `granularity`, `pooling`, `bounds`, `exclude`, `round_to`,
+    `keep_blocks`, `runtime`, `latency_batch`, `latency_threads`, `calibration_images`, `validation_images`,
+    `episode_images`, `device` and `seed`.
     Episodes are deterministic, and `model` is never changed.
     """
 

@@ -26,6 +26,10 @@ class NearChanceWarning(UserWarning):
     """The unpruned network is no better than guessing, so a search has nothing to preserve."""
 
 
+class NotPromisedWarning(UserWarning):
+    """An accuracy floor cannot be promised on these images."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A "did you mean" for the nearest of `known`, or nothing where none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

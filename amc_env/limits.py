@@ -15,7 +15,8 @@ from amc_env.widths import allowed_widths
 
 def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = False) -> list[np.ndarray]:
     """The widths that the settings allow, less a single channel where `forward` cannot do with one."""
-    rules = settings.bounds, settings.exclude, settings.round_to, () if settings.keep_blocks else analysis.blocks
+    step = 1 if analysis.pattern else settings.round_to
+    rules = settings.bounds, settings.exclude, step, () if settings.keep_blocks else analysis.blocks
     choices = allowed_widths(analysis.groups, analysis.locked, *rules, is_timed)
     singles = [1 if 1 in options else group.width for group, options in zip(analysis.groups, choices, strict=True)]
     culprits = analysis.culprits(singles)

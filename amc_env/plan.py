@@ -1,26 +1,31 @@
 """Plans: which channels of each group are kept, and which blocks are dropped."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from amc_env.devices import beside
 from amc_env.graph.blocks import Block
 from amc_env.graph.groups import ChannelMap, Group
+from amc_env.sparsity.pattern import Pattern
 
 
 @dataclass(frozen=True)
 class Plan:
     """For each group by name, the rising indices of its kept channels in the original. Others stay whole.
 
-    The groups in the `dropped` blocks keep none.
+    The groups in the `dropped` blocks keep none. With a `pattern` no channel goes, and `nonzero` has, for each layer
+    that becomes sparse, the most weights that stay.
     """
 
     kept: Mapping[str, tuple[int, ...]]
     dropped: tuple[Block, ...] = ()
+    pattern: Pattern | None = None
+    nonzero: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def from_orders(cls, orders: Mapping[str, Tensor], widths: Sequence[int], dropped: tuple[Block, ...]) -> "Plan":
@@ -28,17 +33,17 @@ class Plan:
         pairs = zip(orders.items(), widths, strict=True)
         return cls({name: tuple(sorted(order[:width].tolist())) for (name, order), width in pairs}, dropped)
 
-    def describe(self, groups: tuple[Group, ...]) -> list[dict[str, Any]]:
+    def describe(self, groups: tuple[Group, ...], widths: Sequence[int]) -> list[dict[str, Any]]:
         """As stored in `best.json` and `pruned.safetensors`."""
         return [
             {
                 "name": group.name,
                 "producers": list(group.producers),
                 "original_width": group.width,
-                "width": len(self.kept[group.name]),
-                "kept": list(self.kept[group.name]),
+                "width": width,
+                **({} if self.pattern else {"kept": list(self.kept[group.name])}),
             }
-            for group in groups
+            for group, width in zip(groups, widths, strict=True)
         ]
 
 
@@ -77,7 +82,7 @@ class Selection:
     def take(self, ids: np.ndarray, values: Tensor, axis: int = 0) -> Tensor:
         """`values`, which have `ids` along `axis`, without what goes."""
         positions = self.positions(ids)
-        return values if positions is None else values.index_select(axis, positions.to(values.device))
+        return values if positions is None else values.index_select(axis, beside(positions, values))
 
     def narrow(self, tensor: str, values: Tensor) -> Tensor:
         """A parameter or buffer without what goes."""

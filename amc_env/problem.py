@@ -1,9 +1,9 @@
 """A network, its data and its budget: everything that episodes share."""
 
-import math
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from torch import nn
 
 from amc_env.analysis import analyze
 from amc_env.copying import copy_module
-from amc_env.cost.budget import Budget
+from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data, Samples, batches, draw_split, known_labels
+from amc_env.deploy.folders import digest_samples
+from amc_env.devices import find_device
 from amc_env.effort import Effort
 from amc_env.errors import InputError
 from amc_env.inputs import sample_shapes
@@ -23,19 +25,23 @@ from amc_env.limits import build_wall, choices_for
 from amc_env.prior import uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
+from amc_env.scorer import Metric, Scorer, measure, score_recovered
 from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_classes_are_missing, warn_if_near_chance
 from amc_env.sensitivity import measure_harm, settle_blocks
 from amc_env.settings import ProblemSettings
+from amc_env.sparsity.layers import by_layer
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.wall import Wall
 
-Metric = Callable[[nn.Module], float]
 # On this many images, a point of accuracy counts as much as 0.01 of divergence.
 EVEN_IMAGES = 2500
 
 
 class Problem:
-    """Construction makes every check of the input. The slow preparation waits until it is first needed."""
+    """Construction makes every check of the input. The slow preparation waits until it is first needed.
+
+    `held_back` has the validation samples that nothing may be guided by, and `scores` those of the plans played.
+    """
 
     def __init__(
         self,
@@ -47,35 +53,52 @@ class Problem:
         timer: Timer | None = None,
     ) -> None:
         self.model, self.settings, self.evaluate = model, settings, evaluate
+        self.device, self.has_validation_split = find_device(settings.device), validation is not None
         self.calibration, samples = draw_split(
             data, validation, settings.calibration_images, settings.validation_images, settings.seed
         )
-        self.analysis = analysis = analyze(model, self.calibration.x)
+        self.data_digest = digest_samples(self.calibration, samples)
+        analysis = by_layer(analyze(model, self.calibration.x), settings.pattern)
+        self.analysis = analysis = replace(analysis, program=analysis.program.on(self.device))
         analysis.require_free_batch()
-        self.budget = Budget.parse(settings.budget)
-        choices = choices_for(analysis, settings, is_timed=self.budget.latency is not None)
-        self._counted_wall = build_wall(analysis, choices, self.budget)
+        self._set_budget(settings.budget)
         timed = model, self.calibration.x, settings
-        self.stopwatch = Stopwatch(*timed) if timer is None else OwnTimer(*timed, timer)
+        self.stopwatch = Stopwatch(*timed, self.device) if timer is None else OwnTimer(*timed, timer)
 
         self._check_shape(samples, "validation")
         original, needs_accuracy = FoldedNetwork(analysis.program), evaluate is None and settings.reward != "divergence"
-        self.exam = Exam.set_by(original.outputs, samples, analysis.program.chunk, needs_accuracy)
+        whole = Exam.set_by(original.outputs, samples, analysis.program.chunk, needs_accuracy).on(self.device)
+        images = settings.guiding(len(whole))
+        self.exam, self.held_back = whole[:images], whole[images:]
         if needs_accuracy:
             warn_if_classes_are_missing(self.exam)
         if evaluate is None:
             warn_if_near_chance(self.exam)
-        self.original_metric = None if evaluate is None else self.measure(copy_module(model))
+        self.original_metric = None if evaluate is None else measure(evaluate, copy_module(model))
         if settings.reward == "flops" and not 0 <= (self.original_metric or 0) <= 1:
             raise InputError(
                 f"the flops reward takes 1 minus the metric for an error, and it is {self.original_metric:.4g}: "
                 "scale it to [0, 1], or use the default reward"
             )
         self.effort = Effort.for_network(analysis.macs, len(analysis.groups))
-        seen = max(min(settings.episode_images or min(self.effort.episode_images, len(samples) // 2), len(samples)), 1)
+        seen = max(min(settings.episode_images or min(self.effort.episode_images, images // 2), images), 1)
         self.episode_exam = self.exam[:seen]
-        self.final_exam = self.exam[seen:] if len(samples) > seen else self.exam
-        self._scores: dict[tuple[int, ...], Score] = {}
+        self.final_exam = self.exam[seen:] if images > seen else self.exam
+        self.scores: dict[tuple[int, ...], Score] = {}
+        self._shared: dict[str, Any] = {}
+
+    def _set_budget(self, budget: BudgetLike) -> None:
+        self.budget = self.settings.read_budget(budget)
+        choices = choices_for(self.analysis, self.settings, is_timed=self.budget.latency is not None)
+        self._counted_wall = build_wall(self.analysis, choices, self.budget)
+
+    def at(self, budget: BudgetLike) -> "Problem":
+        """The same problem under another budget. The two share their preparation and their scores."""
+        other = copy.copy(self)
+        for name in ("latency", "_sensitivity", "uniform_widths"):
+            vars(other).pop(name, None)
+        other._set_budget(budget)
+        return other
 
     def check_test(self, test: Data) -> None:
         """Refuse now what would otherwise fail after the search. Only shapes and the labels' range are looked at."""
@@ -105,9 +128,17 @@ class Problem:
     def wall(self) -> Wall:
         return self.latency.wall if self.latency else self._counted_wall
 
-    @cached_property
+    @property
     def pruner(self) -> Pruner:
-        return Pruner(self.analysis, self.calibration.x, self.settings.criterion, self.effort.matching_images)
+        if "pruner" not in self._shared:
+            criterion, matching = self.settings.criterion, self.effort.matching_images
+            self._shared["pruner"] = Pruner(self.analysis, self.calibration.x, criterion, matching)
+        return self._shared["pruner"]
+
+    @property
+    def scorer(self) -> Scorer:
+        own = self.evaluate and (self.evaluate, self.model)
+        return Scorer(self.pruner.quick_recovery, self.episode_exam, own)
 
     @cached_property
     def _sensitivity(self) -> tuple[list[np.ndarray], list[int]]:
@@ -116,8 +147,12 @@ class Problem:
         def probe(widths: Sequence[int], exam: Exam) -> float:
             return exam.score(self.pruner.quick(widths).network.outputs).divergence
 
-        losses = [ranking.losses.numpy() for ranking in self.pruner.rankings.values()]
-        harm = measure_harm(self.analysis, wall, losses, partial(probe, exam=self.exam[:images]))
+        measured = {} if wall.is_measured else self._shared  # a latency budget has choices and trials of its own
+        if "harm" not in measured:
+            measured["harm"] = measure_harm(
+                self.analysis, wall, self.pruner.losses, partial(probe, exam=self.exam[:images])
+            )
+        harm = [curve.copy() for curve in measured["harm"]]
         return harm, settle_blocks(wall, harm, partial(probe, exam=self.exam[: 2 * images]))
 
     @property
@@ -138,9 +173,9 @@ class Problem:
     def outcome(self, widths: Sequence[int]) -> tuple[float, dict[str, Any]]:
         """An episode's reward and its last `info`, from the quick recovery."""
         key = tuple(widths)
-        if key not in self._scores:
-            self._scores[key] = self.score(self.pruner.quick(widths), self.episode_exam)
-        score, macs = self._scores[key], int(self.analysis.costs["macs"](widths))
+        if key not in self.scores:
+            self.scores[key] = self.scorer(self.pruner.plan(widths))
+        score, macs = self.scores[key], int(self.analysis.costs["macs"](widths))
         return reward_of(self.settings.reward, score, macs), {
             "action_list": self.ratios(widths),
             "widths": list(widths),
@@ -151,9 +186,6 @@ class Problem:
             "pruning_ratio": 1 - macs / self.analysis.macs,
         } | ({"latency": round(float(self.latency.model(widths)), 6)} if self.latency else {})
 
-    def forget_scores(self) -> None:
-        self._scores.clear()
-
     def merit(self, score: Score, macs: int, images: int) -> float:
         """The reward, steadied. Accuracy on a few images is mostly luck, so the fewer, the more divergence counts."""
         if self.evaluate is None and score.accuracy is not None:
@@ -161,19 +193,4 @@ class Problem:
         return reward_of(self.settings.reward, score, macs)
 
     def score(self, recovered: Recovered, exam: Exam) -> Score:
-        score = exam.score(recovered.network.outputs)
-        return (
-            score if self.evaluate is None else Score(self.measure(recovered.as_module(self.model)), score.divergence)
-        )
-
-    def measure(self, model: nn.Module) -> float:
-        """The user's metric of a module that it is free to change."""
-        assert self.evaluate is not None
-        with torch.random.fork_rng(devices=[]):
-            value = self.evaluate(model.eval())
-        value = value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
-        if not isinstance(value, Real) or not math.isfinite(value):
-            raise InputError(
-                f"the metric returned {value!r:.60}: return one finite number, higher for a better network"
-            )
-        return float(value)
+        return score_recovered(recovered, exam, self.evaluate and (self.evaluate, self.model))

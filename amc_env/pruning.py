@@ -10,10 +10,11 @@ from amc_env.data import Data, draw
 from amc_env.errors import InputError, check_choice, suggest
 from amc_env.graph.export import Example
 from amc_env.inputs import sample_shapes
-from amc_env.plan import Plan
 from amc_env.recovery.pruner import Pruner
-from amc_env.recovery.ranking import CRITERIA, rank_by_magnitude
-from amc_env.settings import RecoverySettings
+from amc_env.recovery.ranking import rank_by_magnitude
+from amc_env.settings import CRITERIA, RecoverySettings
+from amc_env.sparsity.layers import by_layer
+from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.module import cut_module
 
 Keep = float | Sequence[float] | Mapping[str, float]
@@ -28,18 +29,23 @@ def prune(
     criterion: str | None = None,
     calibration_images: int = RecoverySettings.calibration_images,
     seed: int = 0,
+    granularity: str = "channel",
+    pooling: str = "fit",
 ) -> Module:
     """A narrower copy of `model`.
 
     `keep` is one preserve ratio for every group, an action list, or ratios by group name; 0 for a block's first
     inner group drops the block. Given `data`, channels go by backward elimination and the rest is refitted; without,
-    they go by their L1 norm.
+    they go by their L1 norm. With another `granularity`, the ratios are each layer's share of non-zero weights.
     """
     criterion = criterion or ("l1" if data is None else "elimination")
     check_choice("criterion", criterion, CRITERIA)
     if data is None and criterion == "elimination":
         raise InputError("backward elimination needs samples: give data=, or use criterion='l1' or 'bn'")
-    analysis = analyze(model, example)
+    pattern = Pattern.parse(granularity, pooling)
+    if pattern and data is None:
+        raise InputError("sparse weights are chosen and refitted on samples: give data=")
+    analysis = by_layer(analyze(model, example), pattern)
     widths, program = analysis.workable(widths_for(analysis, keep)), analysis.program
     if data is not None:
         analysis.require_free_batch()
@@ -48,8 +54,7 @@ def prune(
             raise InputError("the data's inputs have another shape than the example: give both at one size")
         return Pruner(analysis, samples, criterion).refit(widths).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
-    plan = Plan.from_orders(orders, widths, analysis.dropped(widths))
-    return cut_module(model, program, program.select(plan))
+    return cut_module(model, program, program.select(analysis.plan(widths, orders)))
 
 
 def widths_for(analysis: Analysis, keep: Any) -> list[int]:

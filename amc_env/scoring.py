@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from amc_env.data import Samples
+from amc_env.devices import beside, halving, moved
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.graph.export import output_tensors
 from amc_env.inputs import at_least_two, split
@@ -58,9 +59,20 @@ class Exam:
     def __len__(self) -> int:
         return len(self.samples)
 
+    def on(self, device: torch.device) -> "Exam":
+        """Only the inputs move: a network's outputs come back in one transfer."""
+        return replace(self, samples=replace(self.samples, x=moved(self.samples.x, device)))
+
+    def copy(self) -> "Exam":
+        """A slice holds on to the whole, and would be sent with it."""
+        return Exam(self.samples[torch.arange(len(self))], [output.clone() for output in self.reference], self.batch)
+
+    def answers(self, network: Callable[..., Any]) -> list[Tensor]:
+        return _answers(network, self.samples, self.batch)
+
     def score(self, network: Callable[..., Any] | None = None) -> Score:
         """Of `network`, or of the original."""
-        outputs = self.reference if network is None else _answers(network, self.samples, self.batch)
+        outputs = self.reference if network is None else self.answers(network)
         labels = self.samples.y
         divergences = [
             divergence(ours, theirs, class_scores=index == 0 and labels is not None)
@@ -135,8 +147,12 @@ def _check_classifier(labels: Tensor | None, output: Tensor) -> None:
     check_labels(labels, output.shape[1])
 
 
-@torch.no_grad()
 def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
+    return halving(lambda size: _answers_in_batches(network, samples, size), batch)
+
+
+@torch.no_grad()
+def _answers_in_batches(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
     batches, picks = [], {}
     for arguments in split(samples.x, batch):
         given = at_least_two(arguments)
@@ -149,6 +165,6 @@ def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[
             if output.shape[1] > COMPARED_VALUES and (index or samples.y is None):
                 if index not in picks:
                     picks[index] = torch.randperm(output.shape[1], generator=torch.Generator().manual_seed(0))
-                rows[index] = output[:, picks[index][:COMPARED_VALUES]]
+                rows[index] = output[:, beside(picks[index][:COMPARED_VALUES], output)]
         batches.append(rows)
-    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
+    return [torch.cat(parts).cpu() for parts in zip(*batches, strict=True)]

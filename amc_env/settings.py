@@ -1,36 +1,33 @@
-"""The settings of a pruning problem. Each is a Python keyword and a flag of the same name."""
+"""The settings of a problem and of a fine-tuning. Each is a Python keyword and a flag of the same name.
 
+Nothing here imports PyTorch, so that `--help` is quick.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any, Self
 
+from amc_env.bounds import Bounds, as_patterns, parse_bounds
 from amc_env.cost.budget import Budget, BudgetLike
-from amc_env.errors import check_choice, check_whole_number
+from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.options import option
-from amc_env.recovery.ranking import CRITERIA
-from amc_env.widths import Bounds, as_patterns, parse_bounds
+from amc_env.sparsity.pattern import POOLINGS, Pattern
 
+CRITERIA = ("elimination", "l1", "bn")
 REWARDS = ("accuracy", "flops", "divergence")
 RUNTIMES = ("torch", "onnx")
+DEVICES = ("auto", "cpu", "cuda", "mps")
+AUGMENTATIONS = ("auto", "none", "shift", "mirror")
+PRECISIONS = ("auto", "float32", "bfloat16")
 MOST_LATENCY_BATCH = 4096
 MOST_LATENCY_THREADS = 256
+MOST_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True)
-class RecoverySettings:
-    """With the network, the data and an action list, these decide the delivered weights."""
-
-    criterion: str = option(f"which channels go first: {', '.join(CRITERIA)}", "elimination")
-    calibration_images: int = option("images that the refit is solved on", 2000)
-    validation_images: int = option("images that are scored, and never fitted on", 2500)
-    seed: int = option("seeds the draw of images and the agent", 0)
-
-    def __post_init__(self) -> None:
-        check_choice("criterion", self.criterion, CRITERIA)
-        check_whole_number("calibration_images", self.calibration_images, 1)
-        check_whole_number("validation_images", self.validation_images, 1)
-        check_whole_number("seed", self.seed, 0, 2**32 - 1)
-
+class Settings:
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
         for name in keywords:
@@ -39,6 +36,47 @@ class RecoverySettings:
 
     def describe(self) -> dict[str, Any]:
         return asdict(self)
+
+
+@dataclass(frozen=True)
+class DeviceSettings(Settings):
+    device: str = option(f"where the work runs: {', '.join(DEVICES)}", "cpu")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # a torch.device
+        check_choice("device", self.device, DEVICES)
+
+
+@dataclass(frozen=True)
+class GranularitySettings(Settings):
+    granularity: str = option("what goes: a channel, or weights by 1x1, HxW blocks or 2:4", "channel")
+    pooling: str = option(f"how a block of weights is scored: {', '.join(POOLINGS)}", "fit")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "granularity", str(self.pattern or "channel"))
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return Pattern.parse(self.granularity, self.pooling)
+
+
+@dataclass(frozen=True)
+class RecoverySettings(GranularitySettings):
+    """With the network, the data and an action list, these decide the delivered weights."""
+
+    criterion: str = option(f"which channels go first: {', '.join(CRITERIA)}", "elimination")
+    calibration_images: int = option("images that the refit is solved on", 2000)
+    validation_images: int = option("images that are scored, and never fitted on", 2500)
+    seed: int = option("seeds the draw of images and the agent", 0)
+
+    def __post_init__(self) -> None:
+        GranularitySettings.__post_init__(self)
+        check_choice("criterion", self.criterion, CRITERIA)
+        if self.pattern and self.criterion != RecoverySettings.criterion:
+            raise InputError("the criterion ranks channels, and sparse weights keep them all: use --pooling")
+        check_whole_number("calibration_images", self.calibration_images, 1)
+        check_whole_number("validation_images", self.validation_images, 1)
+        check_whole_number("seed", self.seed, 0, MOST_SEED)
 
 
 @dataclass(frozen=True)
@@ -74,7 +112,6 @@ class GoalSettings:
     )
 
     def __post_init__(self) -> None:
-        Budget.parse(self.budget)
         check_choice("reward", self.reward, REWARDS)
         if self.episode_images is not None:
             check_whole_number("episode_images", self.episode_images, 1)
@@ -95,14 +132,53 @@ class LatencySettings:
 
 
 @dataclass(frozen=True)
-class ProblemSettings(LatencySettings, RecoverySettings, WidthSettings, GoalSettings):
+class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSettings, GoalSettings):
     def __post_init__(self) -> None:
-        for part in (GoalSettings, WidthSettings, RecoverySettings, LatencySettings):
+        for part in (GoalSettings, WidthSettings, RecoverySettings, LatencySettings, DeviceSettings):
             part.__post_init__(self)
+        self.read_budget(self.budget)
+        if self.pattern and self.round_to:
+            raise InputError("round_to rounds channels, and sparse weights keep them all: leave it out")
+
+    def read_budget(self, text: BudgetLike) -> Budget:
+        """A bare share is of the MACs or, with sparse weights, of the parameters."""
+        budget = Budget.parse(text, "params" if self.pattern else "macs")
+        if self.pattern and (others := [name for name in budget.given() if name != "params"]):
+            raise InputError(
+                f"sparse weights cannot meet a {others[0]} budget, since dense kernels gain nothing from zeros: "
+                "give one such as params=0.2, or prune channels"
+            )
+        return budget
+
+    def guiding(self, images: int) -> int:
+        """How many of the validation images a search may look at."""
+        return images
 
     def describe(self) -> dict[str, Any]:
         return asdict(self) | {
-            "budget": Budget.parse(self.budget).texts(),
+            "budget": self.read_budget(self.budget).texts(),
             "bounds": parse_bounds(self.bounds),
             "exclude": as_patterns(self.exclude),
         }
+
+
+@dataclass(frozen=True)
+class TuningSettings(DeviceSettings):
+    epochs: int = option("passes over the training images", 10, metavar="N")
+    gradual: bool = option("start from the original, and move to the searched widths or masks in steps", False)
+    batch_size: int = option("images in a gradient step", 64, metavar="N")
+    learning_rate: float = option("the peak step, as a share of each tensor's root mean square", 0.01)
+    augment: str = option("none, shift, mirror (and shift), or auto: what the original's answers allow", "auto")
+    precision: str = option("float32, bfloat16, or auto: bfloat16 where the hardware has it", "auto")
+    validation_images: int = option("images that choose the best epoch, and are never trained on", 2500)
+    seed: int = option("seeds the order and the augmentation", 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epochs", "batch_size", "validation_images"):
+            check_whole_number(name, getattr(self, name), 1)
+        check_whole_number("seed", self.seed, 0, MOST_SEED)
+        check_choice("augmentation", self.augment, AUGMENTATIONS)
+        check_choice("precision", self.precision, PRECISIONS)
+        if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:
+            raise InputError(f"learning_rate is {self.learning_rate!r}: give a number above 0")

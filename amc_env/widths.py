@@ -1,16 +1,16 @@
 """The widths that each group may take, after rounding, bounds and exclusions."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
+from amc_env.bounds import Bounds, as_patterns, parse_bounds
 from amc_env.errors import InputError, suggest
 from amc_env.graph.blocks import Block, is_within
 from amc_env.graph.groups import Group
 
-Bounds = Mapping[str, tuple[float, float]] | Sequence[str]
 # Kernels like multiples of 8, but a narrow group takes finer steps so that it has this many choices.
 COARSEST_STEP = 8
 LEAST_CHOICES = 16
@@ -29,24 +29,6 @@ def default_step(width: int, is_timed: bool = False) -> int:
 def nearest(options: np.ndarray, wanted: float) -> int:
     """The option nearest to `wanted`; of two, the wider."""
     return int(options[::-1][np.abs(options[::-1] - wanted).argmin()])
-
-
-def parse_bounds(bounds: Bounds) -> dict[str, tuple[float, float]]:
-    """From {pattern: (low, high)}, or from texts 'PATTERN=LOW:HIGH'."""
-    try:
-        if not isinstance(bounds, Mapping):
-            texts = (text.rpartition("=") for text in as_patterns(bounds))
-            bounds = {pattern: ratios.split(":") for pattern, _, ratios in texts}  # type: ignore[misc]
-        parsed = {pattern: (float(low), float(high)) for pattern, (low, high) in bounds.items()}
-    except (TypeError, ValueError):
-        parsed = None
-    if parsed is None or not all(name and 0 <= low <= high <= 1 and high for name, (low, high) in parsed.items()):
-        raise InputError("cannot read the bounds: give PATTERN=LOW:HIGH with 0 <= LOW <= HIGH <= 1, as in conv*=0.25:1")
-    return parsed
-
-
-def as_patterns(patterns: Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 def allowed_widths(

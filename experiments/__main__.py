@@ -10,6 +10,7 @@ COMMANDS = {
     "inspect": "list a network's groups, their costs and the locks",
     "export": "write a run's best action lists, or its network",
     "apply": "prune with an action list, with no search",
+    "finetune": "win accuracy back by distilling from the original",
     "train": "train a built-in network from scratch",
     "benchmark": "measure every figure in the docs",
 }

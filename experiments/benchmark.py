@@ -1,45 +1,13 @@
 """Measure every figure in the docs, and print each beside its target."""
 
-import importlib.util
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import torch
-
-from amc_env.deploy import onnx_file
-from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.latency.memory import processor
 from amc_env.options import option
-from experiments.benchmarks import branches, comparison, contest, imagenet, latency, reuse, scaling, searches, wall, zoo
-from experiments.benchmarks.referee import source_of
-from experiments.benchmarks.tables import report
-from experiments.command import Parser, fill, run_command
-from models.zoo import ARCHITECTURES
-
-# The built-in networks that each benchmark needs the weights of.
-NETWORKS = {
-    **{name: [case.model] for name, case in searches.CASES.items()},
-    **{name: ["resnet20"] for name in ("agents", "ablation")},
-    **{name: [model] for name, (model, _) in comparison.CASES.items()},
-    "reuse": ["resnet20", "resnet56"],
-    "latency": ["resnet56"],
-    **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", *zoo.LIBRARIES, *imagenet.CASES)},
-}
-NEED_DATA = [
-    name
-    for name, models in NETWORKS.items()
-    if name in imagenet.CASES or any(ARCHITECTURES[model].weights is None for model in models)
-]
-PACKAGES = {
-    **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
-    **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
-    **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
-}
-SEEDS = 3
+from experiments.benchmarks.names import MORE_SEEDS, NETWORKS, SEEDS
+from experiments.command import command, run_command
 
 
 @dataclass(frozen=True)
@@ -47,74 +15,14 @@ class Benchmark:
     only: Sequence[str] = option(f"some of {', '.join(NETWORKS)} (default: all that have their data)", (), nargs="+")
     data: Path | None = option("a folder with cifar10/, checkpoints/ and imagenet-sample/", None, type=Path)
     seeds: int | None = option(
-        f"runs of each search (default: {SEEDS}; {contest.AGENTS_SEEDS} for agents)", None, type=int
+        f"runs of each search (default: {SEEDS}; more for {' and '.join(MORE_SEEDS)})", None, type=int
     )
     docs: Path | None = option(
         "write the tables into DIR/benchmarks.md, and the plot beside it", None, type=Path, metavar="DIR"
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    benchmark = fill(Benchmark, Parser("benchmark", __doc__, Benchmark).given(arguments))
-    if benchmark.seeds is not None:
-        check_whole_number("--seeds", benchmark.seeds, 1)
-    if benchmark.docs and not benchmark.docs.is_dir():
-        raise InputError(f"{benchmark.docs} is not a folder: create it, or give --docs another")
-    names = benchmark.only or [name for name in NETWORKS if benchmark.data or name not in NEED_DATA]
-    for name in names:
-        _check(name, benchmark.data)
-
-    print(f"{processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
-    if not benchmark.only and not benchmark.data:
-        print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
-    for name in names:
-        _run(name, benchmark)
-
-
-def _check(name: str, data: Path | None) -> None:
-    check_choice("benchmark", name, NETWORKS)
-    for model in NETWORKS[name]:
-        source_of(model, data)
-    if name in imagenet.CASES:
-        imagenet.find_photographs(data)
-    for package in PACKAGES.get(name, ()):
-        if not importlib.util.find_spec(package):
-            raise InputError(f"the {name} benchmark needs {package}: run `pip install '.[benchmark]'`")
-
-
-def _run(name: str, benchmark: Benchmark) -> None:
-    table, seeds = partial(report, docs=benchmark.docs), benchmark.seeds or SEEDS
-    sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
-    if name in searches.CASES:
-        table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
-    elif name == "agents":
-        table(name, contest.AGENTS_HEADER, contest.agent_rows(sources[0], benchmark.seeds or contest.AGENTS_SEEDS))
-    elif name == "ablation":
-        table(name, contest.ABLATION_HEADER, contest.ablation_rows(sources[0], seeds))
-    elif name in comparison.CASES:
-        budgets = comparison.CASES[name][1]
-        results = comparison.measure(sources[0], budgets, seeds)
-        table(name, comparison.HEADER, comparison.rows(sources[0], budgets[0], results))
-        if benchmark.docs and len(budgets) > 1:
-            comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
-    elif name == "reuse":
-        table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
-    elif name == "latency":
-        table(name, latency.HEADER, latency.rows(sources[0], seeds))
-    elif name == "cost-model":
-        table(name, latency.MODEL_HEADER, latency.model_rows())
-    elif name == "schedule":
-        table(name, branches.HEADER, branches.rows())
-    elif name == "scaling":
-        table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
-        table("data", scaling.DATA_HEADER, scaling.data_rows())
-    elif name == "wall":
-        table(name, wall.HEADER, wall.rows())
-    elif name in zoo.LIBRARIES:
-        table("zoo", zoo.HEADER, [zoo.row(name)])
-    else:
-        table("imagenet", imagenet.HEADER, [imagenet.row(name, imagenet.find_photographs(benchmark.data))])
-
+main = command("benchmark", __doc__, Benchmark)
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

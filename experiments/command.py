@@ -1,14 +1,17 @@
 """What every command shares: flags from dataclasses, and one line with exit status 2 for bad input."""
 
 import argparse
+import importlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from amc_env.errors import InputError, NearChanceWarning
-from models.errors import LoadError
+from amc_env.errors import InputError, NearChanceWarning, NotPromisedWarning
+from models.errors import LoadError, SkippedImageWarning
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -44,19 +47,49 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(arguments))
 
 
+def command(name: str, description: str | None, *option_classes: Any) -> Callable[[Sequence[str] | None], None]:
+    """The command's `main`. Its job, and PyTorch with it, is imported only once the flags have been read."""
+
+    def main(arguments: Sequence[str] | None = None) -> None:
+        given = Parser(name, description, *option_classes).given(arguments)
+        importlib.import_module(f"experiments.jobs.{name}").run(given)
+
+    return main
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """Stored settings go through the parser, so that they are checked as typed ones are."""
+    flags = []
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if name in ("mean", "std", "input_size"):
+            flags += [
+                flag,
+                *(map(str, value) if isinstance(value, list) else str(value).replace(",", ".").split()),
+            ]
+        else:
+            flags.append(f"{flag}={value}")
+    return flags
+
+
+def own_flags(option_class: Any, given: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(option_class) if given.get(field.name) is not None}
+
+
 def fill(option_class: Callable[..., Options], given: dict[str, Any]) -> Options:
     """The dataclass, from those of the `given` flags that are its own."""
-    own = fields(option_class)  # type: ignore[arg-type]
-    for field in own:
+    for field in fields(option_class):  # type: ignore[arg-type]
         if field.default is MISSING and field.name not in given:
             raise InputError(f"{_flag(field.name)} is required: {field.metadata['help']}")
-    return option_class(**{field.name: given[field.name] for field in own if field.name in given})
+    return option_class(**own_flags(option_class, given))
 
 
 def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequence[str] | None = None) -> int:
     """Run a command's `main` and return the exit status."""
     try:
-        main(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = partial(_show_warning, warnings.showwarning, set())
+            main(arguments)
     except (InputError, LoadError) as error:
         return _fail(str(error))
     except NearChanceWarning as warning:
@@ -69,6 +102,17 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
         print("\ninterrupted", file=sys.stderr)
         return INTERRUPTED
     return 0
+
+
+def _show_warning(
+    usual: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *place: Any
+) -> None:
+    """Ours in one line, and once."""
+    if category not in (NotPromisedWarning, SkippedImageWarning):
+        usual(message, category, *place)
+    elif str(message) not in shown:
+        shown.add(str(message))
+        print("warning:", message, file=sys.stderr)
 
 
 def _fail(message: str) -> int:

@@ -1,30 +1,19 @@
 """Write a run's best distinct action lists, or its network."""
 
-import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agents.run.folder import PROGRAM
-from agents.run.reading import Run, read_run
-from amc_env.deploy.files import write_whole
-from amc_env.deploy.onnx_file import require_onnx
-from amc_env.deploy.program import load_program, program_bytes
-from amc_env.deploy.shipping import LEAST_INT8_OPSET, checked_onnx, quantise, with_description
 from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.options import option
-from amc_env.settings import MOST_LATENCY_BATCH, LatencySettings
-from experiments.action_lists import as_csv, as_json
-from experiments.command import Parser, fill, run_command
-from experiments.shipping import RunData, scheduled
-from experiments.summary import command
+from amc_env.settings import MOST_LATENCY_BATCH
+from experiments.command import command, run_command
 
-WRITERS = {"json": as_json, "csv": as_csv}
-FORMATS = (*WRITERS, "onnx", "pt2")
+FORMATS = ("json", "csv", "onnx", "pt2", "csr", "bsr")
 # The formats that each flag is for.
 ONLY_FOR = {"opset": ["onnx"], "batch": ["onnx"], "int8": ["onnx"], "schedule": ["onnx", "pt2"]}
 LEAST_OPSET = 9
+LEAST_INT8_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -62,62 +51,9 @@ class Export:
             check_whole_number("--opset" + " with --int8" * self.int8, self.opset, least)
         if self.batch is not None:
             check_whole_number("--batch", self.batch, 1, MOST_LATENCY_BATCH)
-        if self.kind == "onnx":
-            require_onnx("--format onnx")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    export = fill(Export, Parser("export", __doc__, Export).given(arguments))
-    run, out = read_run(export.run), export.out or _usual_file(export)
-    if out and out.exists():
-        raise InputError(f"{out} exists and is never overwritten: remove it, or give another --out")
-
-    content: str | bytes
-    if export.kind in WRITERS:
-        episodes = run.ranking()[: export.top]
-        if not episodes:
-            raise InputError(f"{export.run} has no episodes yet: wait for the first, or search again")
-        content = WRITERS[export.kind](run.config, episodes)
-        done = f"; prune with it by: {command('apply')} --actions {shlex.quote(str(out))}"
-    elif not run.finalists:
-        raise InputError(f"{export.run} has delivered no network: export its action lists, and apply one")
-    elif out is None:
-        raise InputError(f"a network cannot be printed: give --out, or use {export.run / PROGRAM} itself")
-    else:
-        content, done = _network(export, run), ", checked in ONNX Runtime" * (export.kind == "onnx")
-    if out is None:
-        print(content, end="", flush=True)
-    else:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, content)
-        print(f"wrote {out}{done}")
-
-
-def _usual_file(export: Export) -> Path | None:
-    name = f"model{'-scheduled' * export.schedule}{'-int8' * export.int8}.{export.kind}"
-    return None if export.kind in WRITERS or name == PROGRAM else export.run / name
-
-
-def _network(export: Export, run: Run) -> bytes:
-    if export.kind == "pt2" and not export.schedule:
-        return (export.run / PROGRAM).read_bytes()
-    model, example, description = load_program(export.run / PROGRAM)
-    data = RunData(run.config, example, export.data) if export.int8 else None
-    runtime, batch = "onnx" if export.kind == "onnx" else "torch", export.batch or run.config.get("latency_batch", 1)
-    timing = LatencySettings(runtime, batch, run.config.get("latency_threads", 1))
-    if export.schedule:
-        model, outcome = scheduled(model, example, timing)
-        print(outcome, flush=True)
-    if export.kind == "pt2":
-        return program_bytes(model, example, description)
-    proto = checked_onnx(model, example, export.opset, export.batch)
-    whole = with_description(proto, description)
-    if data is None:
-        return whole
-    small = with_description(quantise(proto, data.calibration.x, export.batch), description)
-    print(data.compare(whole, small, export.batch, timing))
-    return small
-
+main = command("export", __doc__, Export)
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

@@ -1,49 +1,29 @@
-"""What `search` and `apply` share: posing the problem, and opening the run folder."""
+"""What the commands that write a run share: posing the problem, and saying what it is."""
 
 import itertools
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
-from agents.run.folder import RunFolder, check_unused
-from amc_env.errors import NearChanceWarning
+from agents.run.folder import Place
+from amc_env.errors import InputError, NearChanceWarning
 from amc_env.formatting import short_count
 from amc_env.inputs import sample_shapes
 from amc_env.latency.limit import timing_plan
-from amc_env.options import option
 from amc_env.problem import Problem
 from amc_env.scoring import check_labels
 from amc_env.settings import ProblemSettings
-from experiments.source import Loaded, Source, load
+from experiments.command import Parser, as_flags
+from experiments.flags import Output, OwnFunctions, Source
+from experiments.source import Loaded, from_anywhere, load, split_public
 from models.user_code import load_function
-
-
-@dataclass(frozen=True)
-class Output:
-    out: Path | None = option("a new or empty folder (default: runs/MODEL-N)", None, type=Path, metavar="DIR")
-    allow_chance: bool = option("go on even if the unpruned network scores near chance", False)
-    quiet: bool = option("show no progress", False)
-
-
-@dataclass(frozen=True)
-class OwnFunctions:
-    metric: str | None = option(
-        "a function of the model that returns a number, higher for better, in place of the accuracy",
-        None,
-        metavar="FILE.py:FUNCTION",
-    )
-    timer: str | None = option(
-        "a function from an ONNX file's path to its milliseconds on your device, in place of this machine's clock",
-        None,
-        metavar="FILE.py:FUNCTION",
-    )
 
 
 def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
     """Load and check everything. Nothing is written yet."""
-    if output.out is not None:
-        check_unused(output.out)
     evaluate, timer = (load_function(name) if name else None for name in (own.metric, own.timer))
     loaded = load(source, settings.calibration_images + settings.validation_images, settings.seed)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
@@ -56,19 +36,45 @@ def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: O
     return loaded, problem
 
 
-def open_run(loaded: Loaded, problem: Problem, output: Output, finalists: int = 1) -> RunFolder:
+def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The flags `given`, and the run's own for its network, data and functions where those are still there."""
+    names = [field.name for part in (Source, OwnFunctions) for field in fields(part)]
+    stored = {name: config[name] for name in names if config.get(name) is not None and given.get(name) is None}
+    if "model" not in config:
+        stored = {}
+        if not (given.get("model") and given.get("data")):
+            raise InputError(f"{run} was searched from Python: give --model FILE.py:FUNCTION, --weights and --data")
+    for name, value in stored.items():
+        if name in ("model", "metric", "timer") and str(value).rpartition(":")[0].endswith(".py"):
+            file = Path(value.rpartition(":")[0])
+        elif name in ("weights", "data"):
+            file = split_public(str(value))[1]
+        else:
+            continue
+        if not file.exists():
+            raise InputError(f"{file}, the {name} of {run}, is not there: give --{name} the place where it is now")
+    typed = {name: value for name, value in given.items() if value is not None}
+    return Parser("search", None, Source, OwnFunctions).given(as_flags(stored)) | typed
+
+
+def place_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> Place:
     name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
-    folder = RunFolder(output.out or next(path for path in numbered if not path.exists()), problem, loaded.describe())
+    functions = {flag: reference and from_anywhere(reference) for flag, reference in asdict(own).items()}
+    return Place(out or next(path for path in numbered if not path.exists()), loaded.describe() | functions, resume)
+
+
+def announce(loaded: Loaded, problem: Problem, run: Path, finalists: int = 1) -> None:
     analysis, shape = problem.analysis, " x ".join(map(str, sample_shapes(problem.calibration.x)[0]))
     plan = timing_plan(problem.stopwatch, problem.budget, finalists)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"
         f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
-        f"Images   {len(problem.calibration):,} to calibrate, {len(problem.exam):,} to validate\n"
+        f"Images   {len(problem.calibration):,} to calibrate, {len(problem.exam):,} to validate"
+        + (f", {len(problem.held_back):,} held back to check the floor\n" if len(problem.held_back) else "\n")
         + (f"Latency  {plan}\n" if plan else "")
-        + f"Run      {folder.path}",
+        + (f"Device   {problem.device}\n" if problem.settings.device != "cpu" else "")
+        + f"Run      {run}",
         flush=True,
     )
-    return folder

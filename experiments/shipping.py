@@ -1,6 +1,8 @@
 """`export` for the network itself: scheduled, as ONNX, quantised."""
 
+import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
@@ -9,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from amc_env.data import BATCH, Data, draw_split, measure_accuracy
+from amc_env.deploy.files import FORMAT
 from amc_env.deploy.onnx_file import names, session, to_onnx_quickly
 from amc_env.deploy.shipping import as_function
+from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.formatting import table
 from amc_env.graph.export import as_arguments
@@ -20,6 +24,8 @@ from amc_env.latency.stopwatch import SECONDS, describe_conditions
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.scoring import Exam
 from amc_env.settings import LatencySettings, RecoverySettings
+from amc_env.sparsity.pattern import Pattern
+from amc_env.sparsity.storage import as_compressed
 from experiments.source import load_data_again
 
 
@@ -41,6 +47,20 @@ def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> t
         return model, "Scheduled: nothing measures faster, so the network is as it was"
     merges = found.merges if best is found.staged else 0
     return best, f"Scheduled: norms folded, and {merges} set{'s' * (merges != 1)} of sibling layers merged"
+
+
+def compressed(run: Path, in_blocks: bool) -> bytes:
+    """The state dict with its sparse weights in CSR or BSR, for `torch.load`, which needs no more than its default."""
+    _, tensors, metadata = read_pruned(run)
+    if not (sparsity := metadata.get("sparsity")):
+        raise InputError(f"{run} has no sparse weights: search with --granularity, or export as onnx or pt2")
+    pattern = Pattern.parse(sparsity["granularity"])
+    if in_blocks and pattern and pattern.rows * pattern.columns == 1:
+        raise InputError(f"the weights of {run} are {pattern}, and lie in no blocks: give --format csr")
+    sparse = {name: as_compressed(tensors[name], pattern if in_blocks else None) for name in sparsity["weights"]}
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, "state_dict": tensors | sparse, "shapes": metadata["packed"]}, buffer)
+    return buffer.getvalue()
 
 
 class RunData:

@@ -11,74 +11,20 @@ from torch.utils.data import Dataset
 
 from amc_env.data import draw
 from amc_env.deploy.weights import load_pruned, read_origin
-from amc_env.errors import InputError, check_whole_number
+from amc_env.errors import InputError
 from amc_env.inputs import Inputs
-from amc_env.options import option
+from experiments.flags import Source
 from models.checkpoints import Checkpoint
 from models.datasets import NormalisedImages, Splits, load_splits
 from models.image_folder import AllImages, SampledImages, common_size, find_folders
+from models.names import PUBLIC_DATA
 from models.preprocessing import Preprocessing
-from models.public_data import CLASS_NAMES, load_public
-from models.sources import Network, Size, load_network, runs_code
-from models.zoo import ARCHITECTURES, find_architecture
+from models.public_data import load_public
+from models.sources import Network, load_network, runs_code
+from models.zoo import find_architecture
 
-MOST_SIDE = 8192
 # Photographs this many times the architecture's published size were hardly trained on as they are.
 CAMERA_FACTOR = 2
-
-
-@dataclass(frozen=True)
-class Source:
-    model: str = option(
-        f"{', '.join(ARCHITECTURES)}, torchvision:NAME, timm:NAME, FILE.py:FUNCTION or package.module:FUNCTION"
-    )
-    weights: Path | None = option(
-        "a state dict, training checkpoint or .safetensors file, or an earlier run", None, type=Path
-    )
-    data: str | None = option(
-        "an .npz with x and y; a folder with train.npz and perhaps val.npz and test.npz; an image folder, with or "
-        f"without such splits; or {', '.join(f'{name}:DIR' for name in CLASS_NAMES)}",
-        None,
-    )
-    mean: Sequence[float] | None = option(
-        "subtracted from images scaled to [0, 1] (default: what travels with the weights)", None, type=float, nargs="+"
-    )
-    std: Sequence[float] | None = option("the images are then divided by it", None, type=float, nargs="+")
-    input_size: Sequence[int] | None = option(
-        "a side, or a height and a width (default: read from the weights and the data)", None, type=int, nargs="+"
-    )
-    num_classes: int | None = option("(default: read from the weights)", None, type=int, metavar="N")
-
-    def __post_init__(self) -> None:
-        if self.num_classes is not None:
-            check_whole_number("--num-classes", self.num_classes, 1)
-        if self.input_size and len(self.input_size) > 2:
-            raise InputError("--input-size has too many values: give a side, or a height and a width")
-        for side in self.input_size or ():
-            check_whole_number("--input-size", side, 1, MOST_SIDE)
-
-    @property
-    def size(self) -> Size | None:
-        return (self.input_size[0], self.input_size[-1]) if self.input_size else None
-
-    def network(self) -> Network:
-        if self.weights and (origin := read_origin(self.weights)):
-            network = self._pruned_network(self.weights, *origin)
-        else:
-            network = load_network(self.model, self.weights, self.num_classes, self.size)
-        own = network.preprocessing
-        chosen = replace(own, mean=self.mean or own.mean, std=self.std or own.std, size=self.size or own.size)
-        return replace(network, preprocessing=chosen)
-
-    def _pruned_network(self, path: Path, shapes: Mapping[str, list[int]], prepared: Mapping[str, Any]) -> Network:
-        """An earlier run's network: the original is built around blank weights, and then cut."""
-        blank = Checkpoint(path, {name: torch.zeros(shape) for name, shape in shapes.items()})
-        stored = _stored_preprocessing(prepared)
-        network = load_network(self.model, blank, self.num_classes, self.size or (stored.size if stored else None))
-        model = load_pruned(network.model, path)
-        return Network(
-            model, stored or network.preprocessing, network.data, bool(stored and stored.size) or network.size_is_fixed
-        )
 
 
 @dataclass(frozen=True)
@@ -96,11 +42,10 @@ class Loaded:
     def describe(self) -> dict[str, Any]:
         """The flags that load the same again, from any folder, and how an image is resized."""
         source, preprocessing = self.source, self.preprocessing
-        file, _, function = source.model.rpartition(":")
-        public, folder = _split_public(source.data or "")
+        public, folder = split_public(source.data or "")
         resize = {key: getattr(preprocessing, key) for key in ("size", "crop", "interpolation")}
         return {
-            "model": f"{Path(file).resolve()}:{function}" if file.endswith(".py") else source.model,
+            "model": from_anywhere(source.model),
             "weights": source.weights and str(source.weights.resolve()),
             "data": source.data and f"{public}{':' * bool(public)}{folder.resolve()}",
             "mean": list(preprocessing.mean),
@@ -111,16 +56,44 @@ class Loaded:
         }
 
 
+def network_of(source: Source) -> Network:
+    if source.weights and (origin := read_origin(source.weights)):
+        network = _pruned_network(source, source.weights, *origin)
+    else:
+        network = load_network(source.model, source.weights, source.num_classes, source.size)
+    own = network.preprocessing
+    chosen = replace(own, mean=source.mean or own.mean, std=source.std or own.std, size=source.size or own.size)
+    return replace(network, preprocessing=chosen)
+
+
+def _pruned_network(
+    source: Source, path: Path, shapes: Mapping[str, list[int]], prepared: Mapping[str, Any]
+) -> Network:
+    """An earlier run's network: the original is built around blank weights, and then cut."""
+    blank = Checkpoint(path, {name: torch.zeros(shape) for name, shape in shapes.items()})
+    stored = _stored_preprocessing(prepared)
+    network = load_network(source.model, blank, source.num_classes, source.size or (stored.size if stored else None))
+    model = load_pruned(network.model, path)
+    return Network(
+        model, stored or network.preprocessing, network.data, bool(stored and stored.size) or network.size_is_fixed
+    )
+
+
 def load(source: Source, most: int = 1, seed: int = 0) -> Loaded:
     """Of an image folder or a large array, `most` training and validation images can be drawn."""
-    return _with_data(source, source.network(), most, seed)
+    return with_data(source, network_of(source), most, seed)
+
+
+def from_anywhere(reference: str) -> str:
+    file, _, function = reference.rpartition(":")
+    return f"{Path(file).resolve()}:{function}" if file.endswith(".py") else reference
 
 
 def load_with_example(source: Source) -> tuple[nn.Module, Inputs]:
     """An input from the data or, where there is none, a blank one of the network's size."""
-    network = source.network()
+    network = network_of(source)
     if source.data or network.data:
-        return network.model, draw(_with_data(source, network, 1, 0).train, 1, 0).x
+        return network.model, draw(with_data(source, network, 1, 0).train, 1, 0).x
     if network.preprocessing.size is None:
         raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
     return network.model, torch.zeros(1, network.channels or 3, *network.preprocessing.size)
@@ -130,12 +103,12 @@ def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str |
     """A run's data, prepared as it was then. The network is not built, since that may take the user's code."""
     name, preprocessing = config["model"], _stored_preprocessing(config) or Preprocessing((0.0,), (1.0,))
     data = data or config.get("data") or str(find_architecture(name).data)
-    if not _split_public(data)[1].exists():
+    if not split_public(data)[1].exists():
         raise InputError(f"the data {data} is not there: give --data the place where it is now")
     # All that the loaders ask of a network is the channels of its first convolution.
     stand_in = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
     source = Source(name, data=data, input_size=preprocessing.size)
-    return _with_data(source, Network(stand_in, preprocessing), most, seed)
+    return with_data(source, Network(stand_in, preprocessing), most, seed)
 
 
 def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:
@@ -145,15 +118,15 @@ def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:
     return Preprocessing(stored["mean"], stored["std"], **(resize and resize | {"size": tuple(resize["size"])}))
 
 
-def _split_public(data: str) -> tuple[str, Path]:
+def split_public(data: str) -> tuple[str, Path]:
     name, _, folder = data.partition(":")
-    return (name, Path(folder).expanduser()) if name in CLASS_NAMES and folder else ("", Path(data))
+    return (name, Path(folder).expanduser()) if name in PUBLIC_DATA and folder else ("", Path(data))
 
 
-def _with_data(source: Source, network: Network, most: int, seed: int) -> Loaded:
+def with_data(source: Source, network: Network, most: int, seed: int) -> Loaded:
     if not (source.data or network.data):
         raise InputError(f"{source.model} ships without data: give --data an .npz file or a folder of images")
-    public, path = _split_public(str(source.data or network.data))
+    public, path = split_public(str(source.data or network.data))
     if public:
         return _from_arrays(source, network, load_public(public, path))
     if path.is_dir() and not any(path.glob("*.npz")):

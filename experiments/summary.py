@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from agents.delivery import Result
-from agents.figures import before_and_after
-from agents.run.folder import REPORT
+from agents.figures import before_and_after, curve_rows, remarks
+from agents.run.layout import REPORT
 from amc_env.formatting import table
 
 
@@ -17,6 +17,11 @@ def command(name: str) -> str:
 
 
 def action_list(result: Result) -> str:
+    if "bytes" in result.after:
+        shares = [
+            [group["name"], f"{ratio:.2f}"] for group, ratio in zip(result.groups, result.action_list, strict=True)
+        ]
+        return table([["Action list", "share of non-zero weights"], *shares], "<>")
     rows = [
         [group["name"], f"{group['width']} of {group['original_width']}" if ratio else "dropped", f"{ratio:.3f}"]
         for group, ratio in zip(result.groups, result.action_list, strict=True)
@@ -30,6 +35,7 @@ def next_steps(run: Path) -> str:
     rows = [
         ["  read the report", str(run / REPORT)],
         ["  use it in Python", f"model = torch.export.load({str(run / 'model.pt2')!r}).module()"],
+        ["  win accuracy back", f"{command('finetune')} {folder} --epochs 10"],
         ["  ship it as ONNX", f"{command('export')} {folder} --format onnx"],
         ["  see the curves", f"{tensorboard} --logdir {folder}"],
         ["  save action lists", f"{command('export')} {folder} --format csv --top 5"],
@@ -37,7 +43,18 @@ def next_steps(run: Path) -> str:
     return "Next\n" + table(rows, "<<")
 
 
-def print_summary(result: Result, own_metric: bool) -> None:
+def print_figures(result: Result, own_metric: bool) -> None:
     assert result.out is not None
-    figures = table([["", "before", "after", ""], *before_and_after(result, own_metric)], "<>><")
-    print("", action_list(result), "", figures, "", next_steps(result.out), sep="\n")
+    figures = table([["", "before", "after", ""], *before_and_after(result.before, result.after, own_metric)], "<>><")
+    print("", figures, *remarks(result.after, result.floor), "", next_steps(result.out), sep="\n")
+
+
+def print_summary(result: Result, own_metric: bool) -> None:
+    if not result.sweep:
+        print("", action_list(result), sep="\n")
+        print_figures(result, own_metric)
+        return
+    assert result.out is not None
+    lines = [table(curve_rows(result.sweep, own_metric), "<>>>>"), *remarks(result.after, None), ""]
+    print("", *lines, f"The curve is in {result.out.parent / REPORT}. Each budget has a run folder:", sep="\n")
+    print(next_steps(result.out))

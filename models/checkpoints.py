@@ -6,7 +6,7 @@ import pathlib
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -22,6 +22,12 @@ from models.preprocessing import Preprocessing
 FORMAT = 1
 METADATA_KEY = "amc_checkpoint"
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net")
+# A moving average of the weights is read where the weights themselves are absent.
+AVERAGE_KEYS = ("state_dict_ema", "ema_state_dict", "model_ema", "ema_model", "ema")
+# What `torch.optim.swa_utils.AveragedModel` keeps beside them.
+AVERAGE_COUNT = "n_averaged"
+# A LightningModule has the network under a name of its author's choice, most often one of these.
+LIGHTNING_PREFIXES = ("model.", "net.", "network.")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 MISMATCHES_SHOWN = 3
 # Training checkpoints keep these beside the weights, and none of them runs code when it is rebuilt.
@@ -30,8 +36,10 @@ HARMLESS_TYPES: list[Any] = [
     pathlib.PosixPath,
     pathlib.PurePosixPath,
     np.dtype,
+    np.ndarray,
     *(type(np.dtype(code)) for code in "?bBhilqefd"),
     *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *((np.zeros(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]
 
 
@@ -45,14 +53,24 @@ class Checkpoint:
         tensor = self.tensors.get(name)
         return tensor.shape[axis] if tensor is not None and tensor.ndim > axis else None
 
+    def under(self, prefix: str) -> "Checkpoint":
+        """Only the weights with that prefix, without it and without the wrappers' inside it."""
+        tensors = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
+        wrapper = next((p for p in WRAPPER_PREFIXES if tensors and all(name.startswith(p) for name in tensors)), None)
+        return replace(self, tensors=tensors).under(wrapper) if wrapper else replace(self, tensors=tensors)
+
+    def out_of_lightning(self) -> "Checkpoint":
+        """For a library's network, which has no such names itself, and whose sizes are read before it is built."""
+        counts = {prefix: sum(name.startswith(prefix) for name in self.tensors) for prefix in LIGHTNING_PREFIXES}
+        return self.under(next((prefix for prefix, count in counts.items() if 2 * count > len(self.tensors)), ""))
+
 
 def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise LoadError(f"{path} is not a file: give --weights a state dict, checkpoint or .safetensors file")
     tensors, preprocessing = _read_safetensors(path) if path.suffix == ".safetensors" else (_read(path), None)
-    while prefix := next((p for p in WRAPPER_PREFIXES if all(n.startswith(p) for n in tensors)), None):
-        tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    return Checkpoint(path, tensors, preprocessing)
+    tensors.pop(AVERAGE_COUNT, None)
+    return Checkpoint(path, tensors, preprocessing).under("")
 
 
 def write_checkpoint(path: Path, model: nn.Module, preprocessing: Preprocessing) -> None:
@@ -63,7 +81,8 @@ def write_checkpoint(path: Path, model: nn.Module, preprocessing: Preprocessing)
 
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load every weight, or name the first ones that do not fit."""
-    expected, found = model.state_dict(), checkpoint.tensors
+    expected = model.state_dict()
+    found = _named_as([name for name in expected if not name.endswith("num_batches_tracked")], checkpoint)
     mismatches = []
     for name, tensor in expected.items():
         if name not in found:
@@ -82,6 +101,20 @@ def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
             "check that --model names the network that these weights belong to"
         )
     model.load_state_dict(found, strict=False)
+
+
+def _named_as(names: list[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The checkpoint's weights, out of whatever module held the network when it was saved."""
+    tensors = checkpoint.tensors
+    if not names or names[0] in tensors:
+        return tensors
+    prefixes = [name.removesuffix(names[0]) for name in tensors if name.endswith(f".{names[0]}")]
+    prefixes = [prefix for prefix in prefixes if all(prefix + name in tensors for name in names)]
+    if len(prefixes) > 1:
+        raise LoadError(
+            f"{checkpoint.path} holds this network under both {prefixes[0]} and {prefixes[1]}: save the one you mean"
+        )
+    return {n.removeprefix(p): t for p in prefixes for n, t in tensors.items() if n.startswith(p)} or tensors
 
 
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], Preprocessing | None]:
@@ -105,15 +138,21 @@ def _read(path: Path) -> dict[str, Tensor]:
         with torch.serialization.safe_globals(HARMLESS_TYPES), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything from the loader
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"holds a pickled {refused[1]}, which could run code" if refused else "is not a checkpoint"
-        raise LoadError(f"{path} {cause}: save the weights with torch.save(model.state_dict(), path)") from error
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise LoadError(
+                f"{path} holds a pickled {refused[1]}, which could run code: if you trust it, convert it with "
+                f"`model = torch.load({str(path)!r}, weights_only=False)` and "
+                "`torch.save(model.state_dict(), 'weights.pt')`, taking the weights out first if that loads a dict"
+            ) from error
+        raise LoadError(
+            f"{path} is not a checkpoint: save the weights with torch.save(model.state_dict(), path)"
+        ) from error
     if isinstance(content, Mapping):
-        for candidate in (*(content.get(key) for key in WEIGHT_KEYS), content):
+        for candidate in (*(content.get(key) for key in (*WEIGHT_KEYS, *AVERAGE_KEYS)), content):
             if _is_state_dict(candidate):
                 return dict(candidate)
     raise LoadError(
-        f"{path} has no weights at its top level or under {', '.join(WEIGHT_KEYS)}: "
+        f"{path} has no weights at its top level or under {', '.join(WEIGHT_KEYS)} or an EMA key: "
         "save them with torch.save(model.state_dict(), path)"
     )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from models.errors import LoadError
-from models.npz import read_arrays
+from models.npz import array_names, class_column, find_keys, read_arrays
 from models.preprocessing import Preprocessing
 
 CHANNEL_COUNTS = (1, 3)
@@ -59,40 +59,46 @@ class NormalisedImages(Dataset[Any]):
 
 
 def load_splits(path: Path, signals: bool = False, most: int | None = None, seed: int = 0) -> Splits:
-    """One `.npz`, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
+    """One `.npz`, perhaps with Keras's splits, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
 
     With `signals`, an `x` of other than four axes is not taken for images. Given the `most` samples that will be
     drawn, only a part of a large training or validation file is kept.
     """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
-    if not path.is_dir():
-        return Splits(read_npz(path, signals, most, seed))
-    if not (path / "train.npz").is_file():
+    if path.is_dir() and not (path / "train.npz").is_file():
         raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
-    others = {path / "val.npz": most, path / "test.npz": None}
-    splits = Splits(
-        read_npz(path / "train.npz", signals, most, seed),
-        *(read_npz(file, signals, wanted, seed) if file.exists() else None for file, wanted in others.items()),
-    )
+    file = path / "train.npz" if path.is_dir() else path
+    train, others = _read_split(file, "train", True, signals, most, seed), []
+    assert train is not None
+    for split, wanted in (("val", most), ("test", None)):
+        own = path / f"{split}.npz"
+        is_own = path.is_dir() and own.exists()
+        others.append(_read_split(own if is_own else file, split, is_own, signals, wanted, seed))
+    splits = Splits(train, *others)
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
             raise LoadError(
-                f"{part.path} has images of shape {tuple(part.x.shape[1:])} but train.npz has "
+                f"{part.path} has images of shape {tuple(part.x.shape[1:])} but the training split has "
                 f"{tuple(splits.train.x.shape[1:])}: save every split at one size"
             )
     return splits
 
 
-def read_npz(path: Path, signals: bool = False, most: int | None = None, seed: int = 0) -> Images:
+def _read_split(path: Path, split: str, is_own: bool, signals: bool, most: int | None, seed: int) -> Images | None:
+    """A file that is not the split's own may hold it under Keras's names, or not at all."""
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
-        names, x, y = read_arrays(path, most, seed)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        names = array_names(path)
+        keys = find_keys(names, split, plain=is_own)
+        if keys is None and is_own:
+            raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
+        arrays = keys and read_arrays(path, keys, most, seed)
+    except LoadError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
-    if x is None:
-        raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
-    return as_images(x, y, path, signals)
+    return as_images(*arrays, path, signals) if arrays else None
 
 
 def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, signals: bool = False) -> Images:
@@ -131,8 +137,7 @@ def _as_images(x: np.ndarray, path: Path) -> Tensor:
 
 def _as_labels(y: np.ndarray, path: Path) -> Tensor | None:
     """None for masks and real-valued targets, which only the user's own metric can judge."""
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
+    y = class_column(y)
     if y.ndim > 1 or (y.dtype.kind == "f" and np.isfinite(y).all() and (y % 1).any()):
         return None
     if y.dtype.kind not in "uifb" or not (np.isfinite(y) & (y >= 0)).all():

@@ -3,6 +3,8 @@
 import hashlib
 import heapq
 import os
+import unicodedata
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from models.errors import LoadError
+from models.errors import LoadError, SkippedImageWarning
 from models.preprocessing import Preprocessing
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
 SIZES_LOOKED_AT = 32
+MOST_PIXELS = 2**27
+# EXIF's orientations from this one on lie on their side.
+FIRST_TURNED = 5
+# What Pillow raises for a file that it cannot decode.
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
 
 
 @dataclass(frozen=True)
@@ -29,24 +36,31 @@ class Folder:
     path: Path
     classes: tuple[str, ...]
 
-    def by_class(self) -> Iterator[tuple[int, Iterator[str]]]:
+    def by_class(self) -> Iterator[tuple[int, Path]]:
         if not self.classes:
-            yield 0, _image_files(self.path)
-        for label, name in enumerate(self.classes):
-            if (self.path / name).is_dir():
-                yield label, _image_files(self.path / name)
+            yield 0, self.path
+        labels = {_spelling(name): label for label, name in enumerate(self.classes)}
+        yield from ((labels[_spelling(name)], self.path / name) for name in _subfolders(self.path) if labels)
 
     def sample(self, most: int, seed: int) -> list[tuple[str, int]]:
         """Enough files for a balanced draw of `most`. Only those are held, whatever the order of the listing."""
 
         def lot(file: str) -> bytes:
-            return hashlib.blake2b(
-                f"{seed}/".encode() + os.fsencode(file[len(str(self.path)) :]), digest_size=8
-            ).digest()
+            name = os.fsencode(_spelling(file[len(str(self.path)) :]))
+            return hashlib.blake2b(f"{seed}/".encode() + name, digest_size=8).digest()
+
+        def readable(folder: Path) -> list[str]:
+            """The draw is that of a folder without the damaged files."""
+            known: dict[str, bool] = {}
+            while True:
+                drawn = heapq.nsmallest(share, (file for file in _image_files(folder) if known.get(file, True)), lot)
+                known |= {file: _is_readable(file) for file in drawn if file not in known}
+                if all(known[file] for file in drawn):
+                    return drawn
 
         # Twice the even share, so that large classes can make up for small ones.
         share = min(2 * most // max(len(self.classes), 1) + 1, most)
-        files = [(file, label) for label, files in self.by_class() for file in heapq.nsmallest(share, files, lot)]
+        files = [(file, label) for label, folder in self.by_class() for file in readable(folder)]
         if not files:
             raise LoadError(f"{self.path} has no train.npz and no images: give --data a folder with one or the other")
         return files
@@ -73,7 +87,8 @@ class AllImages(IterableDataset[tuple[Tensor, int]]):
         self._folder, self._preprocessing, self._channels = folder, preprocessing, channels
 
     def __iter__(self) -> Iterator[tuple[Tensor, int]]:
-        for label, files in self._folder.by_class():
+        for label, folder in self._folder.by_class():
+            files = filter(_is_readable, _image_files(folder))
             yield from ((self._preprocessing(read_image(file, self._channels)), label) for file in files)
 
 
@@ -86,7 +101,7 @@ def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
         return Folder(path, _subfolders(path)), None, None
     classes = _subfolders(train)
     for split in filter(None, (validation, test)):
-        if unknown := sorted(set(_subfolders(split)) - set(classes)):
+        if unknown := [name for name in _subfolders(split) if _spelling(name) not in map(_spelling, classes)]:
             raise LoadError(
                 f"{split} has the class {unknown[0]!r} and {train} has not: give both the same class folders"
             )
@@ -99,14 +114,16 @@ def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
 
 def read_image(file: str, channels: int) -> Tensor:
     """Upright, as uint8 of shape `channels` x H x W."""
-    with _open(file) as stored:
-        try:
+    try:
+        with _open(file) as stored:
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode.startswith("I") or image.mode == "F":
+                image = _in_eight_bits(image)
             pixels = np.array(image.convert({1: "L", 4: "RGBA"}.get(channels, "RGB")))
-        except (OSError, ValueError) as error:
-            raise LoadError(f"{file} is a damaged image: remove or replace it") from error
+    except LoadError:
+        raise
+    except DAMAGE as error:
+        raise LoadError(f"{file} is a damaged image: remove or replace it") from error
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
 
 
@@ -115,15 +132,50 @@ def common_size(files: list[tuple[str, int]]) -> tuple[int, int] | None:
     sizes = set()
     for file, _ in files[:: max(len(files) // SIZES_LOOKED_AT, 1)]:
         with _open(file) as image:
-            sizes.add((image.height, image.width))
+            is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(FIRST_TURNED, 9)
+            sizes.add(image.size if is_turned else (image.height, image.width))
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _open(file: str) -> Image.Image:
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip them."""
+    values = np.asarray(image)
+    if image.mode == "F":
+        values = np.nan_to_num(values * (255 if values.max() <= 1 else 1)).round()
+    elif image.mode != "I" or values.max() > 255:
+        values = values >> 8
+    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+
+
+def _is_readable(file: str) -> bool:
     try:
-        return Image.open(file)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise LoadError(f"{file} cannot be opened as an image: remove or replace it") from error
+        with _open(file) as image:
+            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+            image.load()
+    except LoadError:
+        raise
+    except DAMAGE:
+        warnings.warn(f"{file} is no readable image, and is skipped", SkippedImageWarning, stacklevel=1)
+        return False
+    return True
+
+
+def _open(file: str) -> Image.Image:
+    too_large = LoadError(f"{file} has over {MOST_PIXELS:,} pixels: scale it down, or remove it")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file)
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise too_large
+    return image
+
+
+def _spelling(name: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _subfolders(path: Path) -> tuple[str, ...]:

@@ -1,40 +1,95 @@
-"""Reading `x` and `y` from an `.npz` file, without holding more of a large `x` than is needed."""
+"""Reading samples and labels from an `.npz` file, without holding more of a large one than is needed."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from models.errors import LoadError
+
 # Of an `x` beyond this size, a random part is kept: this much, or the samples wanted if they are more.
 KEPT_BYTES = 2**27
 READ_BYTES = 2**24
+# The most that an array may unpack to, and the most of one that is ever held.
+MOST_UNPACKED_BYTES = 2**35
+MOST_HELD_BYTES = 2**33
+# Names of samples and labels, in lower case. Keras's add the split: `x_train`.
+PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
+SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
-def read_arrays(path: Path, most: int | None, seed: int) -> tuple[list[str], np.ndarray | None, np.ndarray | None]:
-    """The file's names, `x` and `y`. Given the `most` samples that will be drawn, the others may be left out."""
+@dataclass(frozen=True)
+class Keys:
+    x: str
+    y: str | None
+
+
+def array_names(path: Path) -> list[str]:
     with np.load(path, allow_pickle=False) as arrays:
-        names, y = list(arrays), arrays.get("y")
-        if most is not None and "x.npy" in arrays.zip.namelist():
-            with arrays.zip.open("x.npy") as stream:
+        return list(arrays)
+
+
+def find_keys(names: list[str], split: str, plain: bool = True) -> Keys | None:
+    """The arrays that are named for this split or, if `plain`, for none."""
+    known = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
+    forms = ["{}"] * plain + [form for word in SPLIT_NAMES[split] for form in (f"{{}}_{word}", f"{word}_{{}}")]
+    found = [Keys(known[f.format(x)], known.get(f.format(y))) for f in forms for x, y in PAIRS if f.format(x) in known]
+    return next((keys for keys in found if keys.y and keys.x == found[0].x), found[0] if found else None)
+
+
+def read_arrays(path: Path, keys: Keys, most: int | None, seed: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Given the `most` samples that will be drawn, the others may be left out."""
+    with np.load(path, allow_pickle=False) as arrays:
+        _check_size(arrays, path, keys.x, MOST_UNPACKED_BYTES if most else MOST_HELD_BYTES)
+        y = None if keys.y is None else _read_whole(arrays, path, keys.y)
+        if most is not None:
+            with arrays.zip.open(f"{keys.x}.npy") as stream:
                 if part := _read_part(stream, y, most, seed):
-                    return names, *part
-        return names, arrays.get("x"), y
+                    return part
+        return _read_whole(arrays, path, keys.x), y
+
+
+def class_column(y: np.ndarray) -> np.ndarray:
+    """Labels that were saved as a column, or one-hot, as one index a sample. Others stay as they are."""
+    if y.ndim == 2 and y.shape[1] == 1:
+        return y[:, 0]
+    is_one_hot = y.ndim == 2 and y.dtype.kind in "uifb" and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()
+    return np.asarray(y.argmax(1)) if is_one_hot else y
+
+
+def _read_whole(arrays: Any, path: Path, name: str) -> np.ndarray:
+    _check_size(arrays, path, name, MOST_HELD_BYTES)
+    return np.asarray(arrays[name])
+
+
+def _check_size(arrays: Any, path: Path, name: str, most: int) -> None:
+    """From the header alone."""
+    with arrays.zip.open(f"{name}.npy") as stream:
+        shape, _, dtype = _read_header(stream)
+    if (size := math.prod(shape) * dtype.itemsize) > most:
+        raise LoadError(
+            f"{name} in {path} unpacks to {size / 2**30:,.1f} GiB, over the limit of {most >> 30}: save a sample"
+        )
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0)(stream)
 
 
 def _read_part(
     stream: IO[bytes], y: np.ndarray | None, most: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray | None] | None:
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(stream)
+    shape, is_fortran, dtype = _read_header(stream)
     row_bytes = max(math.prod(shape[1:]) * dtype.itemsize, 1)
-    kept = max(KEPT_BYTES // row_bytes, most)
+    kept = max(KEPT_BYTES // row_bytes, min(most, MOST_HELD_BYTES // row_bytes), 1)
     if not shape or shape[0] <= kept or is_fortran or dtype.kind not in "uif":
         return None
     if y is not None and y.shape[:1] != shape[:1]:
         return None
-    rows = np.sort(_balanced_shuffle(shape[0], y, seed)[:kept])
+    rows = np.sort(_balanced_shuffle(shape[0], None if y is None else class_column(y), seed)[:kept])
     x, step = np.empty((kept, *shape[1:]), dtype), max(READ_BYTES // row_bytes, 1)
     for start in range(0, shape[0], step):
         block = np.frombuffer(stream.read(step * row_bytes), dtype).reshape(min(step, shape[0] - start), *shape[1:])

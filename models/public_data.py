@@ -6,8 +6,7 @@ import numpy as np
 
 from models.datasets import Images, Splits, as_images
 from models.errors import LoadError
-
-CLASS_NAMES = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
+from models.names import PUBLIC_DATA
 
 
 def load_public(name: str, root: Path) -> Splits:
@@ -16,9 +15,9 @@ def load_public(name: str, root: Path) -> Splits:
     def split(train: bool) -> Images:
         try:
             # CIFAR's files are pickles, but torchvision opens them only if their checksums are the published ones.
-            data = getattr(datasets, CLASS_NAMES[name])(str(root), train=train)
+            data = getattr(datasets, PUBLIC_DATA[name])(str(root), train=train)
         except (RuntimeError, OSError) as error:
-            fetch = f"import torchvision; torchvision.datasets.{CLASS_NAMES[name]}({str(root)!r}, download=True)"
+            fetch = f"import torchvision; torchvision.datasets.{PUBLIC_DATA[name]}({str(root)!r}, download=True)"
             raise LoadError(
                 f'{root} does not hold {name}, or holds it damaged: fetch it with python -c "{fetch}"'
             ) from error

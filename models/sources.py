@@ -49,10 +49,11 @@ def load_network(name: str, weights: Checkpoint | Path | None, num_classes: int 
         architecture = find_architecture(name)
         if not (weights := weights or architecture.weights):
             raise LoadError(f"{name} ships without weights: give --weights, or make some with `amc train`")
-        checkpoint = _read(weights)
+        checkpoint = _read(weights).out_of_lightning()
         model = architecture.load(checkpoint, num_classes)
         return _normalised_as_stored(Network(model, architecture.preprocessing, architecture.data), checkpoint)
     given = _read(weights) if weights else None
+    given = given.out_of_lightning() if given and not runs_code(name) else given
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         if runs_code(name):
             network = _from_function(name, num_classes)

@@ -11,6 +11,7 @@ from torch import nn
 from models.checkpoints import Checkpoint, load_into
 from models.errors import LoadError
 from models.mobilenet import MobileNet
+from models.names import CIFAR_DEPTHS
 from models.preprocessing import Preprocessing
 from models.resnet import ResNet
 from models.vgg import VGG
@@ -53,10 +54,7 @@ ARCHITECTURES = {
     "resnet": _embedded("resnet", partial(ResNet, blocks=2, stages=((32, 2), (64, 2)), shortcut="project")),
     "mobilenet": _embedded("mobilenet", MobileNet),
     "vgg": _embedded("vgg", VGG, first="features.0.weight"),
-    **{
-        f"resnet{depth}": Architecture(partial(ResNet, blocks=(depth - 2) // 6), CIFAR)
-        for depth in (20, 32, 44, 56, 110)
-    },
+    **{f"resnet{depth}": Architecture(partial(ResNet, blocks=(depth - 2) // 6), CIFAR) for depth in CIFAR_DEPTHS},
     "plain20": Architecture(partial(ResNet, blocks=3, shortcut="none"), CIFAR),
 }
 

@@ -6,16 +6,16 @@ from pathlib import Path
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy import asarray
-from torch.utils.tensorboard import SummaryWriter
 
 from agents.episodes import Episode
+from amc_env.deploy.curves import Curves
 
 MOST_LABELS = 60
 
 
 class Board:
-    def __init__(self, folder: Path, group_names: Sequence[str]) -> None:
-        self._writer = SummaryWriter(str(folder))
+    def __init__(self, run: Path, group_names: Sequence[str]) -> None:
+        self._curves = Curves(run)
         self._names = group_names
         self._best: Episode | None = None
 
@@ -35,10 +35,7 @@ class Board:
             "wall/hits": episode.wall_hits,
             **figures,
         }
-        for tag, value in scalars.items():
-            if value is not None:
-                self._writer.add_scalar(tag, value, episode.episode)
-        self._writer.flush()
+        self._curves.add(scalars, episode.episode)
 
     def draw(self, tag: str, action_list: Sequence[float], step: int) -> None:
         # A bare canvas, since pyplot would touch the user's own figures and backend.
@@ -52,7 +49,4 @@ class Board:
         )
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
-        self._writer.add_image(tag, asarray(canvas.buffer_rgba())[..., :3], step, dataformats="HWC")
-
-    def close(self) -> None:
-        self._writer.close()
+        self._curves.add_picture(tag, asarray(canvas.buffer_rgba())[..., :3], step)

@@ -49,7 +49,8 @@ class Chart:
         line: Sequence[Point] = (),
         marks: Sequence[Point] = (),
         limit: float | None = None,
+        counted: bool = False,
     ) -> "Chart":
         xs, ys = zip(*dots, *marks, strict=True)
-        x = Axis.over(labels[0], xs if limit is None else (*xs, limit), LEFT, RIGHT, whole=bool(line))
+        x = Axis.over(labels[0], xs if limit is None else (*xs, limit), LEFT, RIGHT, whole=counted)
         return cls(x, Axis.over(labels[1], ys, BOTTOM, TOP), dots, line, marks, limit)

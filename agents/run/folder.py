@@ -1,136 +1,197 @@
-"""Writing a run folder. docs/files.md describes each file."""
+"""Writing a run folder, new or resumed."""
 
+import contextlib
 import json
 import os
 import platform
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import torch
+from torch import nn
 
 from agents.delivery import Result
 from agents.episodes import Episode
 from agents.finals import Finalist
 from agents.run.board import Board
+from agents.run.layout import BEST, CONFIG, EPISODES, PROGRAM, REPORT, to_json
+from agents.run.reading import read_config, read_run
 from agents.run.report import render_report
+from agents.run.resuming import check_same, fingerprints
+from amc_env.copying import working_copy
+from amc_env.cost.budget import Budget
+from amc_env.deploy import curves
 from amc_env.deploy.files import FORMAT, write_whole
+from amc_env.deploy.folders import check_unused, is_unused, locked
 from amc_env.deploy.program import program_bytes
-from amc_env.deploy.weights import FILE_NAME, save_pruned
+from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
 from amc_env.errors import InputError
-from amc_env.inputs import sample_shapes
+from amc_env.inputs import Inputs, sample_shapes
+from amc_env.latency.clock import on_threads
 from amc_env.problem import Problem
 
-CONFIG, EPISODES, BEST, PROGRAM, BOARD = (
-    "config.json",
-    "episodes.jsonl",
-    "best.json",
-    "model.pt2",
-    "tensorboard",
-)
-REPORT = "report.html"
 PREPARATION = ("mean", "std", "resize")
+PLAN = ("action_list", "groups", "dropped", "input")
 LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes", "onnxruntime")
 
 
-def check_unused(out: str | os.PathLike[str]) -> None:
-    path = Path(out)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} is in use and is never overwritten: give --out a new or empty folder")
+@dataclass(frozen=True)
+class Place:
+    """`source` says where a command got the network and the data, and how it normalised the images."""
+
+    path: Path
+    source: Mapping[str, Any]
+    resume: bool = False
+
+    def point(self, budget: Budget) -> "Place":
+        """Of one budget in a sweep."""
+        name = "_".join(budget.texts()).replace("=", "-")
+        return replace(self, path=self.path / name, source={**self.source, "budget": budget.texts(), "sweep": []})
+
+    def threads(self) -> contextlib.AbstractContextManager[None]:
+        """Sums on another number of threads differ in their last digits, so a run goes on with its own."""
+        return on_threads((self._stored() or {}).get("threads", torch.get_num_threads()))
+
+    def configs(self, problem: Problem) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """What `config.json` is to hold, and what it held, once the two are known to agree."""
+        config = {
+            "format": FORMAT,
+            **self.source,
+            **{name: value for name, value in problem.settings.describe().items() if name not in self.source},
+            "groups": [{"name": group.name, "original_width": group.width} for group in problem.analysis.groups],
+            "fingerprints": fingerprints(problem),
+            "threads": torch.get_num_threads(),
+            "versions": _versions(),
+        }
+        if stored := self._stored():
+            check_same(self.path, stored, config)
+            return stored | config, stored
+        check_unused(self.path)
+        return config, None
+
+    def _stored(self) -> dict[str, Any] | None:
+        return read_config(self.path) if self.resume and not is_unused(self.path) else None
+
+
+@contextlib.contextmanager
+def open_run(place: Place | None, problem: Problem, episodes: int) -> Iterator["RunFolder | None"]:
+    if place is None:
+        yield None
+        return
+    with locked(place.path):
+        folder = RunFolder(place, problem, episodes)
+        try:
+            yield folder
+        except Exception as error:
+            if not isinstance(error, OSError):  # a full disk can be resumed from
+                folder.remove_if_empty()
+            raise
 
 
 class RunFolder:
-    """`source` says where a command got the network and the data, and how it normalised the images."""
+    """`logged` are the episodes that it held, and `defending` the plans that it delivered before it was extended."""
 
-    def __init__(self, out: str | os.PathLike[str], problem: Problem, source: Mapping[str, Any] | None = None) -> None:
-        self.path, self._problem = Path(out), problem
-        source = source or {}
-        shapes = sample_shapes(problem.calibration.x)
-        self._input = {"shape": shapes[0], "shapes": shapes, **{key: source.get(key) for key in PREPARATION}}
-        groups = [{"name": group.name, "original_width": group.width} for group in problem.analysis.groups]
-        self._config = {
-            "format": FORMAT,
-            **source,
-            **problem.settings.describe(),
-            "groups": groups,
-            "versions": _versions(),
-        }
-        check_unused(self.path)
-        self._is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / EPISODES).touch(exist_ok=False)  # of two runs that race for the folder, one fails here
+    def __init__(self, place: Place, problem: Problem, episodes: int) -> None:
+        self.path, self._problem = place.path, problem
+        self._config, stored = place.configs(problem)
+        run, self._is_new = stored and read_run(self.path), stored is None
+        self.logged, self._best = (run.episodes, run.best) if run else ([], None)
+        if len(self.logged) > episodes:
+            raise InputError(f"{self.path} has {len(self.logged)} episodes already: give more, or leave --episodes out")
+        is_whole = self._best is not None and not self._best["interrupted"]
+        self.is_finished = (
+            is_whole and self._best is not None and self._best.get("episodes", len(self.logged)) == episodes
+        )
+        self.defending: list[list[int]] = self._config.get("defending", [])
+        if self.is_finished:
+            return
+        if is_whole and self._best is not None:
+            self.defending = self._config["defending"] = [self.logged[self._best["episode"]].widths]
+            if "episodes" not in self._best:  # so that a longer log is not mistaken for a finished one
+                write_whole(self.path / BEST, to_json(self._best | {"episodes": len(self.logged)}))
         write_whole(self.path / CONFIG, to_json(self._config))
-        self._board = Board(self.path / BOARD, [group.name for group in problem.analysis.groups])
+        with (self.path / EPISODES).open("a+b") as log:
+            log.seek(0)
+            log.truncate(log.read().rfind(b"\n") + 1)
+        self._board = Board(self.path, [group.name for group in problem.analysis.groups])
         self._episodes: list[Episode] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._board.close()
-        if not self._episodes:  # nothing was found, so the same --out can be given again
-            shutil.rmtree(self.path / BOARD)
+    def remove_if_empty(self) -> None:
+        """Nothing was found, so the same --out can be given again."""
+        if self._is_new and not self._episodes:
+            shutil.rmtree(self.path / curves.FOLDER)
             for name in (CONFIG, EPISODES):
                 (self.path / name).unlink()
-            if self._is_new:
-                self.path.rmdir()
 
     def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
-        with (self.path / EPISODES).open("a") as log:
-            log.write(json.dumps({"format": FORMAT, **asdict(episode)}) + "\n")
+        if episode.episode >= len(self.logged):
+            with (self.path / EPISODES).open("a") as log:
+                log.write(json.dumps({"format": FORMAT, **asdict(episode)}) + "\n")
+                log.flush()
+                os.fsync(log.fileno())
         self._episodes.append(episode)
         self._board.record(episode, figures)
 
+    def result(self) -> Result:
+        assert self._best is not None
+        return Result.of(load_pruned(self._problem.model, self.path), self._best, self.path)
+
     def deliver(self, result: Result, table: list[Finalist], interrupted: bool) -> None:
-        """`best.json` is written last, so a folder that has it is complete."""
-        problem = self._problem
-        plan = {
-            "action_list": result.action_list,
-            "groups": result.groups,
-            "dropped": result.dropped,
-            "input": self._input,
-        }
-        save_pruned(self.path / FILE_NAME, result.model, problem.model, plan)
-        write_whole(self.path / PROGRAM, program_bytes(result.model, problem.calibration.x, {"input": self._input}))
+        problem, shapes = self._problem, sample_shapes(self._problem.calibration.x)
         self._board.draw("ratios/delivered", result.action_list, len(self._episodes) - 1)
         numbers = {tuple(episode.widths): episode.episode for episode in reversed(self._episodes)}
         finalists = [{"episode": numbers[tuple(entry.origin)], **self._describe(entry)} for entry in table]
+        # On other samples than the episodes', the delivered network would differ from them mostly by luck.
+        among = problem.episode_exam.score(working_copy(result.model, problem.device))
         best = {
             "format": FORMAT,
             "episode": finalists[0]["episode"],
+            "episodes": len(self._episodes),
             "interrupted": interrupted,
             "before": result.before,
             "after": result.after,
-            **plan,
+            **({"floor": result.floor} if result.floor else {}),
+            "as_episode": asdict(table[0].score if problem.evaluate else among),
+            "action_list": result.action_list,
+            "groups": result.groups,
+            "dropped": result.dropped,
+            "input": {"shape": shapes[0], "shapes": shapes, **{key: self._config.get(key) for key in PREPARATION}},
             "locked": [{"name": g.name, "width": g.width, "reason": g.lock} for g in problem.analysis.locked],
             "finalists": finalists,
         }
-        report = render_report(self.path, self._config, best, problem, result, self._episodes, table[0])
-        write_whole(self.path / REPORT, report)
-        write_whole(self.path / BEST, to_json(best))
+        write_delivery(
+            self.path, self._config, best, self._episodes, result.model, problem.model, problem.calibration.x
+        )
 
     def _describe(self, entry: Finalist) -> dict[str, Any]:
         counts = {name: int(cost(entry.widths)) for name, cost in self._problem.analysis.costs.items()}
         row = {"widths": entry.widths, "merit": entry.merit, "reward": entry.reward, **asdict(entry.score), **counts}
         if entry.timing:
-            row |= {
-                "latency": entry.timing.share,
-                "latency_ms": entry.timing.ms,
-                "within_budget": entry.is_within_budget,
-            }
-        return row
+            row |= {"latency": entry.timing.share, "latency_ms": entry.timing.ms}
+        return row | ({"within_budget": entry.is_within_budget} if entry.timing or not entry.is_within_budget else {})
 
 
-def to_json(content: Mapping[str, Any]) -> str:
-    """A line for each key, and for each record in a list: indenting everything would give each channel one."""
-
-    def dump(value: Any) -> str:
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-        return json.dumps(value, default=lambda number: number.item())
-
-    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {dump(value)}" for key, value in content.items()) + "\n}\n"
+def write_delivery(
+    path: Path,
+    config: Mapping[str, Any],
+    best: Mapping[str, Any],
+    episodes: list[Episode],
+    pruned: nn.Module,
+    original: nn.Module,
+    example: Inputs,
+) -> None:
+    """`best.json` goes first and comes last, so a folder that has it is complete, and all of one network."""
+    program = program_bytes(pruned, example, {"input": best["input"]})
+    report = render_report(path, config, best, episodes, type(original).__name__)
+    (path / BEST).unlink(missing_ok=True)
+    save_pruned(path / FILE_NAME, pruned, original, {key: best[key] for key in PLAN if key in best})
+    write_whole(path / PROGRAM, program)
+    write_whole(path / REPORT, report)
+    write_whole(path / BEST, to_json(best))
 
 
 def _versions() -> dict[str, str | None]:

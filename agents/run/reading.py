@@ -1,21 +1,25 @@
 """Reading a run folder, finished or not."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from agents.episodes import Episode, by_reward, distinct
-from agents.run.folder import BEST, CONFIG, EPISODES
+from agents.run.layout import BEST, CONFIG, EPISODES
 from amc_env.deploy.files import check_format
 from amc_env.errors import InputError
 
 
 @dataclass(frozen=True)
 class Run:
-    """`finalists` are the refitted episodes, the delivered one first."""
+    """`finalists` are the refitted episodes, the delivered one first. `best` is `best.json`, once there is one."""
 
+    path: Path
     config: dict[str, Any]
+    best: dict[str, Any] | None
     episodes: list[Episode]
     finalists: list[Episode]
 
@@ -24,28 +28,40 @@ class Run:
         return distinct(self.finalists + by_reward(self.episodes))
 
 
-def read_run(path: Path) -> Run:
-    if not (path / CONFIG).is_file() or not (path / EPISODES).is_file():
+def read_config(path: Path) -> dict[str, Any]:
+    if not (path / CONFIG).is_file():
         raise InputError(f"{path} is not a run folder: give the folder that holds {CONFIG} and {EPISODES}")
-    file = path / CONFIG
-    try:
-        config = _record(file.read_text(), file)
+    with _reading(path / CONFIG) as file:
+        config: dict[str, Any] = _record(file.read_text(), file)
         config["groups"] = [{key: group[key] for key in ("name", "original_width")} for group in config["groups"]]
-        file = path / EPISODES
+    return config
+
+
+def read_run(path: Path) -> Run:
+    config = read_config(path)
+    if config.get("sweep"):
+        points = sorted(point.parent.name for point in path.glob(f"*/{CONFIG}"))
+        raise InputError(f"{path} is a sweep: give the run of one of its budgets ({', '.join(points) or 'none yet'})")
+    with _reading(path / EPISODES) as file:
         # What follows the last newline is a line still being written.
-        records = [_record(line, file) for line in file.read_text().split("\n")[:-1]]
-        episodes = [
-            Episode(**{f.name: record[f.name] for f in fields(Episode) if f.name in record}) for record in records
-        ]
-        file = path / BEST
-        rows = _record(file.read_text(), file)["finalists"] if file.exists() else []
-        numbered = {episode.episode: episode for episode in episodes}
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        records = [_record(line.decode(), file) for line in lines]
+        episodes = [Episode(**{f.name: row[f.name] for f in fields(Episode) if f.name in row}) for row in records]
+    with _reading(path / BEST) as file:
+        best = _record(file.read_text(), file) if file.exists() else None
+        numbered, rows = {episode.episode: episode for episode in episodes}, best["finalists"] if best else []
         finalists = [_refitted(numbered[row["episode"]], row, config) for row in rows if row["episode"] in numbered]
+    return Run(path, config, best, episodes, finalists)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[Path]:
+    try:
+        yield file
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged: restore it from a copy, or search again") from error
-    return Run(config, episodes, finalists)
 
 
 def _refitted(episode: Episode, row: dict[str, Any], config: dict[str, Any]) -> Episode:

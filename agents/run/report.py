@@ -6,70 +6,78 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from agents.delivery import Result
 from agents.episodes import Episode
-from agents.figures import before_and_after
-from agents.finals import Finalist
+from agents.figures import before_and_after, remarks
 from agents.run.chart import Chart
-from amc_env.copying import working_copy
+from amc_env.cost.budget import Budget
 from amc_env.deploy.files import FORMAT
-from amc_env.problem import Problem
 
-TEMPLATE = Path(__file__).with_name("report.html.jinja")
-COST_LABELS = {"macs": "MACs", "params": "parameters", "latency": "latency"}
+COST_LABELS = {"latency": "latency", "macs": "MACs", "params": "parameters"}
+
+
+def render(page: str, config: Mapping[str, Any], network: str, **content: Any) -> str:
+    loader = FileSystemLoader(Path(__file__).with_name("pages"))
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    name = Path(config["model"]).name if config.get("model") else network
+    return pages.get_template(f"{page}.html.jinja").render(format=FORMAT, name=name, config=config, **content)
 
 
 def render_report(
-    run: Path,
-    config: Mapping[str, Any],
-    best: Mapping[str, Any],
-    problem: Problem,
-    result: Result,
-    episodes: Sequence[Episode],
-    delivered: Finalist,
+    run: Path, config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode], network: str
 ) -> str:
     rewards = [(episode.episode, episode.reward) for episode in episodes]
     so_far = list(enumerate(accumulate((episode.reward for episode in episodes), max)))
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(TEMPLATE.read_text("utf-8")).render(
-        format=FORMAT,
-        name=Path(config["model"]).name if config.get("model") else type(problem.model).__name__,
-        config=config,
+    return render(
+        "report",
+        config,
+        network,
         best=best,
-        figures=before_and_after(result, problem.evaluate is not None),
-        rewards=Chart.of(("episode", "reward"), rewards, line=so_far),
-        plans=_plans(problem, episodes, delivered, result),
-        widest=max(group["original_width"] for group in result.groups),
-        loading=_loading(run, type(problem.model).__name__, best["input"]),
+        figures=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
+        remarks=remarks(best["after"], best.get("floor")),
+        rewards=Chart.of(("episode", "reward"), rewards, line=so_far, counted=True),
+        plans=_plans(config, best, episodes),
+        tuning=_tuning(config, best["finetune"]) if "finetune" in best else None,
+        widest=max(group["original_width"] for group in best["groups"]),
+        loading=_loading(run, network, best["input"]),
         export=f"amc export {shlex.quote(str(run))} --out model.onnx",
     )
 
 
-def _plans(problem: Problem, episodes: Sequence[Episode], delivered: Finalist, result: Result) -> Chart:
-    """Accuracy against the budgeted cost; of several, latency before MACs before parameters."""
-    analysis, budget = problem.analysis, problem.budget
-    if problem.latency and delivered.timing:
-        cost, limit = "latency", budget.latency_share(delivered.timing.reference_ms)
-        shares = [*(episode.latency or 0 for episode in episodes), delivered.timing.share]
+def cost_of(budget: Sequence[str]) -> str:
+    """Of several, latency before MACs before parameters."""
+    return next(cost for cost in COST_LABELS if cost in Budget.parse(budget).given())
+
+
+def _plans(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode]) -> Chart:
+    """Accuracy against the budgeted cost."""
+    before, delivered = best["before"], best["finalists"][0]
+    texts = config["budget"] or ["params=1" if "bytes" in before else "macs=1"]
+    cost, budget = cost_of(texts), Budget.parse(texts)
+    if cost == "latency":
+        whole, limit = 1, budget.latency_share(before["latencies"][0]["ms"])
     else:
-        cost, most = next(iter(budget.limits({"macs": analysis.macs, "params": analysis.params}).items()))
-        whole = max(getattr(analysis, cost), 1)
-        plans = [*(episode.widths for episode in episodes), delivered.widths]
-        limit, shares = most / whole, [int(analysis.costs[cost](widths)) / whole for widths in plans]
-    # On other samples than the episodes', the delivered network would differ from them mostly by luck.
-    last = delivered.score if problem.evaluate else problem.episode_exam.score(working_copy(result.model))
-    scores: list[Any] = [*episodes, last]
-    if delivered.score.accuracy is None:
-        label, values = "divergence", [score.divergence for score in scores]
-    elif problem.evaluate is None:
-        label, values = "accuracy, %", [100 * score.accuracy for score in scores]
-    else:
-        label, values = "your metric", [score.accuracy for score in scores]
-    *dots, mark = zip((100 * share for share in shares), values, strict=True)
+        whole = max(before[cost], 1)
+        limit = budget.limits(before)[cost] / whole
+    rows = [*map(vars, episodes), delivered | best.get("as_episode", {})]
+    label, values = _scores(config, rows)
+    *dots, mark = zip((100 * (row[cost] or 0) / whole for row in rows), values, strict=True)
     labels = f"{COST_LABELS[cost]}, % of the original's", label
     return Chart.of(labels, dots, marks=[mark], limit=100 * limit if limit < 1 else None)
+
+
+def _tuning(config: Mapping[str, Any], record: Mapping[str, Any]) -> Chart:
+    label, values = _scores(config, record["epochs"])
+    points = list(enumerate(values))
+    return Chart.of(("epoch", label), points, points, [points[record["best_epoch"]]], counted=True)
+
+
+def _scores(config: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> tuple[str, list[float]]:
+    if any(row["accuracy"] is None for row in rows):
+        return "divergence", [row["divergence"] for row in rows]
+    label, scale = ("your metric", 1) if config.get("metric") else ("accuracy, %", 100)
+    return label, [scale * row["accuracy"] for row in rows]
 
 
 def _loading(run: Path, network: str, prepared: Mapping[str, Any]) -> str:

@@ -42,13 +42,13 @@ class Budget:
                 raise InputError(f"the budget {name}={amount!r} is neither a share nor a count: {FORMS}")
 
     @classmethod
-    def parse(cls, budget: "BudgetLike") -> "Budget":
-        """From a share of the MACs, a text as `--budget` takes it, or a list of those."""
+    def parse(cls, budget: "BudgetLike", usual: str = "macs") -> "Budget":
+        """From a share of the `usual` cost, a text as `--budget` takes it, or a list of those."""
         if isinstance(budget, Budget):
             return budget
         amounts: dict[str, Any] = {}
         for part in budget if isinstance(budget, list | tuple) else [budget]:
-            for name, amount in part.given().items() if isinstance(part, Budget) else [_parse_one(str(part))]:
+            for name, amount in part.given().items() if isinstance(part, Budget) else [_parse_one(str(part), usual)]:
                 if name in amounts:
                     raise InputError(f"the budget limits {name} twice: give one limit for each cost")
                 amounts[name] = amount
@@ -84,10 +84,10 @@ class Budget:
 BudgetLike = Budget | float | str | Iterable[Budget | float | str]
 
 
-def _parse_one(text: str) -> tuple[str, float | str]:
+def _parse_one(text: str, usual: str) -> tuple[str, float | str]:
     name, named, amount = text.strip().lower().rpartition("=")
     is_time = TIME.fullmatch(amount.strip())
-    name = name.strip() if named else "latency" if is_time else "macs"
+    name = name.strip() if named else "latency" if is_time else usual
     check_choice("cost in the budget", name, (*COSTS, "latency"))
     if is_time and name == "latency":
         return name, "".join(is_time.groups())

@@ -52,6 +52,20 @@ class Cost:
         return self(widths) - ungated(np.array(widths) * (1 - np.eye(len(widths), dtype=np.int64)))
 
 
+class Table:
+    """cost(w) = rest + sum over groups g of counts[g][w[g]]."""
+
+    def __init__(self, rest: int, counts: Sequence[np.ndarray]) -> None:
+        self._rest, self._counts = rest, np.concatenate(counts)
+        self._firsts = np.cumsum([0, *map(len, counts[:-1])])
+
+    def __call__(self, widths: Sequence[int] | np.ndarray) -> Any:
+        return self._rest + self.shares(widths).sum(-1)
+
+    def shares(self, widths: Sequence[int] | np.ndarray) -> np.ndarray:
+        return np.asarray(self._counts[self._firsts + np.asarray(widths, dtype=np.int64)])
+
+
 def with_one(widths: np.ndarray) -> np.ndarray:
     return np.concatenate([widths, np.ones((*widths.shape[:-1], 1), dtype=np.int64)], axis=-1)
 
@@ -115,7 +129,7 @@ def build_costs(
     channels: ChannelMap,
     groups: Sequence[Group],
     blocks: Sequence[Block],
-) -> dict[str, Cost]:
+) -> dict[str, Cost | Table]:
     """Both costs over the widths of `groups`. What no width changes is the rest of the measured totals."""
     index = GroupIndex(channels, groups, blocks)
 

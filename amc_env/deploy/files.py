@@ -10,13 +10,18 @@ from torch import Tensor
 
 from amc_env.errors import InputError
 
+# A file carries the lowest version that can hold it. Only compact sparse weights need 2.
 FORMAT = 1
+SPARSE_FORMAT = NEWEST_FORMAT = 2
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -30,5 +35,7 @@ def read_tensors(path: Path, key: str) -> tuple[dict[str, Tensor], Any]:
 
 
 def check_format(version: Any, path: Path) -> None:
-    if not isinstance(version, int) or not 1 <= version <= FORMAT:
-        raise InputError(f"{path} has format {version!r} and this amc-prune reads {FORMAT}: upgrade amc-prune")
+    if not isinstance(version, int) or not 1 <= version <= NEWEST_FORMAT:
+        raise InputError(
+            f"{path} has format {version!r} and this amc-prune reads up to {NEWEST_FORMAT}: upgrade amc-prune"
+        )

@@ -18,8 +18,6 @@ from amc_env.inputs import Inputs, as_tuple, count, split
 from amc_env.surgery.trial import agree
 
 METADATA_KEY = "amc_prune"
-# Per-channel scales need it.
-LEAST_INT8_OPSET = 13
 QUANTISING_BATCH = 16
 # Activations' ranges settle long before the refit's sums do.
 QUANTISING_SAMPLES = 512

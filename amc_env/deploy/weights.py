@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from amc_env.copying import Module, without_masks
-from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.deploy.files import FORMAT, SPARSE_FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
+from amc_env.sparsity import record
+from amc_env.sparsity.storage import pack, unpack
 from amc_env.surgery.module import bare_norms, with_state
 from amc_env.surgery.origin import changed_shapes, origin_of, state_shapes
 
@@ -21,11 +23,23 @@ METADATA_KEY = "amc_prune"
 FILE_NAME = "pruned.safetensors"
 
 
-def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description: dict[str, Any]) -> None:
+def stored_state(model: nn.Module) -> dict[str, Tensor]:
     # Cloning separates tied tensors, which safetensors refuses to store.
-    tensors = {name: t.cpu().contiguous().clone() for name, t in pruned.state_dict().items() if torch.is_tensor(t)}
+    return {name: t.cpu().contiguous().clone() for name, t in model.state_dict().items() if torch.is_tensor(t)}
+
+
+def stored_bytes(model: nn.Module) -> int:
+    """Of the tensors in its file."""
+    return sum(tensor.nbytes for tensor in pack(stored_state(model), record.sparse_weights(model)).values())
+
+
+def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description: dict[str, Any]) -> None:
+    tensors, sparsity = stored_state(pruned), record.record_of(pruned)
+    if sparsity:
+        shapes = {name: list(tensors[name].shape) for name in sparsity["weights"]}
+        tensors, description = pack(tensors, shapes), description | {"sparsity": sparsity, "packed": shapes}
     metadata = {
-        "format": FORMAT,
+        "format": SPARSE_FORMAT if sparsity else FORMAT,
         **description,
         "original_shapes": changed_shapes(without_masks(original), pruned),
         "origin": origin_of(pruned),
@@ -45,7 +59,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
     `model` is any instance of the original network; its own weights do not matter. If a pruned network was
     searched again, it may be the first network or the pruned one.
     """
-    file, tensors, metadata = _read(path)
+    file, tensors, metadata = read_pruned(path)
     origin = metadata["origin"]
     model, stored = without_masks(model), {name: list(tensor.shape) for name, tensor in tensors.items()}
     found, expected = state_shapes(model), stored | origin["shapes"]
@@ -56,7 +70,9 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                     f"{file} was pruned from another network ({name} is {found.get(name, 'absent')} in this one and "
                     f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
                 )
-    return with_state(model, tensors, metadata["norms"], metadata.get("convolution_groups"), origin["dropped"])
+    pruned = with_state(model, tensors, metadata["norms"], metadata.get("convolution_groups"), origin["dropped"])
+    record.remember(pruned, metadata.get("sparsity"))
+    return pruned
 
 
 def read_origin(path: Path) -> tuple[dict[str, list[int]], dict[str, Any]] | None:
@@ -68,17 +84,20 @@ def read_origin(path: Path) -> tuple[dict[str, list[int]], dict[str, Any]] | Non
                     return None
         except (SafetensorError, OSError):
             return None
-    _, tensors, metadata = _read(path)
-    return {name: list(t.shape) for name, t in tensors.items()} | metadata["origin"]["shapes"], metadata.get(
-        "input", {}
-    )
+    _, tensors, metadata = read_pruned(path)
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()} | metadata["origin"]["shapes"]
+    return shapes, metadata.get("input", {})
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Tensor], dict[str, Any]]:
+def read_pruned(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Tensor], dict[str, Any]]:
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     try:
         tensors, metadata = read_tensors(file, METADATA_KEY)
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{file} is missing or holds no pruned network: give a run's {FILE_NAME}") from error
     check_format(metadata.get("format"), file)
+    try:
+        tensors = unpack(tensors, metadata.get("packed", {}))
+    except (KeyError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{file} is damaged: restore it from a copy, or search again") from error
     return file, tensors, {"origin": {"shapes": metadata["original_shapes"], "dropped": []}} | metadata

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from amc_env.devices import moved
+
 # Runs its subject once, and returns the milliseconds.
 Timed = Callable[[], float]
 WARM_UP = 2
@@ -52,6 +54,25 @@ def timed(function: Callable[..., Any], *inputs: Any, wait: Callable[[], None] =
         function(*arguments)
         wait()
         return 1000 * (time.perf_counter() - start)
+
+    return run
+
+
+def timed_on(device: torch.device, function: Callable[..., Any], *inputs: Any) -> Timed:
+    """On a GPU, between two of its events: a call returns long before its work is done."""
+    if device.type == "cpu":
+        return timed(function, *inputs)
+    inputs = moved(inputs, device)
+
+    def run() -> float:
+        arguments = [value.clone() if torch.is_tensor(value) else value for value in inputs]
+        start, end = (getattr(torch, device.type).Event(enable_timing=True) for _ in range(2))
+        torch.accelerator.synchronize()
+        start.record()
+        function(*arguments)
+        end.record()
+        torch.accelerator.synchronize()
+        return float(start.elapsed_time(end))
 
     return run
 

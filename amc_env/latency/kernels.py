@@ -11,7 +11,7 @@ from amc_env.deploy.onnx_file import session
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
-from amc_env.latency.clock import Timed, timed
+from amc_env.latency.clock import Timed, timed, timed_on
 
 # A heavy layer is timed on fewer samples than the batch, and its time scaled.
 MOST_MACS = 2 * 10**8
@@ -81,12 +81,12 @@ class Kernel:
 YARDSTICK = Kernel(32, 32, 1, (24, 24), (3, 3), (1, 1), (1, 1), (1, 1))
 
 
-def in_torch(kernel: Kernel) -> Timed:
-    x, weight = torch.rand(kernel.input_shape), torch.rand(kernel.weight_shape)
+def in_torch(kernel: Kernel, device: torch.device) -> Timed:
+    x, weight = torch.rand(kernel.input_shape).to(device), torch.rand(kernel.weight_shape).to(device)
     if not kernel.sides:
-        return timed(lambda: F.linear(x, weight))
+        return timed_on(device, lambda: F.linear(x, weight))
     geometry = kernel.stride, kernel.padding, kernel.dilation, kernel.transposed, [0] * len(kernel.sides), kernel.groups
-    return timed(lambda: torch.convolution(x, weight, None, *geometry))
+    return timed_on(device, lambda: torch.convolution(x, weight, None, *geometry))
 
 
 def in_onnx(kernel: Kernel, threads: int) -> Timed:

@@ -16,11 +16,12 @@ from torch import nn
 
 from amc_env.copying import working_copy
 from amc_env.deploy.onnx_file import require_onnx, session, to_onnx_quickly
+from amc_env.devices import CPU
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import as_arguments, failing_line, run_example
 from amc_env.inputs import Inputs
 from amc_env.latency import kernels
-from amc_env.latency.clock import Timed, Timing, compare, on_threads, take_turns, timed
+from amc_env.latency.clock import Timed, Timing, compare, on_threads, take_turns, timed, timed_on
 from amc_env.latency.memory import digest, machine
 from amc_env.settings import LatencySettings
 
@@ -44,15 +45,19 @@ def check_spread(spread: float, what: str, remedy: str) -> None:
 def describe_conditions(conditions: Mapping[str, Any]) -> str:
     threads = {None: "", 1: ", one thread"}.get(conditions["threads"], f", {conditions['threads']} threads")
     runtime = {"torch": "", "onnx": "ONNX Runtime, ", "timer": "your timer, "}[conditions["runtime"]]
+    if device := conditions.get("device"):
+        return f"{device}, batch {conditions['batch']}"
     return f"{runtime}batch {conditions['batch']}{threads}"
 
 
 class Stopwatch:
     """This machine's clock. `conditions` go into a run's files beside each latency."""
 
-    def __init__(self, original: nn.Module, example: Inputs, settings: LatencySettings) -> None:
+    def __init__(
+        self, original: nn.Module, example: Inputs, settings: LatencySettings, device: torch.device = CPU
+    ) -> None:
         self._original, self._threads = working_copy(original), settings.latency_threads
-        self._runtime = settings.runtime
+        self._runtime, self._device = settings.runtime, device if settings.runtime == "torch" else CPU
         self.batch = settings.latency_batch
         try:
             run_example(self._original, as_arguments(example, 1))
@@ -65,13 +70,15 @@ class Stopwatch:
 
     @property
     def conditions(self) -> dict[str, Any]:
-        return {"runtime": self._runtime, "threads": self._threads, "batch": self.batch}
+        device = {} if self._device == CPU else {"device": self._device.type}
+        return {"runtime": self._runtime, "threads": self._threads, "batch": self.batch, **device}
 
     @property
     def context(self) -> dict[str, Any] | None:
         """All that a remembered measurement depends on; None if that is not known."""
         version = metadata.version("onnxruntime") if self._runtime == "onnx" else torch.__version__
-        return {"processor": machine(), "version": str(version), **self.conditions}
+        card = {"card": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
+        return {"processor": machine(), "version": str(version), **self.conditions, **card}
 
     @cached_property
     def _reference(self) -> Timed:
@@ -97,7 +104,9 @@ class Stopwatch:
         """Each as a multiple of the yardstick's time."""
         with on_threads(self._threads):
             subjects = [
-                kernels.in_onnx(kernel, self._threads) if self._runtime == "onnx" else kernels.in_torch(kernel)
+                kernels.in_onnx(kernel, self._threads)
+                if self._runtime == "onnx"
+                else kernels.in_torch(kernel, self._device)
                 for kernel in (kernels.YARDSTICK, *some)
             ]
             rounds = take_turns(subjects, SECONDS_A_KERNEL * len(subjects))
@@ -108,7 +117,7 @@ class Stopwatch:
 
     def _prepare(self, model: nn.Module) -> Timed:
         if self._runtime == "torch":
-            return timed(model, *self._arguments)
+            return timed_on(self._device, model.to(self._device), *self._arguments)
         run = session(to_onnx_quickly(model, self._arguments), self._threads)
         return timed(run, *(argument.numpy() for argument in self._arguments))
 

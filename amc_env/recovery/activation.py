@@ -9,7 +9,6 @@ from torch import Tensor
 from amc_env.graph.layers import Layer
 from amc_env.graph.operators import ACTIVATIONS
 from amc_env.graph.trace import Trace
-from amc_env.recovery.least_squares import solve_factored
 
 Activation = Callable[[Tensor], Tensor]
 # The error before the activation keeps this weight, so that an output which is always clipped stays determined.
@@ -31,9 +30,9 @@ class Rows:
 
 @dataclass(frozen=True)
 class Equations:
-    """The linear fit: the Cholesky `factor` of X'X plus its `damping` towards `start`."""
+    """The linear fit: `solve` applies the inverse of X'X plus its `damping` towards `start`."""
 
-    factor: Tensor
+    solve: Callable[[Tensor], Tensor]
     damping: Tensor
     start: Tensor
     has_offset: bool
@@ -64,7 +63,8 @@ def refine(
     values = [
         torch.baddbmm(mean if part.shortcut is None else mean + part.shortcut, part.x(), matrix) for part in parts
     ]
-    step = SLOPE_STEP * (float(values[0].abs().mean()) or 1.0)
+    level = values[0].abs().mean()
+    step = SLOPE_STEP * torch.where(level > 0, level, 1.0)
     previous, direction = None, matrix.new_zeros(())
     for number in range(rounds):
         # The mean is one more unknown, in the last row.
@@ -78,7 +78,7 @@ def refine(
             shortfall[:, -1] += left.sum(1) * equations.has_offset
         shortfall /= rows
         shortfall[:, :-1] -= equations.damping * (matrix - equations.start)
-        solved = torch.cat([solve_factored(equations.factor, shortfall[:, :-1]), shortfall[:, -1:]], 1)
+        solved = torch.cat([equations.solve(shortfall[:, :-1]), shortfall[:, -1:]], 1)
         gain = _dot(shortfall, solved)
         direction = solved if previous is None else solved + direction * _ratio(gain, previous)
         previous = gain

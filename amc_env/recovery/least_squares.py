@@ -13,6 +13,7 @@ SCARCITY_DAMPING = 0.5
 # With fewer rows than this for each unknown, a fit that is not held back learns their noise.
 AMPLE_ROWS_PER_UNKNOWN = 4
 GRAM_BLOCK = 192
+ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,25 @@ class RunningSums:
         return Statistics(gram, cross, x_mean + self._origin, y_mean, self._rows, self._centred)
 
 
-def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
-    """The factor of G + d I, and d, which is in proportion to G's mean diagonal."""
-    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).to(dtype)
+def damping_for(gram: Tensor, rows: int) -> Tensor:
+    """In proportion to G's mean diagonal, for each group."""
+    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)[..., None]
     level = torch.where(level > 1e-20, level, 1.0)  # a constant input: any damping keeps the old weights
-    share = LEAST_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows
-    for growth in (1, 1e2, 1e4):  # float32 sums can leave G slightly indefinite
+    return (LEAST_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * level
+
+
+def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
+    """The factor of G + d I, and d."""
+    dtype = torch.float32 if gram.is_mps else dtype  # it has no float64
+    damping = damping_for(gram, rows)[..., 0]
+    for attempt in range(ATTEMPTS):  # float32 sums can leave G slightly indefinite
         damped = gram.to(dtype, copy=True)
-        damped.diagonal(dim1=-2, dim2=-1).add_(growth * share * level)
+        damped.diagonal(dim1=-2, dim2=-1).add_(damping)
         factor, failed = torch.linalg.cholesky_ex(damped)
-        if not failed.any():
-            return factor, (growth * share * level)[..., None].float()
+        # Asking a device whether it failed would wait for it, so there every attempt is made.
+        if not failed.any() if gram.is_cpu else attempt == ATTEMPTS - 1:
+            return factor, damping[..., None]
+        damping = torch.where(failed[..., None] > 0, 100 * damping, damping)
     raise FloatingPointError("a layer's input statistics are not finite")
 
 

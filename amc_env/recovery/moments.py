@@ -22,6 +22,7 @@ def measure_moments(layer: Layer, outputs: list[Tensor]) -> Moments:
 
 def match_moments(network: FoldedNetwork, layer: Layer, chunks: list[Values], original: Moments) -> Moments:
     """Scale and shift the layer's outputs to the original's moments, run it, and return its new moments."""
+    network.mask_by_magnitude(layer)
     branches = [network.branch(layer, values) for values in chunks]
     now = measure_moments(layer, branches)
     mean, variance = (

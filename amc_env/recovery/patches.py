@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amc_env.devices import beside
 from amc_env.graph.layers import Layer
 
 # Neighbouring places say much the same, so a few dozen an image are enough ...
@@ -33,7 +34,7 @@ def rows_at(layer: Layer, activation: Tensor, places: Tensor) -> Tensor:
     rows = all_rows(layer, activation)
     if places.shape[1] == layer.places:
         return rows.clone()
-    return rows.index_select(0, (places + layer.places * torch.arange(len(places))[:, None]).flatten())
+    return rows.index_select(0, beside((places + layer.places * torch.arange(len(places))[:, None]).flatten(), rows))
 
 
 def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
@@ -55,7 +56,8 @@ def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
     corners = corners + math.prod(x.shape[2:]) * torch.arange(len(x))[:, None]
     if places.shape[1] < layer.places:
         corners = corners.view(len(places), -1).gather(1, places)
-    return all_rows(layer, x).index_select(0, (corners[..., None] + taps).flatten()).view(-1, len(taps), x.shape[1])
+    index = (beside(corners, x)[..., None] + beside(taps, x)).flatten()
+    return all_rows(layer, x).index_select(0, index).view(-1, len(taps), x.shape[1])
 
 
 def by_group(patches: Tensor, groups: int) -> Tensor:

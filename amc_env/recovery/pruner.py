@@ -1,37 +1,64 @@
 """From widths to a recovered network, for one network and one set of calibration samples."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from amc_env.analysis import Analysis
+from amc_env.devices import halving, moved
 from amc_env.errors import InputError
-from amc_env.inputs import Inputs, as_tuple
+from amc_env.inputs import Inputs, as_tuple, count, take
 from amc_env.plan import Plan
-from amc_env.recovery.calibration import MATCHING_SAMPLES, calibrate
+from amc_env.recovery.calibration import LEAST_SAMPLES, MATCHING_SAMPLES, Calibration, calibrate
 from amc_env.recovery.quick import QuickRecovery
-from amc_env.recovery.ranking import Ranker, reading_layers
+from amc_env.recovery.ranking import Ranker, reading_layers, sparse_losses
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
 
 
 class Pruner:
+    """`losses[g][w]` is the share of its fit that group g loses at width w."""
+
     def __init__(self, analysis: Analysis, samples: Inputs, criterion: str, matching: int = MATCHING_SAMPLES) -> None:
         if not all(chunk.isfinite().all() for part in as_tuple(samples) for chunk in part.split(64)):
             raise InputError("the data holds NaN or infinite values: remove those samples")
         self._analysis, program = analysis, analysis.program
-        readers = {layer.name for group in analysis.groups for layer in reading_layers(program, group)}
-        calibration = calibrate(program, samples, readers, matching)
-        rank = Ranker(program, calibration, criterion)
-        self.rankings = {group.name: rank(group) for group in analysis.groups}
+        self._orders: dict[str, Tensor] = {}
+        if analysis.pattern:
+            calibration = self._calibrate(samples, [group.name for group in analysis.groups], matching)
+            self.losses: list[np.ndarray] = sparse_losses(analysis, calibration)
+        else:
+            readers = {layer.name for group in analysis.groups for layer in reading_layers(program, group)}
+            calibration = self._calibrate(samples, readers, matching)
+            rankings = list(map(Ranker(program, calibration, criterion), analysis.groups))
+            self._orders = {group.name: ranking.order for group, ranking in zip(analysis.groups, rankings, strict=True)}
+            self.losses = [ranking.losses.numpy() for ranking in rankings]
         self._samples = calibration.samples
-        self._quick = QuickRecovery(program, calibration)
+        # A copy, since a slice would be sent to a worker with all that it is a slice of.
+        matched = take(self._samples, torch.arange(count(calibration.matching_samples)))
+        self.quick_recovery = QuickRecovery(program, replace(calibration, samples=matched, matching_samples=matched))
 
     def plan(self, widths: Sequence[int]) -> Plan:
-        orders = {name: ranking.order for name, ranking in self.rankings.items()}
-        return Plan.from_orders(orders, widths, self._analysis.dropped(widths))
+        return self._analysis.plan(widths, self._orders)
 
     def quick(self, widths: Sequence[int]) -> Recovered:
-        return self._quick(self.plan(widths))
+        return self.quick_recovery(self.plan(widths))
 
-    def refit(self, widths: Sequence[int], rounds: int = ROUNDS) -> Recovered:
-        self._quick.forget()  # the refit is the peak of memory, and comes after the episodes
-        return refit(self._analysis.program, self.plan(widths), self._samples, rounds)
+    def refit(self, widths: Sequence[int], rounds: int = ROUNDS, images: int | None = None) -> Recovered:
+        self.quick_recovery.forget()  # the refit is the peak of memory, and comes after the episodes
+        return halving(
+            lambda size: refit(self._analysis.program, self.plan(widths), take(self._samples, slice(size)), rounds),
+            images or count(self._samples),
+            LEAST_SAMPLES,
+        )
+
+    def _calibrate(self, samples: Inputs, readers: Collection[str], matching: int) -> Calibration:
+        program = self._analysis.program
+        return halving(
+            lambda size: calibrate(program, moved(take(samples, slice(size)), program.device), readers, matching),
+            count(samples),
+            LEAST_SAMPLES,
+        )

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
+from amc_env.analysis import Analysis
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
 from amc_env.plan import interleave
 from amc_env.recovery.calibration import Calibration
 from amc_env.recovery.elimination import PlainReader, Reader, eliminate
-from amc_env.recovery.least_squares import damped_cholesky
+from amc_env.recovery.least_squares import damped_cholesky, damping_for
 from amc_env.recovery.patches import as_matrix, columns_of
+from amc_env.recovery.sparse import thin
+from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.program import Program
 
-CRITERIA = ("elimination", "l1", "bn")
+# A sparse layer's loss of fit is solved for at these shares of its weights, and interpolated between them.
+SOLVED_SHARES = (0.03, 0.1, 0.2, 0.35, 0.55, 0.8)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def magnitudes(program: Program, group: Group, criterion: str) -> Tensor:
         totals = torch.zeros(program.channels.count)
         for name, axis in tensors:
             if name in state and (cut := cuts.get(name, {}).get(axis)):
-                blocks = state[name].abs().unflatten(0, (cut.blocks, -1)).transpose(1, axis + 1)
+                blocks = state[name].cpu().abs().unflatten(0, (cut.blocks, -1)).transpose(1, axis + 1)
                 totals.index_add_(0, torch.from_numpy(cut.ids), blocks.reshape(len(cut.ids), -1).sum(1))
         if totals[program.channels.span(group)].any():
             break
@@ -93,16 +98,16 @@ class Ranker:
 
     def _reader(self, group: Group, layer: Layer) -> Reader | PlainReader:
         """Each reader counts by the share of its own output that is lost."""
-        inputs, weight = self._program.sides(layer).inputs, self._program.folded[layer.name].weight
+        inputs, weight = self._program.sides(layer).inputs, self._program.folded[layer.name].weight.cpu()
         channels, positions = positions_in(self._program, group, inputs)
         statistics = self._calibration.inputs.get(layer.name)
         if statistics is None or len(channels) < group.width or positions.numel() > len(positions.unique()):
             squares = weight.square().unflatten(0, (layer.groups, -1)).transpose(1, 2).reshape(len(inputs), -1)
-            energies = (squares.sum(1) * self._calibration.input_variances[layer.name]).double()
+            energies = (squares.sum(1) * self._calibration.input_variances[layer.name].cpu()).double()
             totals = energies.new_zeros(self._program.channels.count).index_add_(0, torch.from_numpy(inputs), energies)
             return PlainReader(totals[self._program.channels.span(group)] / energies.sum().clamp_min(1e-30))
 
-        gram, matrix = statistics.gram[0], as_matrix(weight)[0]
+        gram, matrix = statistics.gram[0].cpu(), as_matrix(weight)[0]
         inverse = self._inverses.get(layer.name)
         if inverse is None:
             inverse = torch.cholesky_inverse(damped_cholesky(gram, statistics.rows)[0])
@@ -112,6 +117,31 @@ class Ranker:
         energy = (matrix * (gram @ matrix)).sum().clamp_min(1e-30)
         own = torch.arange(len(columns)).view(group.width, -1)
         return Reader(inverse[columns][:, columns], matrix[columns].double() / energy.sqrt(), own)
+
+
+def sparse_losses(analysis: Analysis, calibration: Calibration) -> list[np.ndarray]:
+    """For each layer and width, the share of its fit that the best weights lose."""
+    layers, curves = {layer.name: layer for layer in analysis.program.layers}, []
+    assert analysis.pattern is not None
+    for index, group in enumerate(analysis.groups):
+        weight, statistics = analysis.program.folded[group.name].weight, calibration.inputs.get(group.name)
+        dense, losses = as_matrix(weight, layers[group.name].groups), []
+        widths = sorted({min(max(round(share * group.width), 1), group.width - 1) for share in SOLVED_SHARES})
+        for width in widths:
+            most = int(
+                analysis.costs["params"].shares([width * (i == index) for i in range(len(analysis.groups))])[index]
+            )
+            if statistics is None:
+                lost, whole = (weight * ~best_blocks(weight, analysis.pattern, most)).square(), weight.square()
+            else:
+                gram = statistics.gram
+                error = dense - thin(gram, damping_for(gram, statistics.rows), dense, weight, analysis.pattern, most)[0]
+                lost, whole = error * (gram @ error), dense * (gram @ dense)
+            losses.append(float(lost.sum() / whole.sum().clamp_min(1e-30)))
+        # The loss falls steeply at first, so its root is the smoother curve.
+        roots = np.minimum.accumulate(np.array([1.0, *losses, 0.0]).clip(0)) ** (1 / 4)
+        curves.append(PchipInterpolator([0, *widths, group.width], roots)(np.arange(group.width + 1)) ** 4)
+    return curves
 
 
 def _parts(program: Program, group: Group) -> Tensor:

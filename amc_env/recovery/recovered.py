@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from amc_env.copying import Module
+from amc_env.sparsity import record
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments, swap_layout, unfold
 from amc_env.surgery.module import bare_norm_sizes, narrow_state, with_state
@@ -24,4 +25,8 @@ class Recovered:
                 state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
                 state[layer.weight] = swap_layout(layer, state[layer.weight], self.network.groups(layer))
         norms = bare_norm_sizes(original, program, selection)
-        return with_state(original, state, norms, dropped=[block.name for block in selection.dropped])
+        module = with_state(original, state, norms, dropped=[block.name for block in selection.dropped])
+        plan = self.network.plan
+        sparse = (layer.weight for layer in program.layers if layer.name in plan.nonzero)
+        record.remember(module, record.describe(plan.pattern, sparse))
+        return module

@@ -12,10 +12,18 @@ from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.aims import find_aims
 from amc_env.recovery.calibration import unknowns
-from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, MAX_UNKNOWNS, RunningSums, damped_cholesky, solve
+from amc_env.recovery.least_squares import (
+    AMPLE_ROWS_PER_UNKNOWN,
+    MAX_UNKNOWNS,
+    RunningSums,
+    damped_cholesky,
+    solve,
+    solve_factored,
+)
 from amc_env.recovery.moments import match_moments, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
+from amc_env.recovery.sparse import masked_solver, thin
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.program import Program
@@ -92,11 +100,15 @@ def _fit(
     statistics, start = sums.statistics(), as_matrix(weight, groups)
     factor, damping = damped_cholesky(statistics.gram, statistics.rows)
     matrix, bias = solve(statistics, start, factor)
-    mean = statistics.y_mean
+    mean, centre, plan = statistics.y_mean, statistics.x_mean * layer.has_offset, pruned.plan
+    solver: Callable[[Tensor], Tensor] = partial(solve_factored, factor)
+    if plan.pattern and layer.name in plan.nonzero:
+        matrix, mask = thin(statistics.gram, damping, matrix, weight, plan.pattern, plan.nonzero[layer.name])
+        solver = masked_solver(statistics.gram, damping, mask)
+        bias = (mean * layer.has_offset - centre @ matrix).flatten()
     if activation:
-        centre = statistics.x_mean * layer.has_offset
         parts = [Rows(_centred(x, centre), target, shortcut) for x, target, shortcut in seen]
-        equations = Equations(factor, damping, start, layer.has_offset)
+        equations = Equations(solver, damping, start, layer.has_offset)
         matrix, mean = refine(activation, parts, equations, matrix, mean * layer.has_offset, rounds)
         bias = (mean - centre @ matrix).flatten()
     pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
+from amc_env.devices import CPU, moved
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.trace import Operation, Ref
 from amc_env.inputs import Inputs, split
 from amc_env.plan import Plan
+from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.folding import Affine, fold, swap_layout
 from amc_env.surgery.module import narrow_state
 from amc_env.surgery.program import Program
@@ -25,8 +27,8 @@ class FoldedNetwork:
     """One plan's network. `weights` starts as slices of the original's, and recovery replaces them."""
 
     def __init__(self, program: Program, plan: Plan | None = None) -> None:
-        self.program = program
-        self.selection = program.select(plan or Plan({}))
+        self.program, self.plan = program, plan or Plan({})
+        self.selection = program.select(self.plan)
         state = narrow_state(program.trace.state, self.selection)
         self.steps = program.steps_without(self.selection.dropped)
         self.layers = [step for step in self.steps if isinstance(step, Layer)]
@@ -40,6 +42,13 @@ class FoldedNetwork:
     def assign(self, layer: Layer, affine: Affine) -> None:
         self.weights[layer.name] = Affine(_channels_last(affine.weight), affine.bias)
 
+    def mask_by_magnitude(self, layer: Layer) -> None:
+        """For a sparse layer that no least squares are solved for."""
+        if self.plan.pattern and layer.name in self.plan.nonzero:
+            weight, bias = self.weights[layer.name].weight, self.weights[layer.name].bias
+            mask = best_blocks(weight, self.plan.pattern, self.plan.nonzero[layer.name])
+            self.assign(layer, Affine(weight * mask, bias))
+
     def groups(self, layer: Layer) -> int:
         """The convolution's groups, which fall with a depthwise layer's width."""
         if layer.groups == 1:
@@ -48,9 +57,9 @@ class FoldedNetwork:
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
     def changed_layers(self, refitted: Collection[str] = ()) -> set[str]:
-        """The layers that lose inputs, or are `refitted`, or come after one of those or after a dropped block."""
+        """The layers that lose inputs or weights, or are `refitted`, or come after those or a dropped block."""
         channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
-        changed |= {layer.output for layer in self.layers if layer.name in refitted}
+        changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
             sides = channels.sides.get(step.origin.output if isinstance(step, Layer) else step.output)
             if sides:
@@ -64,7 +73,8 @@ class FoldedNetwork:
         return {layer.name for layer in self.layers if layer.output in changed}
 
     def start(self, *arguments: Any) -> Values:
-        return dict(zip(self.program.trace.inputs, map(_channels_last, tree_leaves(arguments)), strict=True))
+        leaves = tree_leaves(arguments if self.program.device == CPU else moved(arguments, self.program.device))
+        return dict(zip(self.program.trace.inputs, map(_channels_last, leaves), strict=True))
 
     def chunks(self, x: Inputs) -> list[Values]:
         return [self.start(*arguments) for arguments in split(x, self.program.chunk)]

@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
+from amc_env.devices import CPU, moved
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.groups import ChannelMap, Group
@@ -22,17 +25,35 @@ IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.h
 # that the weights are not fetched for each.
 CHUNK_BYTES = 4 * 2**20
 LEAST_CHUNK = 8
+DEVICE_CHUNK_BYTES = 64 * 2**20
 
 
 class Program:
-    def __init__(self, trace: Trace, groups: tuple[Group, ...], channels: ChannelMap) -> None:
-        self.trace, self.groups, self.channels = trace, groups, channels
+    def __init__(
+        self, trace: Trace, groups: tuple[Group, ...], channels: ChannelMap, device: torch.device = CPU
+    ) -> None:
+        self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
         steps = fuse_layers(trace)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         fresh = {layer.output for layer in self.layers if trace.sole_reader(layer.output)}
         self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
         self.released = self.releases(self.steps)
-        self.chunk = max(LEAST_CHUNK, CHUNK_BYTES // max([1, *map(self._sample_bytes, trace.batched)]))
+        room = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
+        self.chunk = max(LEAST_CHUNK, room // max([1, *map(self._sample_bytes, trace.batched)]))
+
+    def on(self, device: torch.device) -> "Program":
+        """With its weights there, and whatever its operations create."""
+        if device == self.device:
+            return self
+
+        def redirect(arguments: Any) -> Any:
+            return map_aggregate(arguments, lambda value: device if isinstance(value, torch.device) else value)
+
+        trace = self.trace
+        operations = tuple(replace(op, args=redirect(op.args), kwargs=redirect(op.kwargs)) for op in trace.operations)
+        state, constants = moved((trace.state, trace.constants), device)
+        trace = replace(trace, operations=operations, state=state, constants=constants)
+        return Program(trace, self.groups, self.channels, device)
 
     @cached_property
     def folded(self) -> dict[str, Affine]:

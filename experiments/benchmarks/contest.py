@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from agents.finals import Final, choose_finalists
-from agents.searching import take_turn
+from agents.roster import build_agent, episode_count
+from agents.rounds import play_rounds
 from agents.settings import AGENTS, SearchSettings
-from amc_env import PruningEnv, prune
+from amc_env import prune
 from amc_env.problem import Problem
 from amc_env.recovery.pruner import Pruner
 from experiments.benchmarks.referee import referee_of
@@ -17,7 +18,6 @@ from experiments.benchmarks.tables import spread
 from experiments.source import Source, load
 
 AGENTS_BUDGET = 0.3
-AGENTS_SEEDS = 5
 AGENTS_HEADER = ["agent", "accuracy, %", "above `sensitivity`", "above `random`", "above `evolution`", "seeds"]
 ABLATION_HEADER = ["each row adds", "accuracy, %", "seeds"]
 
@@ -43,10 +43,10 @@ def prepare(source: Source, budget: float, seed: int) -> tuple[Problem, float]:
 def ours(source: Source, budget: float, seed: int, name: str) -> Entry:
     """What `search` delivers with default settings and this agent."""
     referee, (problem, prepared) = referee_of(source), prepare(source, budget, seed)
-    problem.forget_scores()  # an earlier agent's episodes would come free
+    problem.scores.clear()  # an earlier agent's episodes would come free
     start, settings = time.perf_counter() - prepared, SearchSettings(budget=budget, seed=seed, agent=name)
-    env, agent = PruningEnv._of(problem), settings.build_agent(problem)
-    episodes = [take_turn(env, problem, agent, number)[0] for number in range(settings.episode_count(problem))]
+    turns = play_rounds(problem, build_agent(settings, problem), episode_count(settings, problem))
+    episodes = [episode for episode, _ in turns]
     final = Final(problem)
     for widths in choose_finalists(problem, episodes, settings.finalists):
         final.enter(widths)

@@ -13,7 +13,7 @@ from amc_env.errors import InputError
 from experiments.benchmarks.peer import peer_settings
 from experiments.benchmarks.referee import flops
 from experiments.benchmarks.searches import run_search
-from experiments.source import Source
+from experiments.source import Source, network_of
 from models.image_folder import read_image
 
 # The model, the target, and whether Torch-Pruning runs beside it.
@@ -50,7 +50,7 @@ def row(name: str, photographs: Path) -> list[str]:
         seconds, gigabytes = run_search(flags)
         pruned = torch.export.load(out / "model.pt2").module()
 
-    network = Source(reference).network()
+    network = network_of(Source(reference))
     x, calibration = (
         torch.stack([network.preprocessing(read_image(str(file), 3)) for file in some])
         for some in (held_out, searched[:: len(searched) // PEER_IMAGES or 1][:PEER_IMAGES])

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agents.progress import Progress
-from agents.searching import run_search
+from agents.searching import Search
 from agents.settings import SearchSettings
 from amc_env import Budget, analyze
 from amc_env.deploy.shipping import checked_onnx
@@ -26,6 +25,7 @@ from amc_env.latency.stopwatch import Stopwatch
 from amc_env.limits import build_wall, choices_for
 from amc_env.prior import sensitivity_widths
 from amc_env.problem import Problem
+from amc_env.progress import Progress
 from amc_env.settings import RUNTIMES, LatencySettings, WidthSettings
 from experiments.benchmarks.referee import referee_of
 from experiments.benchmarks.tables import spread
@@ -118,8 +118,8 @@ def _searches(source: Source, seed: int) -> Iterator[tuple[str, tuple[float, ...
     for runtime in reversed(RUNTIMES):
         judge, settings = Judge(loaded.model, x, runtime), replace(usual, budget=f"latency={BUDGET}", runtime=runtime)
         problem = Problem(loaded.model, loaded.train, settings, loaded.validation)
-        problem.pruner = counted.pruner  # the same images give the same statistics
-        result = run_search(problem, settings, None, None, Progress(quiet=True))
+        problem._shared["pruner"] = counted.pruner  # the same images give the same statistics
+        result = Search(problem, settings, None, Progress(quiet=True)).run(None)
         share, model = judge.share(result.model), result.model
         yield (
             f"{runtime}, `latency={BUDGET}`",

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from agents.finals import merit
 from agents.off_policy import OffPolicyAgent
-from agents.searching import take_turn
+from agents.roster import build_agent
+from agents.rounds import play_rounds
 from agents.settings import SearchSettings
-from amc_env import PruningEnv
 from experiments.benchmarks.contest import prepare
 from experiments.benchmarks.tables import spread
 from experiments.source import Source
@@ -36,11 +36,11 @@ def _search(
 ) -> tuple[np.ndarray, dict[str, Tensor]]:
     """Each episode's merit, and the trained agent."""
     problem = prepare(source, budget, seed)[0]
-    env, agent = PruningEnv._of(problem), SearchSettings(seed=seed, episodes=EPISODES).build_agent(problem)
+    agent = build_agent(SearchSettings(seed=seed, episodes=EPISODES), problem)
     assert isinstance(agent, OffPolicyAgent)
     if weights:
         agent.start_from(weights)
-    merits = [merit(problem, take_turn(env, problem, agent, number)[0]) for number in range(EPISODES)]
+    merits = [merit(problem, episode) for episode, _ in play_rounds(problem, agent, EPISODES)]
     return np.array(merits), agent.weights()
 
 

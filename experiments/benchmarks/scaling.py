@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from agents.searching import take_turn
+from agents.roster import build_agent
+from agents.rounds import play_rounds
 from agents.settings import SearchSettings
-from amc_env import PruningEnv
 from amc_env.problem import Problem
 from amc_env.wall import Wall
 from experiments.benchmarks.searches import run_search
@@ -33,12 +33,12 @@ def depth_rows() -> Iterator[list[str]]:
         settings = SearchSettings(reward="divergence", episode_images=IMAGES, episodes=EPISODES)
         problem = Problem(model, x, settings)
         problem.effort = replace(problem.effort, matching_images=IMAGES // 2, probe_images=IMAGES // 4)
-        env, agent = PruningEnv._of(problem), settings.build_agent(problem)
+        turns = play_rounds(problem, build_agent(settings, problem), EPISODES)
         episodes, forwards, walls, in_wall = [], [], [], _time_the_wall(problem.wall)
-        for number in range(EPISODES):
+        for _ in range(EPISODES):
             in_wall.clear()
             start = time.perf_counter()
-            take_turn(env, problem, agent, number)
+            next(turns)
             played = time.perf_counter()
             with torch.no_grad():
                 model(x[:IMAGES])
@@ -47,7 +47,7 @@ def depth_rows() -> Iterator[list[str]]:
             forwards.append(time.perf_counter() - played)
         episode, forward, wall = map(np.median, (episodes, forwards, walls))
         figures = (f"{forward:.2f}", f"{episode:.2f}", f"{episode / forward:.1f}", f"{100 * wall / episode:.1f}")
-        yield [f"ResNet-{depth}", str(len(env.groups)), *figures]
+        yield [f"ResNet-{depth}", str(len(problem.analysis.groups)), *figures]
 
 
 def _time_the_wall(wall: Wall) -> list[float]:

@@ -29,7 +29,7 @@ def action_lists(agent, episodes, planted=PLANTED):
     """The merit is like an accuracy, and highest for the planted action list."""
     played = []
     for _ in range(episodes):
-        played.append(np.array(agent.propose()))
+        played.append(np.array(agent.propose(1)[0]))
         agent.learn(
             np.zeros((len(planted), len(FEATURES))), played[-1], 0.9 - 0.2 * np.square(played[-1] - planted).sum()
         )

@@ -32,7 +32,7 @@ def test_the_memory_of_a_draw_does_not_grow_with_the_folder(tmp_path):
     for count in (300, 6000):
         (tmp_path / str(count)).mkdir()
         for number in range(count):
-            (tmp_path / str(count) / f"{number}.png").touch()
+            (tmp_path / str(count) / f"{number}.pgm").write_bytes(b"P5 1 1 255 0")
         folder = Folder(tmp_path / str(count), ())
         tracemalloc.start()
         files = folder.sample(100, seed=0)

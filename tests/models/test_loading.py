@@ -7,7 +7,7 @@ import torch
 
 from models import npz
 from models.checkpoints import read_checkpoint
-from models.datasets import load_splits, read_npz
+from models.datasets import load_splits
 from models.errors import LoadError
 from models.zoo import ARCHITECTURES, EMBEDDED, EMBEDDED_DATA, find_architecture
 from tests.networks import counted_params
@@ -45,7 +45,7 @@ def test_the_embedded_default_is_small_and_its_parts_are_disjoint():
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the public CIFAR-10 checkpoints")
 @pytest.mark.parametrize("name", ["resnet20", "resnet56"])
 def test_the_public_checkpoints_load_as_published(name):
-    images = read_npz(SHARED / "cifar10/train.npz")
+    images = load_splits(SHARED / "cifar10/train.npz").train
     assert accuracy(ARCHITECTURES[name], SHARED / f"checkpoints/{name}.th", images, 250) > 0.98
 
 
@@ -70,7 +70,7 @@ def test_a_pickle_is_never_run(tmp_path):
     with pytest.raises(LoadError, match="pickled"):
         read_checkpoint(tmp_path / "model.pt")
     with pytest.raises(LoadError, match="not a readable"):
-        read_npz(tmp_path / "data.npz")
+        load_splits(tmp_path / "data.npz").train
     assert not (tmp_path / "ran").exists()
 
 
@@ -85,7 +85,7 @@ def test_another_networks_checkpoint_names_the_first_mismatches(tmp_path):
 def test_damaged_files(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(LoadError, match=name):
-        (read_npz if name.endswith("npz") else read_checkpoint)(tmp_path / name)
+        (load_splits if name.endswith("npz") else read_checkpoint)(tmp_path / name)
 
 
 def test_an_unknown_name_suggests_the_nearest():
@@ -98,7 +98,7 @@ def test_array_layouts_give_one_result(tmp_path):
     last = x.transpose(0, 2, 3, 1)
     for images, labels in [(x, y), (last, y[:, None]), (last / 255, y * 1.0), (x.astype(np.int64), y)]:
         np.savez(tmp_path / "data.npz", x=images, y=labels)
-        read = read_npz(tmp_path / "data.npz")
+        read = load_splits(tmp_path / "data.npz").train
         mean, std = (np.reshape(v, (3, 1, 1)) for v in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
         np.testing.assert_allclose(RESNET20.preprocessing(read.x), (x / 255 - mean) / std, atol=1e-5)
         assert read.y.tolist() == y.tolist()
@@ -107,7 +107,7 @@ def test_array_layouts_give_one_result(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": np.zeros((2, 4, 4))}, "holds images, not x and y"),
+        ({"pictures": np.zeros((2, 4, 4))}, "holds pictures, not x and y"),
         ({"x": np.zeros((2, 4, 4)), "y": [0]}, "2 images and 1 labels"),
         ({"x": np.full((1, 4, 4), np.nan), "y": [0]}, "NaN"),
         ({"x": np.zeros((1, 16)), "y": [0]}, "shape"),
@@ -118,7 +118,7 @@ def test_array_layouts_give_one_result(tmp_path):
 def test_bad_arrays(arrays, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(LoadError, match=message):
-        read_npz(tmp_path / "data.npz")
+        load_splits(tmp_path / "data.npz")
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -57,7 +57,10 @@ def test_the_fit_through_an_activation_reaches_what_lbfgs_does(activation):
     sums.add(x, target - shortcut)
     statistics, start = sums.statistics(), torch.zeros(1, 8, 3)
     linear = fit(sums, start)[0], statistics.y_mean
-    equations = Equations(*damped_cholesky(statistics.gram, statistics.rows), start, has_offset=True)
+    factor, damping = damped_cholesky(statistics.gram, statistics.rows)
+    equations = Equations(
+        lambda right: torch.cholesky_solve(right.double(), factor).float(), damping, start, has_offset=True
+    )
     refined = refine(activation, [Rows(lambda: x, target, shortcut)], equations, *linear, rounds=12)
     best = [tensor.clone().requires_grad_() for tensor in linear]
     optimizer = torch.optim.LBFGS(best, max_iter=200, line_search_fn="strong_wolfe")

@@ -1,0 +1,23 @@
+"""The names of a run's files, and how its JSON is laid out. docs/files.md describes each."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+CONFIG = "config.json"
+EPISODES = "episodes.jsonl"
+BEST = "best.json"
+PROGRAM = "model.pt2"
+REPORT = "report.html"
+CURVE = "sweep.json"
+
+
+def to_json(content: Mapping[str, Any]) -> str:
+    """A line for each key, and for each record in a list: indenting everything would give each channel one."""
+
+    def dump(value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
+        return json.dumps(value, default=lambda number: number.item())
+
+    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {dump(value)}" for key, value in content.items()) + "\n}\n"

@@ -1,0 +1,63 @@
+"""What a stopped run must have in common with the search that goes on with it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from agents.roster import read_policy
+from agents.run.layout import CONFIG, to_json
+from agents.run.reading import read_config
+from agents.settings import SearchSettings
+from amc_env.deploy.folders import digest_tensors, digest_weights, is_unused
+from amc_env.errors import InputError
+from amc_env.problem import Problem
+
+# These say where the work runs or a file lies, or extend the run.
+MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")
+CHANGED = {
+    "weights": "the network's weights are not those that {} began with: give the same (--weights)",
+    "data": "the data, or its normalisation, is not what {} began with: give the same (--data)",
+    "start_from": "the agent is not the one that {} began with: give the same (--start-from)",
+}
+
+
+def fingerprints(problem: Problem) -> dict[str, str | None]:
+    policy = read_policy(problem.settings) if isinstance(problem.settings, SearchSettings) else None
+    return {
+        "weights": digest_weights(problem.model),
+        "data": problem.data_digest,
+        "start_from": digest_tensors(policy[name] for name in sorted(policy)) if policy else None,
+    }
+
+
+def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
+    """The run's own. Where the folder holds no run yet, the search starts with those `given`."""
+    if is_unused(path):
+        return SearchSettings.from_keywords(**given)
+    config = read_config(path)
+    if "finetune" in config or "agent" not in config:
+        remedy = "use `amc finetune --resume`" if "finetune" in config else "apply its action list again"
+        raise InputError(f"{path} is not a search: {remedy}")
+    stored = {field.name: config[field.name] for field in fields(SearchSettings) if field.name in config}
+    goals = {"budget": None, "max_drop": None, "sweep": None} if {"budget", "max_drop", "sweep"} & set(given) else {}
+    before, now = (SearchSettings.from_keywords(**keywords) for keywords in (stored, stored | goals | dict(given)))
+    old, new = (json.loads(to_json(settings.describe())) for settings in (before, now))
+    for name in old:
+        if name not in MAY_CHANGE and old[name] != new[name]:
+            raise InputError(
+                f"{path} began with {name} {old[name]}, not {new[name]}: leave it out, or search into a new folder"
+            )
+    return now
+
+
+def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """A run from before there were fingerprints is checked by its groups alone."""
+    for name, message in CHANGED.items():
+        if stored.get("fingerprints", now["fingerprints"]).get(name) != now["fingerprints"][name]:
+            raise InputError(message.format(path) + ", or search into a new folder")
+    if stored["groups"] != now["groups"]:
+        raise InputError(f"the network has other groups than {path / CONFIG} lists: search into a new folder")
+    if "metric" in stored and bool(stored["metric"]) != bool(now.get("metric")):
+        raise InputError(f"{path} began with{'' if stored['metric'] else 'out'} a metric of yours: go on the same way")

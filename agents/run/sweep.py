@@ -1,0 +1,46 @@
+"""A sweep's folder: a run for each budget, and their curve of accuracy against cost."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agents.delivery import Result
+from agents.figures import curve_rows, curve_score
+from agents.run.chart import Chart
+from agents.run.folder import Place
+from agents.run.layout import CONFIG, CURVE, REPORT, to_json
+from agents.run.reading import read_config
+from agents.run.report import COST_LABELS, cost_of, render
+from amc_env.deploy.files import FORMAT, write_whole
+from amc_env.deploy.folders import locked
+from amc_env.problem import Problem
+
+
+@contextlib.contextmanager
+def open_sweep(place: Place | None, problem: Problem) -> Iterator[None]:
+    with locked(place.path) if place else contextlib.nullcontext():
+        if place:
+            write_whole(place.path / CONFIG, to_json(place.configs(problem)[0]))
+        yield
+
+
+def write_curve(path: Path, results: Sequence[Result]) -> None:
+    config, first = read_config(path), results[0]
+    runs = [result.out.name for result in results if result.out]
+    points = [
+        {"run": run, "budget": budget, **result.after}
+        for run, budget, result in zip(runs, config["sweep"], results, strict=False)
+    ]
+    write_whole(path / CURVE, to_json({"format": FORMAT, "before": first.before, "points": points}))
+    cost, (key, label, scale) = cost_of(config["sweep"][0]), curve_score(first, bool(config.get("metric")))
+
+    def share(result: Result) -> float:
+        if cost == "latency":
+            return float(result.after["latencies"][0]["ms"] / result.before["latencies"][0]["ms"])
+        return float(result.after[cost] / max(result.before[cost], 1))
+
+    marks = sorted((100 * share(result), scale * result.after[key]) for result in results)
+    whole = (100.0, scale * first.before[key])
+    chart = Chart.of((f"{COST_LABELS[cost]}, % of the original's", label), [whole], [*marks, whole], marks)
+    rows = curve_rows(results, bool(config.get("metric")))
+    write_whole(path / REPORT, render("sweep", config, "The network", chart=chart, rows=rows))

@@ -1,0 +1,68 @@
+"""A run, fine-tuned into a run folder of its own."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from agents.delivery import Result
+from agents.run.folder import write_delivery
+from agents.run.layout import CONFIG, EPISODES, to_json
+from agents.run.reading import Run
+from amc_env.copying import working_copy
+from amc_env.data import Data, measure_accuracy
+from amc_env.deploy.files import write_whole
+from amc_env.deploy.folders import check_unused, locked
+from amc_env.deploy.weights import stored_bytes
+from amc_env.progress import Progress
+from amc_env.sparsity.record import count_parameters
+from amc_env.tuning.journal import STATE
+from amc_env.tuning.tuner import INTERRUPTED, Tuned, Tuner
+
+
+def finetune_run(
+    run: Run,
+    config: Mapping[str, Any],
+    tuner: Tuner,
+    original: nn.Module,
+    test: Data | None,
+    out: Path,
+    resume: bool,
+    progress: Progress,
+) -> tuple[Result, Tuned]:
+    """The new folder has the search's log too, so that it can be exported and fine-tuned as any other."""
+    assert run.best is not None
+    with locked(out):
+        if not resume:
+            check_unused(out)
+        journal = tuner.journal(out)
+        journal.read()  # other weights, data or settings are refused before anything is written
+        write_whole(out / CONFIG, to_json(config))
+        write_whole(out / EPISODES, (run.path / EPISODES).read_bytes())
+        tuned = tuner.run(progress, journal)
+        progress.say("Measuring the result")
+        best = _best(run.best, tuner, tuned, original, test)
+        write_delivery(out, config, best, run.episodes, tuned.model, original, tuner.exam.samples.x)
+        if tuned.stopped != INTERRUPTED:
+            (out / STATE).unlink(missing_ok=True)
+    return Result.of(tuned.model, best, out), tuned
+
+
+def _best(old: Mapping[str, Any], tuner: Tuner, tuned: Tuned, original: nn.Module, test: Data | None) -> dict[str, Any]:
+    """The shapes are the search's, and so are the latencies. A floor's promise was for other weights."""
+    chosen, before, after = tuned.epochs[tuned.best], dict(old["before"]), dict(old["after"])
+    before["validation_accuracy"] = tuner.score(original).accuracy
+    after |= {"validation_accuracy": chosen["accuracy"], "divergence": chosen["divergence"]}
+    after |= {"params": count_parameters(tuned.model)} | (
+        {"bytes": stored_bytes(tuned.model)} if "bytes" in after else {}
+    )
+    for figures, model in ((before, original), (after, tuned.model)):
+        figures.pop("test_accuracy", None)
+        if test is not None and tuner.exam.samples.y is not None:
+            figures["test_accuracy"] = measure_accuracy(working_copy(model, tuner.device), test)
+    groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
+    record = {"best_epoch": tuned.best, "stopped": tuned.stopped, "epochs": tuned.epochs}
+    kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best}
+    changed = {"interrupted": tuned.stopped == INTERRUPTED, "before": before, "after": after, "groups": groups}
+    return kept | changed | {"finetune": record}

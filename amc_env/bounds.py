@@ -1,0 +1,25 @@
+"""Bounds and exclusions as they are typed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from amc_env.errors import InputError
+
+Bounds = Mapping[str, tuple[float, float]] | Sequence[str]
+
+
+def parse_bounds(bounds: Bounds) -> dict[str, tuple[float, float]]:
+    """From {pattern: (low, high)}, or from texts 'PATTERN=LOW:HIGH'."""
+    try:
+        if not isinstance(bounds, Mapping):
+            texts = (text.rpartition("=") for text in as_patterns(bounds))
+            bounds = {pattern: ratios.split(":") for pattern, _, ratios in texts}  # type: ignore[misc]
+        parsed = {pattern: (float(low), float(high)) for pattern, (low, high) in bounds.items()}
+    except (TypeError, ValueError):
+        parsed = None
+    if parsed is None or not all(name and 0 <= low <= high <= 1 and high for name, (low, high) in parsed.items()):
+        raise InputError("cannot read the bounds: give PATTERN=LOW:HIGH with 0 <= LOW <= HIGH <= 1, as in conv*=0.25:1")
+    return parsed
+
+
+def as_patterns(patterns: Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)

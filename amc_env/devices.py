@@ -1,0 +1,55 @@
+"""Where the work runs, and what is done when it does not fit there."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from amc_env.errors import InputError
+
+CPU = torch.device("cpu")
+Value = TypeVar("Value")
+
+
+def find_device(name: str) -> torch.device:
+    if name == "cpu":
+        return CPU
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, is_present in present.items() if is_present)
+    if not present[name]:
+        raise InputError(f"PyTorch finds no {name} device here: check its build and the driver, or give --device cpu")
+    return torch.device(name)
+
+
+def moved(value: Value, device: torch.device) -> Value:
+    """With every tensor in it on `device`."""
+    result: Any = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+    return result
+
+
+def beside(index: Tensor, values: Tensor) -> Tensor:
+    """Indices are worked out on the CPU, and follow the values without waiting for the device."""
+    return index if values.is_cpu else index.to(values.device, non_blocking=values.device.type != "mps")
+
+
+def halving(attempt: Callable[[int], Value], size: int, least: int = 1) -> Value:
+    """`attempt(size)`, with the size halved for as long as the device runs out of memory."""
+    while True:
+        try:
+            return attempt(size)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                raise
+        if size <= least:
+            raise InputError(f"the device lacks the memory for a batch of {size}: free some, or give --device cpu")
+        size = max(size // 2, least)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """By the hardware's features, since a timing could differ between two runs. Emulated, it is far slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,56 @@
+"""`finetune`: win accuracy back by gradient steps."""
+
+import os
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+from torch import nn
+
+from amc_env.copying import Module
+from amc_env.data import Data
+from amc_env.deploy.folders import check_unused, locked
+from amc_env.deploy.weights import FILE_NAME, save_pruned
+from amc_env.errors import InputError
+from amc_env.progress import Progress
+from amc_env.scorer import Metric
+from amc_env.settings import TuningSettings
+from amc_env.tuning.journal import EPOCHS
+from amc_env.tuning.tuner import Tuner
+
+
+def finetune(
+    pruned: Module,
+    data: Data,
+    teacher: nn.Module | None = None,
+    epochs: int = TuningSettings.epochs,
+    *,
+    validation: Data | None = None,
+    evaluate: Metric | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Module:
+    """A copy of `pruned`, trained to give the `teacher`'s outputs: the best epoch, or `pruned` if none is better.
+
+    With a teacher, `data` needs no labels. Without `validation`, some of `data` is held out. `out` gets the curves
+    and `pruned.safetensors`, and `resume` goes on with such a folder. The other keywords are `gradual`, `batch_size`,
+    `learning_rate`, `augment`, `precision`, `validation_images`, `device` and `seed`. After Ctrl-C, or a loss that is
+    NaN, it warns and returns the best so far.
+    """
+    checked = TuningSettings.from_keywords(epochs=epochs, **settings)
+    if resume is not None and out is not None and Path(out) != Path(resume):
+        raise InputError("a resumed fine-tuning writes into its own folder: leave out= out")
+    folder = Path(place) if (place := out if resume is None else resume) is not None else None
+    if folder and (resume is None or not (folder / EPOCHS).exists() or (folder / "config.json").exists()):
+        check_unused(folder)
+    tuner = Tuner(pruned, data, teacher, checked, validation, evaluate)
+    with locked(folder) if folder else nullcontext():
+        tuned = tuner.run(Progress(quiet), tuner.journal(folder) if folder else None)
+        if folder:
+            save_pruned(folder / FILE_NAME, tuned.model, pruned, {})
+    if tuned.stopped:
+        warnings.warn(f"fine-tuning stopped ({tuned.stopped}): epoch {tuned.best} is kept", RuntimeWarning, 2)
+    return cast(Module, tuned.model)

@@ -1,0 +1,1 @@
+"""Sparse weights: a layer keeps its shape, and some of its weights become zero."""

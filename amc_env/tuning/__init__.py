@@ -1,0 +1,1 @@
+"""Gradient steps: the one training loop, and fine-tuning by distillation."""

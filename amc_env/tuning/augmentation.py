@@ -1,0 +1,69 @@
+"""Shifted and mirrored images, and which of the two a network's data allows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amc_env.devices import beside
+from amc_env.errors import InputError
+from amc_env.inputs import Inputs
+from amc_env.scoring import Exam
+
+# The largest shift is this share of the image's side: 3 pixels at 28, 4 at 32.
+SHIFT = 1 / 8
+LEAST_SIDE = 8
+TRIED_SAMPLES = 256
+# A change suits the data if the original keeps this share of its answers: digits and signs cannot be mirrored.
+LEAST_AGREEMENT = 0.85
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """`shift` is the largest, as a share of the side."""
+
+    shift: float = 0.0
+    mirror: bool = False
+
+    def __call__(self, x: Inputs) -> Inputs:
+        """Each image by its own draw from the global generator."""
+        if not isinstance(x, Tensor) or self == Augmentation():
+            return x
+        count, _, height, width = x.shape
+        reach = int(min(height, width) * self.shift)
+        if self.mirror:
+            x = torch.where(beside(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
+        top, left = beside(torch.randint(2 * reach + 1, (2, count)), x)
+        windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+        return windows[beside(torch.arange(count), x), :, top, left]
+
+    def __str__(self) -> str:
+        changes = [f"shifted by up to 1/{1 / self.shift:g} of the side" if self.shift else "", "mirrored" * self.mirror]
+        return " and ".join(filter(None, changes)) or "not augmented"
+
+
+def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam) -> Augmentation:
+    x = exam.samples.x
+    is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= LEAST_SIDE
+    if name == "none" or (name == "auto" and not is_image):
+        return Augmentation()
+    if not is_image:
+        raise InputError(f"only a single input of images can be augmented by {name!r}: use auto or none")
+    if name != "auto":
+        return Augmentation(SHIFT, name == "mirror")
+    exam = exam[:TRIED_SAMPLES]
+    if exam.samples.y is None:  # the teacher sees the same image, so no change can make a target wrong
+        return Augmentation(SHIFT / 2)
+
+    def suits(change: Callable[[Any], Inputs]) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            changed = replace(exam, samples=replace(exam.samples, x=change(exam.samples.x)))
+        answers = changed.answers(teacher)[0].argmax(1)
+        return float(answers.eq(exam.reference[0].argmax(1)).float().mean()) >= LEAST_AGREEMENT
+
+    shift = next((shift for shift in (SHIFT, SHIFT / 2) if suits(Augmentation(shift))), 0.0)
+    return Augmentation(shift, suits(lambda images: images.flip(3)))

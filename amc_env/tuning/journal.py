@@ -1,0 +1,54 @@
+"""What a fine-tuning writes after each epoch: its figures, and all that resuming takes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save
+from torch import Tensor
+
+from amc_env.deploy.curves import Curves
+from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.errors import InputError
+
+EPOCHS, STATE = "epochs.jsonl", "training.safetensors"
+METADATA_KEY = "amc_training"
+CURVES = {"loss": "train/loss", "accuracy": "score/accuracy", "divergence": "score/divergence", "params": "size/params"}
+
+
+class Journal:
+    """`identity` has everything that must be the same for a stopped fine-tuning to go on."""
+
+    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
+        self._folder, self._identity = folder, dict(identity)
+        self._curves: Curves | None = None
+        self._drawn = 0
+
+    def read(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        file = self._folder / STATE
+        if not file.exists():
+            return None
+        try:
+            tensors, record = read_tensors(file, METADATA_KEY)
+            version, identity = record["format"], dict(record["identity"])
+        except (SafetensorError, KeyError, ValueError, TypeError) as error:
+            raise InputError(f"{file} is damaged: remove it, and the fine-tuning starts again") from error
+        check_format(version, file)
+        for name, value in self._identity.items():
+            if identity.get(name) != value:
+                raise InputError(f"{self._folder} began with other {name}: give the same again, or a new folder")
+        return tensors, record
+
+    def write(self, tensors: dict[str, Tensor], record: Mapping[str, Any]) -> None:
+        whole = json.dumps({"format": FORMAT, "identity": self._identity, **record})
+        write_whole(self._folder / STATE, save(tensors, {METADATA_KEY: whole}))
+        self.show(record["epochs"])
+
+    def show(self, epochs: Sequence[Mapping[str, Any]]) -> None:
+        write_whole(self._folder / EPOCHS, "".join(json.dumps({"format": FORMAT, **row}) + "\n" for row in epochs))
+        self._curves = self._curves or Curves(self._folder)
+        for row in epochs[self._drawn :]:
+            self._curves.add({tag: row[key] for key, tag in CURVES.items()}, row["epoch"])
+        self._drawn = len(epochs)

@@ -1,0 +1,78 @@
+"""The training loop, for `train` and `finetune` alike."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amc_env.data import Samples
+from amc_env.devices import halving
+from amc_env.progress import Progress
+from amc_env.tuning.lessons import Lessons
+
+
+class DivergenceError(ArithmeticError):
+    """The loss, or a weight, is no longer a number."""
+
+
+def one_cycle(progress: float, warm_up: float) -> float:
+    """The share of the peak learning rate: up in a line, then down as a cosine."""
+    if progress < warm_up:
+        return progress / warm_up
+    return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
+
+
+class Loop(ABC):
+    """An epoch depends only on the seed, its number, the weights and the optimizer, so a resumed one is the same.
+
+    Each of the optimizer's groups has its `peak` learning rate.
+    """
+
+    optimizer: Optimizer
+    warm_up: float
+
+    def __init__(self, lessons: Lessons, epochs: int, batch_size: int, seed: int) -> None:
+        self.lessons, self.epochs, self.seed = lessons, epochs, seed
+        self._steps, self._at_once = math.ceil(len(lessons) / batch_size), batch_size
+
+    @abstractmethod
+    def loss(self, batch: Samples) -> Tensor:
+        """The mean over the batch."""
+
+    def after_step(self, progress: float) -> None:  # noqa: B027
+        """`progress` is the share of all steps that are done."""
+
+    def run_epoch(self, epoch: int, progress: Progress) -> float:
+        """`epoch` counts from 1. Returns its mean loss."""
+        total, steps = 0.0, self.epochs * self._steps
+        with torch.random.fork_rng(devices=[]), progress.bar(f"Epoch {epoch} of {self.epochs}", self._steps) as bar:
+            torch.default_generator.manual_seed(self.seed * 100_003 + epoch)
+            for done, batch in enumerate(self.lessons.shuffled(self._steps), 1):
+                step = (epoch - 1) * self._steps + done
+                loss = halving(lambda size: self._backward(batch, size), self._at_once)  # noqa: B023
+                if not math.isfinite(loss):
+                    raise DivergenceError(f"the loss became {loss} in epoch {epoch}")
+                for group in self.optimizer.param_groups:
+                    group["lr"] = group["peak"] * one_cycle((step - 0.5) / steps, self.warm_up)
+                self.optimizer.step()
+                self.after_step(step / steps)
+                total += loss
+                bar.set_postfix_str(f"loss {total / done:.4f}", refresh=False)
+                bar.update()
+        if not all(tensor.isfinite().all() for group in self.optimizer.param_groups for tensor in group["params"]):
+            raise DivergenceError(f"the weights became NaN in epoch {epoch}")
+        return total / self._steps
+
+    @torch.enable_grad()
+    def _backward(self, batch: Samples, at_once: int) -> float:
+        """A batch that does not fit the device goes in parts, and their gradients add up."""
+        self._at_once, total = at_once, 0.0
+        self.optimizer.zero_grad()
+        for indices in torch.arange(len(batch)).tensor_split(math.ceil(len(batch) / at_once)):
+            part = batch[indices]
+            loss = self.loss(part) * (len(part) / len(batch))
+            loss.backward()
+            total += loss.item()
+        return total

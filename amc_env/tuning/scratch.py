@@ -1,0 +1,41 @@
+"""A classifier that learns from labels alone, by SGD."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amc_env.data import Samples
+from amc_env.devices import moved
+from amc_env.tuning.augmentation import Augmentation
+from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.loop import Loop
+
+WEIGHT_DECAY = 5e-4
+AUGMENTATION = Augmentation(shift=1 / 16, mirror=True)
+
+
+class FromScratch(Loop):
+    """Trains `model` in place."""
+
+    warm_up = 0.2
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lessons: Lessons,
+        epochs: int,
+        batch_size: int,
+        seed: int,
+        rate: float,
+        device: torch.device,
+    ) -> None:
+        super().__init__(lessons, epochs, batch_size, seed)
+        self._model, self._device = model.train().to(device, memory_format=torch.channels_last), device  # type: ignore[call-overload]
+        group = {"params": list(model.parameters()), "peak": rate}
+        self.optimizer = torch.optim.SGD([group], momentum=0.9, nesterov=True, weight_decay=WEIGHT_DECAY)
+
+    def loss(self, batch: Samples) -> Tensor:
+        images, labels = moved((batch.x, batch.y), self._device)
+        images = AUGMENTATION(images)
+        assert isinstance(images, Tensor) and labels is not None
+        return F.cross_entropy(self._model(images.to(memory_format=torch.channels_last)), labels)

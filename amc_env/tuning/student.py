@@ -1,0 +1,130 @@
+"""The network under distillation, with all that changes while it trains."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amc_env.copying import copy_module
+from amc_env.data import Samples
+from amc_env.deploy.weights import stored_state
+from amc_env.devices import moved
+from amc_env.inputs import as_tuple, at_least_two
+from amc_env.plan import Selection
+from amc_env.settings import TuningSettings
+from amc_env.sparsity import record
+from amc_env.sparsity.growth import Masks
+from amc_env.surgery.optimizer import move_optimizer
+from amc_env.tuning.augmentation import Augmentation
+from amc_env.tuning.distillation import distillation_loss, float_outputs, learning_copy, relative_adam, set_learning
+from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.loop import Loop
+from amc_env.tuning.narrowing import CUTS, Narrowing
+
+
+class Student(Loop):
+    """It starts as `pruned` or, if the settings say gradual, as the `teacher`. `trial` is a batch to try layouts on."""
+
+    warm_up = 0.05
+
+    def __init__(
+        self,
+        pruned: nn.Module,
+        teacher: nn.Module | None,
+        lessons: Lessons,
+        settings: TuningSettings,
+        device: torch.device,
+        trial: Samples,
+        augmentation: Augmentation,
+        narrowing: Narrowing | None,
+    ) -> None:
+        super().__init__(lessons, settings.epochs, settings.batch_size, settings.seed)
+        self._device, self._augmentation, self.narrowing = device, augmentation, narrowing
+        self._has_labels, self._is_bfloat16 = trial.y is not None, settings.precision == "bfloat16"
+        self._teacher = None if teacher is None else learning_copy(teacher, device)
+        self.model = learning_copy(teacher if teacher is not None and settings.gradual else pruned, device)
+        self._layout = torch.channels_last
+        if not self._works(trial):  # `view` refuses channels last
+            self._layout = torch.contiguous_format
+            self._is_bfloat16 = self._is_bfloat16 and self._works(trial)
+        for network in (self.model, self._teacher or self.model):
+            self._lay_out(network)
+        self.optimizer = relative_adam(self.model, settings.learning_rate)
+        record.remember(self.model, record.record_of(pruned))
+        self._masks = Masks(self.model, pruned, settings.gradual)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is as small as the pruned network by now."""
+        return self._masks.are_final and (self.narrowing is None or self.narrowing.cuts == CUTS)
+
+    def loss(self, batch: Samples) -> Tensor:
+        batch = replace(batch, x=self._augmentation(moved(batch.x, self._device)))
+        set_learning(self.model, len(batch))
+        with torch.no_grad():
+            theirs = [] if self._teacher is None else self._outputs(self._teacher, batch)
+        labels = batch.y if self._has_labels else None
+        if labels is not None:
+            labels = at_least_two((labels.to(self._device),))[0]
+        return distillation_loss(self._outputs(self.model, batch), theirs, labels)
+
+    def after_step(self, progress: float) -> None:
+        self._masks.apply(progress)
+        while self.narrowing and self.narrowing.is_due(progress):
+            self._become(*self.narrowing.cut(self.model, self._device))
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = {f"now/{name}": tensor for name, tensor in stored_state(self.model).items()}
+        for name, parameter in self.model.named_parameters():
+            held = self.optimizer.state.get(parameter, {})
+            tensors |= {f"adam/{name}/{key}": value.cpu().contiguous() for key, value in held.items()}
+        tensors |= {f"threshold/{name}": value.cpu() for name, value in self._masks.thresholds.items()}
+        cuts = {"cuts": self.narrowing.cuts, "kept": self.narrowing.kept} if self.narrowing else {}
+        return tensors, {"updates": self._masks.updates, **cuts}
+
+    def restore(self, tensors: Mapping[str, Tensor], counts: Mapping[str, Any]) -> None:
+        if self.narrowing:
+            self._become(*self.narrowing.restore(self.model, counts["cuts"], counts["kept"]))
+        self.model.load_state_dict(under("now", tensors), strict=False)
+        for name, parameter in self.model.named_parameters():
+            for key, value in under(f"adam/{name}", tensors).items():
+                held = value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
+                self.optimizer.state[parameter][key] = held
+        self._masks.updates, self._masks.thresholds = (
+            counts["updates"],
+            moved(under("threshold", tensors), self._device),
+        )
+        self._masks.read()
+
+    def _become(self, narrower: nn.Module, selection: Selection) -> None:
+        move_optimizer(self.optimizer, self.model, self._lay_out(narrower), selection)
+        self.model = narrower
+
+    def _lay_out(self, model: nn.Module) -> nn.Module:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(memory_format=self._layout) if parameter.ndim == 4 else parameter.data
+        return model
+
+    def _outputs(self, model: nn.Module, batch: Samples) -> list[Tensor]:
+        arguments = [x.to(memory_format=self._layout) if x.ndim == 4 else x for x in at_least_two(as_tuple(batch.x))]
+        if not self._is_bfloat16:
+            return float_outputs(model(*arguments))
+        with torch.autocast(self._device.type, torch.bfloat16):
+            return float_outputs(model(*arguments))
+
+    def _works(self, trial: Samples) -> bool:
+        model, trial = self._lay_out(copy_module(self.model)), replace(trial, x=moved(trial.x, self._device))
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.requires_grad_()
+        try:
+            with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+                self._outputs(model, trial)[0].sum().backward()
+        except (RuntimeError, TypeError):
+            return False
+        return True
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}

@@ -1,0 +1,182 @@
+"""A fine-tuning: the checks, the epochs, and the choice of the best."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amc_env.copying import copy_module, without_masks, working_copy
+from amc_env.data import Data, draw, known_labels
+from amc_env.deploy.folders import digest_samples, digest_weights
+from amc_env.deploy.weights import stored_state
+from amc_env.devices import find_device, has_fast_bfloat16
+from amc_env.errors import InputError, first_line
+from amc_env.graph.export import as_arguments, failing_line, run_example
+from amc_env.inputs import sample_shapes
+from amc_env.latency.clock import on_threads
+from amc_env.progress import Progress
+from amc_env.scorer import Metric, measure
+from amc_env.scoring import Exam, Score, check_labels
+from amc_env.settings import RecoverySettings, TuningSettings
+from amc_env.sparsity.record import count_parameters, record_of
+from amc_env.surgery.origin import state_shapes
+from amc_env.tuning.augmentation import choose_augmentation
+from amc_env.tuning.distillation import float_outputs
+from amc_env.tuning.journal import Journal
+from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.loop import DivergenceError
+from amc_env.tuning.narrowing import Narrowing
+from amc_env.tuning.student import Student, under
+
+INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`epochs` are the lines of `epochs.jsonl`; the first is the network as it came, and `model` is from `best`.
+
+    `kept` has each group's channels if they were chosen anew, and `stopped` says why the training ended early.
+    """
+
+    model: nn.Module
+    epochs: list[dict[str, Any]]
+    best: int
+    kept: dict[str, list[int]] | None
+    stopped: str | None
+
+
+class Tuner:
+    """Construction makes every check of the input."""
+
+    def __init__(
+        self,
+        pruned: nn.Module,
+        data: Data,
+        teacher: nn.Module | None,
+        settings: TuningSettings,
+        validation: Data | None = None,
+        evaluate: Metric | None = None,
+    ) -> None:
+        self._pruned, self._teacher, self._evaluate = without_masks(pruned), teacher, evaluate
+        self.device = device = find_device(settings.device)
+        if settings.precision == "auto":
+            settings = replace(settings, precision="bfloat16" if has_fast_bfloat16(device) else "float32")
+        self.settings, self.lessons = settings, Lessons.of(data, settings.seed)
+        if validation is None:
+            self.lessons, samples = self.lessons.hold_out(settings.validation_images)
+        else:
+            samples = draw(validation, settings.validation_images, settings.seed)
+        self._trial = self.lessons.first(2)
+        if sample_shapes(samples.x) != sample_shapes(self._trial.x):
+            raise InputError("the validation inputs have another shape than the others: give all at one size")
+        self._check_outputs()
+        reference = working_copy(pruned if teacher is None else teacher, device)
+        self.exam = Exam.set_by(reference, samples, settings.batch_size, needs_accuracy=False).on(device)
+        self._check_labels(data, samples.y)
+        self.augmentation = choose_augmentation(settings.augment, reference, self.exam)
+        self._narrowing = self._check_gradual() if settings.gradual else None
+
+    def score(self, model: nn.Module) -> Score:
+        score = self.exam.score(working_copy(model, self.device))
+        return score if self._evaluate is None else replace(score, accuracy=measure(self._evaluate, copy_module(model)))
+
+    def journal(self, folder: Path) -> Journal:
+        identity = {
+            "weights": [digest_weights(model) for model in (self._pruned, self._teacher) if model is not None],
+            "data": [len(self.lessons), digest_samples(self._trial, self.exam.samples)],
+            "settings": self.settings.describe() | {"device": None, "precision": None},
+        }
+        return Journal(folder, identity)
+
+    def run(self, progress: Progress, journal: Journal | None = None) -> Tuned:
+        """A journal that has epochs goes on from the last, with the precision and the threads that it began with."""
+        tensors, record = (journal and journal.read()) or ({}, {})
+        how = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
+        settings, best = replace(self.settings, precision=how["precision"]), under("best", tensors)
+        with on_threads(how["threads"]):
+            given = self._pruned, self._teacher, self.lessons, settings, self.device, self._trial
+            student = Student(*given, self.augmentation, self._narrowing)
+            epochs = record.get("epochs") or [self._row(0, None, self._pruned, True)]
+            if record:
+                student.restore(tensors, record)
+            if journal:
+                journal.show(epochs)
+            progress.say(f"As given: {_describe(epochs[0])}")
+            try:
+                student.after_step((len(epochs) - 1) / settings.epochs)
+                while len(epochs) <= settings.epochs:
+                    best, epochs = self._epoch(student, best, epochs, progress)
+                    if journal:
+                        state, counts = student.state()
+                        state |= {f"best/{name}": tensor for name, tensor in best.items()}
+                        journal.write(state, {"epochs": epochs, "how": how, **counts})
+                stopped = None
+            except (DivergenceError, KeyboardInterrupt) as error:
+                stopped = str(error) or INTERRUPTED
+        kept = self._narrowing.kept if self._narrowing and best else None
+        return Tuned(copy_module(self._pruned, best), epochs, _best(epochs)["epoch"], kept, stopped)
+
+    def _epoch(
+        self, student: Student, best: dict[str, Tensor], epochs: list[dict[str, Any]], progress: Progress
+    ) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
+        loss = student.run_epoch(len(epochs), progress)
+        state = stored_state(student.model)
+        is_final = student.is_final and state_shapes(student.model) == state_shapes(self._pruned)
+        # What is scored is what would be delivered, in the user's own precision.
+        row = self._row(len(epochs), loss, copy_module(self._pruned, state) if is_final else student.model, is_final)
+        epochs = [*epochs, row]
+        progress.say(f"Epoch {row['epoch']}: {_describe(row)}" + ", the best so far" * (_best(epochs) is row))
+        return state if _best(epochs) is row else best, epochs
+
+    def _row(self, epoch: int, loss: float | None, model: nn.Module, is_final: bool) -> dict[str, Any]:
+        score = self.score(model)
+        figures = {"accuracy": score.accuracy, "divergence": score.divergence, "params": count_parameters(model)}
+        return {"epoch": epoch, "loss": loss, **figures, "final_size": is_final}
+
+    def _check_outputs(self) -> None:
+        shapes = []
+        for name, model in (("network", self._pruned), ("teacher", self._teacher)):
+            if model is not None:
+                working = working_copy(model)
+                try:
+                    shapes.append(
+                        [out.shape for out in float_outputs(run_example(working, as_arguments(self._trial.x)))]
+                    )
+                except Exception as error:  # the user's forward can raise anything
+                    raise InputError(
+                        f"the {name} fails on the data{failing_line(error)} ({first_line(error)[:160]}): "
+                        "give samples with the shape and type that it was trained on"
+                    ) from error
+        if shapes[0] != shapes[-1]:
+            raise InputError("the teacher's outputs have other shapes than the network's: give its original")
+
+    def _check_labels(self, data: Data, held_out: Tensor | None) -> None:
+        """Labels are used only where both splits have class indices for class scores."""
+        has_classes = held_out is not None and self._trial.y is not None and self.exam.samples.y is not None
+        if has_classes and (labels := known_labels(data)) is not None:
+            check_labels(labels, self.exam.reference[0].shape[1])
+        if not has_classes:
+            self._trial = replace(self._trial, y=None)
+        if not has_classes and self._teacher is None:
+            raise InputError("there is nothing to learn from: give teacher=, or data with the network's class labels")
+
+    def _check_gradual(self) -> Narrowing | None:
+        if self._teacher is None:
+            raise InputError("gradual starts from the original: give it as teacher=")
+        if record_of(self._pruned) and state_shapes(self._teacher) == state_shapes(self._pruned):
+            return None
+        if record_of(self._pruned):
+            raise InputError("the network is both narrower and sparser than its teacher: leave gradual out")
+        return Narrowing(self._teacher, self._pruned, self.lessons.first(RecoverySettings.calibration_images).x)
+
+
+def _best(epochs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of equals the first, so that a network is only replaced by a better one."""
+    return max((row for row in epochs if row["final_size"]), key=lambda row: (row["accuracy"] or 0, -row["divergence"]))
+
+
+def _describe(row: dict[str, Any]) -> str:
+    accuracy = "" if row["accuracy"] is None else f"validation score {row['accuracy']:.4f}, "
+    return f"{accuracy}divergence {row['divergence']:.4f}" + ", not yet at its final size" * (not row["final_size"])

@@ -1,0 +1,15 @@
+"""Every benchmark, and the built-in networks that it needs the weights of."""
+
+NETWORKS = {
+    **{name: [name] for name in ("resnet", "mobilenet", "vgg", "resnet20", "resnet56")},
+    "resnet56-30": ["resnet56"],
+    **{name: ["resnet20"] for name in ("agents", "ablation", "peers-resnet20", "finetune-resnet20", "gradual")},
+    **{name: ["resnet56"] for name in ("peers-resnet56", "latency", "finetune-resnet56", "max-drop")},
+    **{name: ["resnet56"] for name in ("sparse-1x1", "sparse-4x4")},
+    "reuse": ["resnet20", "resnet56"],
+    **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", "kills", "workers", "torchvision", "timm")},
+    **{name: [] for name in ("imagenet-resnet18", "imagenet-resnet50")},
+}
+SEEDS = 3
+# Their differences are small.
+MORE_SEEDS = {"agents": 5, "max-drop": 5}

@@ -1,0 +1,62 @@
+"""`amc apply`."""
+
+import shlex
+from dataclasses import fields
+from typing import Any
+
+from agents.episodes import Episode
+from agents.interrupt import Interrupt
+from agents.run.folder import open_run
+from agents.searching import finish
+from amc_env.deploy.folders import check_unused
+from amc_env.errors import InputError
+from amc_env.progress import Progress
+from amc_env.settings import ProblemSettings
+from experiments.action_lists import read_action_list
+from experiments.apply import FLAGS, Actions
+from experiments.command import Parser, as_flags, fill
+from experiments.flags import Output, OwnFunctions
+from experiments.running import announce, place_for, pose
+from experiments.source import Source
+from experiments.summary import print_summary
+from models.sources import runs_code
+
+
+def run(given: dict[str, Any]) -> None:
+    actions = fill(Actions, given)
+    action_list = read_action_list(actions.actions, actions.rank)
+    carried = action_list.settings
+    # The files of one network are not another's. The user's code, though, may be reached by another path.
+    named, stored = given.get("model"), str(carried.get("model"))
+    if named and named != stored and not (runs_code(named) and named.rpartition(":")[2] == stored.rpartition(":")[2]):
+        carried = {name: value for name, value in carried.items() if name not in {f.name for f in fields(Source)}}
+    if "model" not in given and runs_code(model := str(carried.get("model", ""))):
+        raise InputError(
+            f"{actions.actions} names code to run: if you trust it, say so with --model {shlex.quote(model)}"
+        )
+    try:
+        given = (
+            Parser("apply", None, *FLAGS).given(
+                as_flags({name: value for name, value in carried.items() if name not in given})
+            )
+            | given
+        )
+    except InputError as error:
+        raise InputError(f"in {actions.actions}, {error}") from error
+
+    output = fill(Output, given)
+    # No reward guides anything here, and this one needs no labels.
+    settings = fill(ProblemSettings, given | {"budget": 1.0, "reward": "divergence"})
+    if output.out is not None:
+        check_unused(output.out)
+    own = fill(OwnFunctions, given)
+    loaded, problem = pose(fill(Source, given), own, settings, output)
+    widths = problem.analysis.workable(action_list.widths(problem.analysis))
+    place = place_for(loaded, own, output.out)
+    announce(loaded, problem, place.path)
+    with open_run(place, problem, 1) as folder:
+        assert folder is not None
+        reward, outcome = problem.outcome(widths)
+        folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
+        result = finish(problem, [widths], folder, loaded.test, Progress(output.quiet), Interrupt(False))
+    print_summary(result, bool(problem.evaluate))

@@ -1,0 +1,118 @@
+"""`amc benchmark`."""
+
+import importlib.util
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from amc_env.deploy import onnx_file
+from amc_env.errors import InputError, check_choice, check_whole_number
+from amc_env.latency.memory import processor
+from experiments.benchmark import Benchmark
+from experiments.benchmarks import (
+    branches,
+    comparison,
+    contest,
+    imagenet,
+    kills,
+    latency,
+    recovery,
+    reuse,
+    scaling,
+    searches,
+    wall,
+    workers,
+    zoo,
+)
+from experiments.benchmarks.names import MORE_SEEDS, NETWORKS, SEEDS
+from experiments.benchmarks.referee import source_of
+from experiments.benchmarks.tables import report
+from experiments.command import fill
+from models.zoo import ARCHITECTURES
+
+NEED_DATA = [
+    name
+    for name, models in NETWORKS.items()
+    if name in imagenet.CASES or any(ARCHITECTURES[model].weights is None for model in models)
+]
+PACKAGES = {
+    **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
+    **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
+    **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
+    "workers": ("ray",),
+}
+
+
+def run(given: dict[str, Any]) -> None:
+    benchmark = fill(Benchmark, given)
+    if benchmark.seeds is not None:
+        check_whole_number("--seeds", benchmark.seeds, 1)
+    if benchmark.docs and not benchmark.docs.is_dir():
+        raise InputError(f"{benchmark.docs} is not a folder: create it, or give --docs another")
+    names = benchmark.only or [name for name in NETWORKS if benchmark.data or name not in NEED_DATA]
+    for name in names:
+        _check(name, benchmark.data)
+
+    print(f"{processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
+    if not benchmark.only and not benchmark.data:
+        print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
+    for name in names:
+        _run(name, benchmark)
+
+
+def _check(name: str, data: Path | None) -> None:
+    check_choice("benchmark", name, NETWORKS)
+    for model in NETWORKS[name]:
+        source_of(model, data)
+    if name in imagenet.CASES:
+        imagenet.find_photographs(data)
+    for package in PACKAGES.get(name, ()):
+        if not importlib.util.find_spec(package):
+            raise InputError(f"the {name} benchmark needs {package}: run `pip install '.[benchmark]'`")
+
+
+def _run(name: str, benchmark: Benchmark) -> None:
+    table, seeds = partial(report, docs=benchmark.docs), benchmark.seeds or MORE_SEEDS.get(name, SEEDS)
+    sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
+    if name in searches.CASES:
+        table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
+    elif name == "agents":
+        table(name, contest.AGENTS_HEADER, contest.agent_rows(sources[0], seeds))
+    elif name == "ablation":
+        table(name, contest.ABLATION_HEADER, contest.ablation_rows(sources[0], seeds))
+    elif name in comparison.CASES:
+        budgets = comparison.CASES[name][1]
+        results = comparison.measure(sources[0], budgets, seeds)
+        table(name, comparison.HEADER, comparison.rows(sources[0], budgets[0], results))
+        if benchmark.docs and len(budgets) > 1:
+            comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
+    elif name == "reuse":
+        table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
+    elif name == "latency":
+        table(name, latency.HEADER, latency.rows(sources[0], seeds))
+    elif name == "cost-model":
+        table(name, latency.MODEL_HEADER, latency.model_rows())
+    elif name == "schedule":
+        table(name, branches.HEADER, branches.rows())
+    elif name in recovery.TUNED:
+        table("finetune", recovery.TUNED_HEADER, [recovery.tuned_row(name, sources[0], seeds)])
+    elif name == "max-drop":
+        table(name, recovery.FLOOR_HEADER, recovery.floor_rows(sources[0], seeds))
+    elif name in recovery.SPARSE:
+        table("sparse", recovery.SPARSE_HEADER, [recovery.sparse_row(name, sources[0], seeds)])
+    elif name == "kills":
+        table(name, kills.HEADER, kills.rows())
+    elif name == "workers":
+        table(name, workers.HEADER, workers.rows())
+    elif name == "scaling":
+        table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
+        table("data", scaling.DATA_HEADER, scaling.data_rows())
+    elif name == "wall":
+        table(name, wall.HEADER, wall.rows())
+    elif name in zoo.LIBRARIES:
+        table("zoo", zoo.HEADER, [zoo.row(name)])
+    else:
+        table("imagenet", imagenet.HEADER, [imagenet.row(name, imagenet.find_photographs(benchmark.data))])

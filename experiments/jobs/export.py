@@ -1,0 +1,79 @@
+"""`amc export`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from agents.run.layout import PROGRAM
+from agents.run.reading import Run, read_run
+from amc_env.deploy.files import write_whole
+from amc_env.deploy.onnx_file import require_onnx
+from amc_env.deploy.program import load_program, program_bytes
+from amc_env.deploy.shipping import checked_onnx, quantise, with_description
+from amc_env.errors import InputError
+from amc_env.settings import LatencySettings
+from experiments.action_lists import as_csv, as_json
+from experiments.command import fill
+from experiments.export import Export
+from experiments.shipping import RunData, compressed, scheduled
+from experiments.summary import command
+
+WRITERS = {"json": as_json, "csv": as_csv}
+
+
+def run(given: dict[str, Any]) -> None:
+    export = fill(Export, given)
+    if export.kind == "onnx":
+        require_onnx("--format onnx")
+    run, out = read_run(export.run), export.out or _usual_file(export)
+    if out and out.exists():
+        raise InputError(f"{out} exists and is never overwritten: remove it, or give another --out")
+
+    content: str | bytes
+    if export.kind in WRITERS:
+        episodes = run.ranking()[: export.top]
+        if not episodes:
+            raise InputError(f"{export.run} has no episodes yet: wait for the first, or search again")
+        content = WRITERS[export.kind](run.config, episodes)
+        done = f"; prune with it by: {command('apply')} --actions {shlex.quote(str(out))}"
+    elif not run.finalists:
+        raise InputError(f"{export.run} has delivered no network: export its action lists, and apply one")
+    elif out is None:
+        raise InputError(f"a network cannot be printed: give --out, or use {export.run / PROGRAM} itself")
+    else:
+        content, done = _network(export, run), ", checked in ONNX Runtime" * (export.kind == "onnx")
+    if out is None:
+        print(content, end="", flush=True)
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(out, content)
+        print(f"wrote {out}{done}")
+
+
+def _usual_file(export: Export) -> Path | None:
+    name = f"model{'-scheduled' * export.schedule}{'-int8' * export.int8}.{export.kind}"
+    name += ".pt" * (export.kind in ("csr", "bsr"))
+    return None if export.kind in WRITERS or name == PROGRAM else export.run / name
+
+
+def _network(export: Export, run: Run) -> bytes:
+    if export.kind in ("csr", "bsr"):
+        return compressed(export.run, in_blocks=export.kind == "bsr")
+    if export.kind == "pt2" and not export.schedule:
+        return (export.run / PROGRAM).read_bytes()
+    model, example, description = load_program(export.run / PROGRAM)
+    data = RunData(run.config, example, export.data) if export.int8 else None
+    runtime, batch = "onnx" if export.kind == "onnx" else "torch", export.batch or run.config.get("latency_batch", 1)
+    timing = LatencySettings(runtime, batch, run.config.get("latency_threads", 1))
+    if export.schedule:
+        model, outcome = scheduled(model, example, timing)
+        print(outcome, flush=True)
+    if export.kind == "pt2":
+        return program_bytes(model, example, description)
+    proto = checked_onnx(model, example, export.opset, export.batch)
+    whole = with_description(proto, description)
+    if data is None:
+        return whole
+    small = with_description(quantise(proto, data.calibration.x, export.batch), description)
+    print(data.compare(whole, small, export.batch, timing))
+    return small

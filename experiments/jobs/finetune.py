@@ -1,0 +1,121 @@
+"""`amc finetune`."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agents.run.layout import BEST
+from agents.run.reading import Run, read_config, read_run
+from agents.run.tuning import finetune_run
+from amc_env.data import draw_split
+from amc_env.deploy.folders import check_unused, digest_samples, digest_weights, is_unused
+from amc_env.deploy.weights import load_pruned
+from amc_env.errors import InputError
+from amc_env.progress import Progress
+from amc_env.settings import TuningSettings
+from amc_env.tuning.tuner import INTERRUPTED, Tuner
+from experiments.command import fill, own_flags
+from experiments.finetune import Finetune
+from experiments.flags import Source
+from experiments.running import sources_again
+from experiments.source import Loaded, from_anywhere, network_of, with_data
+from experiments.summary import command, print_figures
+from models.errors import LoadError
+from models.sources import Network
+from models.user_code import load_function
+
+ALL_IMAGES = 2**31
+
+
+def run(given: dict[str, Any]) -> None:
+    flags, typed = fill(Finetune, given), own_flags(TuningSettings, given)
+    config = None
+    if flags.resume and not is_unused(flags.resume):
+        config = read_config(flags.resume)
+        if "finetune" not in config:
+            raise InputError(f"{flags.resume} is not a fine-tuning: give it as the run, and --out a new folder")
+        if (flags.resume / BEST).exists() and not (read_run(flags.resume).best or {})["interrupted"]:
+            print(f"{flags.resume} is finished; fine-tune it again for more epochs")
+            return
+        stored = dict(config["finetune"])
+        flags, typed = (
+            replace(flags, run=flags.run or Path(stored.pop("run"))),
+            own_flags(TuningSettings, stored) | typed,
+        )
+    if flags.run is None:
+        raise InputError("there is no run to fine-tune: give its folder, as in `amc finetune runs/resnet-1`")
+    if flags.resume and flags.out and flags.out.resolve() != flags.resume.resolve():
+        raise InputError("a resumed fine-tuning writes into its own folder: leave --out out")
+    out = flags.resume or flags.out or Path(f"{flags.run.resolve()}-tuned")
+    if config is None:
+        check_unused(out)
+    settings, searched = TuningSettings.from_keywords(**typed), read_run(flags.run)
+    if searched.best is None:
+        raise InputError(f"{flags.run} has delivered no network: finish it with --resume")
+    _finetune(flags, settings, searched, config, out)
+
+
+def _finetune(
+    flags: Finetune, settings: TuningSettings, searched: Run, stopped: dict[str, Any] | None, out: Path
+) -> None:
+    config = stopped or searched.config
+    sources = sources_again(
+        searched.path, config, {n: getattr(flags, n) for n in ("model", "weights", "data", "metric")}
+    )
+    loaded = _load(fill(Source, sources), searched.path, config, check_data=not (flags.data or stopped))
+    metric = sources.get("metric")
+    if config.get("metric") and not metric:
+        raise InputError(
+            f"{searched.path} was judged by a metric of yours: name it again with --metric FILE.py:FUNCTION"
+        )
+    pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
+    tuner = Tuner(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
+    fingerprints = {"weights": digest_weights(loaded.model)}
+    if not flags.data and "data" in config.get("fingerprints", {}):
+        fingerprints["data"] = config["fingerprints"]["data"]
+    config = config | loaded.describe() | {"metric": metric and from_anywhere(metric), "fingerprints": fingerprints}
+    config["finetune"] = {"run": str(searched.path.resolve()), **settings.describe()}
+    print(
+        f"Network  {searched.path}, taught by {loaded.source.model}\n"
+        f"Device   {tuner.device}, in {tuner.settings.precision}\n"
+        f"Input    scaled to [0, 1], {loaded.preprocessing}; {tuner.augmentation}\n"
+        f"Images   {len(tuner.lessons):,} to train on, {len(tuner.exam):,} to validate\n"
+        f"Run      {out}",
+        flush=True,
+    )
+    resume, progress = bool(flags.resume), Progress(flags.quiet)
+    result, tuned = finetune_run(searched, config, tuner, loaded.model, loaded.test, out, resume, progress)
+    kept = f"epoch {tuned.best}" if tuned.best else "the network as it came"
+    if tuned.stopped not in (None, INTERRUPTED):
+        raise InputError(f"{tuned.stopped}, and {out} keeps {kept}: lower --learning-rate, and check the data for NaN")
+    print(f"\nDelivered: {kept}, the best by validation")
+    if tuned.stopped:
+        print(f"Go on with: {command('finetune')} --resume {shlex.quote(str(out))}")
+    print_figures(result, evaluate is not None)
+
+
+def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool) -> Loaded:
+    known = config.get("fingerprints", {})
+    try:
+        network = network_of(source)
+    except LoadError as error:
+        raise InputError(f"the original of {run} cannot be loaded, since {error}") from error
+    if known.get("weights") not in (None, digest_weights(network.model)):
+        raise InputError(
+            f"the weights of {source.weights or source.model} are not those that {run} was pruned from: "
+            "give --weights the original's"
+        )
+    if check_data and known.get("data") not in (None, _digest_as_searched(source, network, config) if known else None):
+        raise InputError(
+            f"the data in {source.data or network.data} has changed since {run} was searched: give --data the place of "
+            "that data, or this one to train on it as it is"
+        )
+    return with_data(source, network, ALL_IMAGES, 0)
+
+
+def _digest_as_searched(source: Source, network: Network, config: Mapping[str, Any]) -> str:
+    counts = config["calibration_images"], config["validation_images"]
+    loaded = with_data(source, network, sum(counts), config["seed"])
+    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, config["seed"]))

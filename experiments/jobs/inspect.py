@@ -1,0 +1,19 @@
+"""`amc inspect`."""
+
+from typing import Any
+
+from amc_env.analysis import analyze
+from amc_env.cost.budget import COSTS
+from amc_env.limits import choices_for, least_reachable
+from amc_env.settings import GranularitySettings, WidthSettings
+from amc_env.sparsity.layers import by_layer
+from experiments.command import fill
+from experiments.source import Source, load_with_example
+
+
+def run(given: dict[str, Any]) -> None:
+    widths, pattern = fill(WidthSettings, given), fill(GranularitySettings, given).pattern
+    analysis = by_layer(analyze(*load_with_example(fill(Source, given))), pattern)
+    choices = choices_for(analysis, widths)
+    print(analysis)
+    print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))

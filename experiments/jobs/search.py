@@ -1,0 +1,32 @@
+"""`amc search`."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from agents.run.folder import Place
+from agents.run.reading import read_config
+from agents.searching import Search, check_search
+from agents.settings import SearchSettings
+from amc_env.deploy.folders import is_unused
+from amc_env.errors import InputError
+from amc_env.progress import Progress
+from experiments.command import fill, own_flags
+from experiments.flags import Output, OwnFunctions, Source
+from experiments.running import announce, place_for, pose, sources_again
+from experiments.summary import print_summary
+
+
+def run(given: dict[str, Any]) -> None:
+    resume = given.get("resume")
+    path, settings = check_search(own_flags(SearchSettings, given), given.get("out"), resume)
+    if resume and not is_unused(resume):
+        given = sources_again(resume, read_config(resume), given) | {"allow_chance": True}
+    elif resume and "model" not in given:
+        raise InputError(f"{resume} holds no run, so nothing had been done yet: give the search's first command again")
+    own, output = fill(OwnFunctions, given), fill(Output, given)
+    with Place(path, {}, bool(resume)).threads() if path else nullcontext():
+        loaded, problem = pose(fill(Source, given), own, settings, output)
+        search = Search(problem, settings, loaded.test, Progress(output.quiet))
+        place = place_for(loaded, own, path, bool(resume))
+        announce(loaded, problem, place.path, settings.finalists)
+        print_summary(search.run(place), bool(problem.evaluate))

@@ -1,0 +1,61 @@
+"""`amc train`."""
+
+import sys
+from typing import Any
+
+import torch
+
+from amc_env.copying import copy_module, working_copy
+from amc_env.data import measure_accuracy
+from amc_env.devices import find_device
+from amc_env.errors import InputError
+from amc_env.progress import Progress
+from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.loop import DivergenceError
+from amc_env.tuning.scratch import FromScratch
+from experiments.command import fill
+from experiments.train import Training
+from models.checkpoints import write_checkpoint
+from models.datasets import NormalisedImages, load_splits
+from models.preprocessing import Preprocessing
+from models.zoo import find_architecture
+
+
+def run(given: dict[str, Any]) -> None:
+    training = fill(Training, given)
+    device = find_device(training.device)
+    architecture = find_architecture(training.model)
+    splits = load_splits(training.data)
+    if splits.train.y is None or any(part.y is None for part in splits.present()):
+        raise InputError(f"{training.data} lacks class labels: give every split a y with one class index an image")
+    default = architecture.preprocessing
+    preprocessing = Preprocessing(training.mean or default.mean, training.std or default.std)
+    channels = splits.train.x.shape[1]
+    preprocessing.check_channels(channels)
+    training.out.parent.mkdir(parents=True, exist_ok=True)
+    print(f"{training.model} on {len(splits.train.y):,} images, scaled to [0, 1], {preprocessing}")
+
+    torch.manual_seed(training.seed)
+    model = architecture.build(channels, int(splits.train.y.max()) + 1)
+    lessons, good = Lessons.of(NormalisedImages(splits.train, preprocessing), training.seed), None
+    loop = FromScratch(
+        model, lessons, training.epochs, training.batch_size, training.seed, training.learning_rate, device
+    )
+    for epoch in range(1, training.epochs + 1):
+        try:
+            line = f"epoch {epoch}: loss {loop.run_epoch(epoch, Progress(not sys.stderr.isatty())):.4f}"
+        except DivergenceError as error:
+            if good is not None:
+                write_checkpoint(training.out, good, preprocessing)
+            kept = f"; {training.out} has the epoch before" if good is not None else ""
+            raise InputError(f"{error}{kept}: lower --learning-rate") from error
+        good = copy_module(model).cpu()
+        if splits.validation:
+            accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.validation, preprocessing))
+            line += f", validation accuracy {accuracy:.2%}"
+        print(line, flush=True)
+    write_checkpoint(training.out, model.cpu(), preprocessing)
+    if splits.test:
+        accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.test, preprocessing))
+        print(f"test accuracy {accuracy:.2%}")
+    print(f"wrote {training.out}")

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from agents import search
+from agents.floor import CONFIDENCE, Floor, upper_bound
+from agents.run.reading import read_run
+from amc_env import InputError, NotPromisedWarning, load_pruned
+from amc_env.recovery import pruner
+from tests.networks import blobs, counted_macs, images, small_resnet
+
+QUICK = {"calibration_images": 128, "episodes": 3, "quiet": True}
+
+
+def hard(count, seed):
+    x, y = blobs(count, seed)
+    return x + 2.5 * images(count, seed=seed + 100), y
+
+
+@torch.no_grad()
+def accuracy(model, x, y):
+    return 100 * float((model(x).argmax(1) == y).float().mean())
+
+
+@pytest.mark.parametrize(("lost", "gained", "count"), [(0.02, 0.01, 3000), (0.1, 0.08, 500), (0.004, 0.0, 1000)])
+def test_the_allowance_covers_the_true_drop_as_often_as_it_says(lost, gained, count):
+    draws = np.random.default_rng(0).multinomial(count, [lost, gained, 1 - lost - gained], 2000)
+    covered = np.mean([upper_bound(a, b, count) >= lost - gained for a, b, _ in draws])
+    assert CONFIDENCE - 0.02 < covered < CONFIDENCE + 0.04
+
+
+def test_the_floor_holds_on_new_images_and_a_lower_one_is_cheaper(trained, tmp_path):
+    fresh, sizes = hard(8000, 9), []
+    for points in (2, 8):
+        run = tmp_path / str(points)
+        result = search(trained, hard(200, 3), validation=hard(3000, 4), max_drop=points, out=run, **QUICK)
+        floor = json.loads((run / "best.json").read_text())["floor"]
+        assert floor["promised"] and floor["images"] == 2100 and 0 < floor["allowance"] <= points - floor["drop"]
+        assert accuracy(trained, *fresh) - accuracy(result.model, *fresh) <= points
+        sizes.append(counted_macs(result.model, images(1)) / counted_macs(trained, images(1)))
+    assert sizes[1] < sizes[0] < 0.9
+
+
+def test_a_failed_check_retreats(trained, monkeypatch, tmp_path):
+    def too_bold(self, say):
+        self._budget = 0.01
+        return self._at(0.01)
+
+    monkeypatch.setattr(Floor, "find_budget", too_bold)
+    result = search(trained, hard(200, 3), validation=hard(2000, 4), max_drop=2, out=tmp_path, **QUICK)
+    assert result.floor["checks"] > 1 and result.floor["drop"] + result.floor["allowance"] <= 2
+    assert read_run(tmp_path).ranking()[0].action_list == result.action_list
+
+
+def test_what_cannot_be_promised_is_said(trained):
+    options = {"max_drop": 3, "agent": "sensitivity", "calibration_images": 128, "quiet": True}
+    for data, validation, message in (
+        (hard(200, 3), hard(100, 4), "too few"),
+        (hard(800, 3), hard(800, 3), "among the training images"),
+        ((x := hard(800, 3)[0], trained(x).argmax(1)), None, "gets .* of them right"),
+    ):
+        with pytest.warns(NotPromisedWarning, match=message):
+            assert not search(trained, data, validation=validation, **options).floor["promised"]
+    for bad, message in (({"budget": 0.5}, "give one of them"), ({"evaluate": lambda model: 1}, "labelled images")):
+        with pytest.raises(InputError, match=message):
+            search(trained, hard(200, 3), **options, **bad)
+
+
+def test_a_sweep_prepares_once_and_each_point_is_the_search_at_its_budget(trained, data, tmp_path, monkeypatch):
+    calls, calibrate = [], pruner.calibrate
+    monkeypatch.setattr(pruner, "calibrate", lambda *given: calls.append(1) or calibrate(*given))
+    swept = search(trained, data, sweep=[0.6, "30%"], out=tmp_path, **QUICK)
+    assert len(calls) == 1 and swept.sweep[1].model is swept.model
+    alone = search(trained, data, 0.3, **QUICK).model.state_dict()
+    torch.testing.assert_close(load_pruned(small_resnet(), tmp_path / "macs-0.3").state_dict(), alone, atol=0, rtol=0)
+    points = json.loads((tmp_path / "sweep.json").read_text())["points"]
+    assert [point["macs"] for point in points] == [counted_macs(one.model, images(1)) for one in swept.sweep]
+    assert 'href="macs-0.6/report.html"' in (tmp_path / "report.html").read_text()
+    with pytest.raises(InputError, match=r"macs-0\.3, macs-0\.6"):
+        read_run(tmp_path)
+    (tmp_path / "macs-0.3" / "best.json").unlink()
+    resumed = search(trained, data, resume=tmp_path, quiet=True)
+    torch.testing.assert_close(resumed.model.state_dict(), alone, atol=0, rtol=0)
+    assert resumed.sweep[0].after == swept.sweep[0].after

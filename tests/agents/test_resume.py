@@ -1,0 +1,97 @@
+import copy
+import errno
+import json
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from agents import search
+from agents.run.board import Board
+from amc_env import InputError
+from amc_env.deploy.folders import locked
+from amc_env.scorer import Scorer
+from tests.networks import blobs
+
+QUICK = {"calibration_images": 64, "validation_images": 96, "quiet": True}
+
+
+def contents(run):
+    events = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload().Scalars("reward/episode")
+    return [event.step for event in events], *((run / n).read_bytes() for n in ("episodes.jsonl", "pruned.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def whole(trained, data, tmp_path_factory):
+    return search(trained, data, episodes=10, out=tmp_path_factory.mktemp("whole"), **QUICK).out
+
+
+@pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
+def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, trained, data, tmp_path, monkeypatch):
+    scored, score, record = [], Scorer.__call__, Board.record
+    monkeypatch.setattr(Scorer, "__call__", lambda *given: scored.append(1) or score(*given))
+    search(trained, data, agent=agent, episodes=16, out=tmp_path / "whole", **QUICK)
+    once = len(scored)
+
+    def record_and_interrupt(board, episode, figures):
+        record(board, episode, figures)
+        if episode.episode == 10:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Board, "record", record_and_interrupt)
+        search(trained, data, agent=agent, episodes=16, out=tmp_path / "run", **QUICK)
+    with (tmp_path / "run/episodes.jsonl").open("a") as log:
+        log.write('{"format": 1, "episo')
+    search(trained, data, resume=tmp_path / "run", quiet=True)
+    assert contents(tmp_path / "run") == contents(tmp_path / "whole") and len(scored) == 2 * once
+    assert contents(tmp_path / "run")[0] == list(range(16))
+
+
+@pytest.mark.parametrize("writes", [0, 4, 12, 15])
+def test_a_full_disk_at_any_write(writes, whole, trained, data, tmp_path, monkeypatch):
+    left, fsync = iter(range(writes)), os.fsync
+
+    def filling(descriptor):
+        if next(left, None) is None:
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size - 5)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", filling)
+        search(trained, data, episodes=10, out=tmp_path, **QUICK)
+    assert not (tmp_path / "best.json").exists()
+    search(trained, data, episodes=10, resume=tmp_path, **QUICK)
+    assert contents(tmp_path) == contents(whole)
+
+
+def test_a_finished_run_stays_as_it_is_or_is_extended(whole, trained, data, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    first = json.loads((run / "best.json").read_text())
+    assert search(trained, data, resume=run, quiet=True).after == first["after"] and contents(run) == contents(whole)
+    search(trained, data, episodes=14, resume=run, quiet=True)
+    assert contents(run)[0] == list(range(14)) and contents(run)[1].startswith(contents(whole)[1])
+    assert json.loads((run / "best.json").read_text())["finalists"][0]["merit"] >= first["finalists"][0]["merit"]
+
+
+def test_what_has_changed_is_named_and_the_run_untouched(whole, trained, data):
+    other, before = copy.deepcopy(trained), {file: file.read_bytes() for file in whole.glob("*.*")}
+    with torch.no_grad():
+        other[1].conv1.weight[0, 0, 0, 0] += 1e-3
+    for arguments, keywords, message in (
+        ((other, data), {}, "weights are not those"),
+        ((trained, blobs(400, seed=3)), {}, "the data"),
+        ((trained, data, 0.4), {}, r"began with budget \['macs=0.5'\]"),
+        ((trained, data), {"agent": "sac"}, "began with agent ddpg, not sac"),
+        ((trained, data), {"episodes": 5}, "10 episodes already"),
+        ((trained, data), {"evaluate": lambda model: 1}, "without a metric"),
+    ):
+        with pytest.raises(InputError, match=message):
+            search(*arguments, resume=whole, **keywords)
+    with locked(whole), pytest.raises(InputError, match="another process is writing"):
+        search(trained, data, resume=whole)
+    assert {file: file.read_bytes() for file in before} == before

@@ -1,0 +1,98 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from agents import search
+from agents.cluster import LOOPBACK, private_ray
+from amc_env import InputError
+from experiments.command import run_command
+from experiments.search import main
+
+QUICK = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
+OWN_CODE = """
+import os
+from pathlib import Path
+from torch import nn
+from models import Stem
+
+def build():
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)
+    return nn.Sequential(Stem(), nn.Conv2d(16, 16, 3, 2), nn.ReLU(), *head)
+
+def metric(model):
+    assert type(model[0]).__name__ == "Stem"
+    if os.getpid() != DRIVER:
+        import ray
+        with open(NOTES, "a") as notes:
+            notes.write(ray.get_runtime_context().get_node_id() + "\\n")
+        if len(Path(NOTES).read_text().split()) >= 3 and not Path(NOTES + ".died").exists():
+            Path(NOTES + ".died").touch()
+            os._exit(1)
+    return model[1].out_channels / 16
+"""
+OWN_MODELS = """
+from torch import nn
+
+class Stem(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(1, 16, 3, 2), nn.ReLU())
+"""
+
+
+def test_one_seed_and_count_give_one_result_also_when_resumed_mid_round(trained, data, tmp_path):
+    whole = search(trained, data, workers=2, out=tmp_path / "whole", **QUICK).out
+    run = shutil.copytree(whole, tmp_path / "run")
+    lines = (whole / "episodes.jsonl").read_text().splitlines(keepends=True)
+    (run / "episodes.jsonl").write_text("".join(lines[:3]))
+    (run / "best.json").unlink()
+    search(trained, data, resume=run, quiet=True)
+    assert all((run / n).read_bytes() == (whole / n).read_bytes() for n in ("episodes.jsonl", "pruned.safetensors"))
+    alone = search(trained, data, out=tmp_path / "alone", **QUICK | {"episodes": 1}).out
+    prior = json.loads((alone / "episodes.jsonl").read_text())
+    assert json.loads(lines[0])["divergence"] == pytest.approx(prior["divergence"], rel=1e-3)
+    assert len({tuple(json.loads(line)["widths"]) for line in lines}) > 5
+
+
+def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_path, monkeypatch):
+    from ray.cluster_utils import Cluster
+
+    from models.zoo import EMBEDDED_DATA
+
+    notes, code = tmp_path / "nodes.txt", tmp_path / "code"
+    code.mkdir()
+    (code / "far.py").write_text(f"DRIVER, NOTES = {os.getpid()}, {str(notes)!r}\n{OWN_CODE}")
+    (code / "models.py").write_text(OWN_MODELS)
+    with private_ray():
+        node = {"num_cpus": 1, "object_store_memory": 2**27, "node_ip_address": LOOPBACK}
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            cluster.add_node(**node)
+            flags = ["--model", f"{code}/far.py:build", "--metric", f"{code}/far.py:metric", "--agent", "random"]
+            flags += ["--data", str(EMBEDDED_DATA), "--calibration-images", "64", "--validation-images", "64"]
+            flags += ["--workers", "2", "--ray-address", cluster.address, "--episodes", "24", "--quiet"]
+            assert run_command(main, [*flags, "--out", str(tmp_path / "run")]) == 0
+            lock = threading.Lock()
+            with pytest.raises(InputError, match="cannot be sent"):
+                search(trained, data, evaluate=lambda model: lock.locked() + 1, workers=1, ray_address=cluster.address)
+        finally:
+            cluster.shutdown()
+    episodes = [json.loads(line) for line in (tmp_path / "run/episodes.jsonl").read_text().splitlines()]
+    assert len(episodes) == 24 and all(line["reward"] == line["widths"][1] / 16 for line in episodes)
+    nodes = notes.read_text().split()
+    assert Path(f"{notes}.died").exists() and len(set(nodes)) == 2
+    assert len(nodes) - len({tuple(line["widths"]) for line in episodes}) in (1, 2)
+
+
+def test_without_workers_ray_is_never_imported():
+    script = (
+        "import sys, torch; from agents import search; from tests.networks import *; import experiments.jobs.search\n"
+        "search(settle(small_resnet(), images()), images(), agent='uniform', reward='divergence', quiet=True)\n"
+        "assert 'ray' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

@@ -1,0 +1,103 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from amc_env import InputError
+from amc_env.recovery.sparse import thin
+from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, grown_mask
+from amc_env.sparsity.pattern import Pattern
+from amc_env.sparsity.storage import as_compressed, pack, unpack
+from amc_env.sparsity.thinning import solve_masked
+
+
+def blocks_of(matrix, rows, columns):
+    return [
+        matrix[top : top + rows, left : left + columns]
+        for top in range(0, matrix.shape[0], rows)
+        for left in range(0, matrix.shape[1], columns)
+    ]
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 6), st.integers(1, 6), st.floats(0, 1), st.booleans())
+def test_the_best_whole_blocks_stay_also_at_ragged_edges(outputs, inputs, rows, columns, share, by_mean):
+    weight, pattern = torch.randn(outputs, inputs, 3), Pattern(rows, columns, pooling="mean" if by_mean else "max")
+    blocks = blocks_of(weight.flatten(1).abs(), rows, columns)
+    scores = torch.stack([block.mean() if by_mean else block.max() for block in blocks])
+    torch.testing.assert_close(block_scores(weight, pattern).flatten(), scores)
+
+    most = int(share * weight.numel())
+    masks = blocks_of(best_blocks(weight, pattern, most).flatten(1), rows, columns)
+    assert all(mask.all() or not mask.any() for mask in masks)
+    order = scores.argsort(descending=True).tolist()
+    fitting = sum(total <= most for total in itertools.accumulate(blocks[index].numel() for index in order))
+    assert {index for index, mask in enumerate(masks) if mask.all()} == set(order[:fitting])
+
+
+def test_two_of_four_keeps_the_two_largest_and_a_ragged_end():
+    weight = torch.tensor([[1.0, -4, 3, 2, 9, 8, 7], [0.1, 0.2, 0.4, 0.3, 1, 3, 2]])
+    assert best_blocks(weight, Pattern(is_two_of_four=True), 8).int().tolist() == [
+        [0, 1, 1, 0, 1, 1, 0],
+        [0, 0, 1, 1, 0, 1, 1],
+    ]
+
+
+def test_the_schedule_is_cubic_and_the_threshold_an_average():
+    assert [cubic_count(1000, 200, progress) for progress in (0, 0.5, 1, 2)] == [1000, 300, 200, 200]
+    weight, threshold, left = torch.arange(1.0, 101).view(10, 10), torch.zeros(()), []
+    for _ in range(3):
+        mask, threshold = grown_mask(weight, Pattern(), 20, threshold)
+        left.append(int(mask.sum()))
+    assert left == [60, 40, 30]
+
+
+def correlated(unknowns):
+    x = torch.randn(500, unknowns) @ (torch.eye(unknowns) + torch.randn(unknowns, unknowns) / 3)
+    return (x.T @ x / 500)[None]
+
+
+def exact(gram, dense, mask):
+    solution = torch.zeros_like(dense)
+    for output in range(dense.shape[2]):
+        kept = mask[0, :, output]
+        solution[0, kept, output] = torch.linalg.solve(gram[0][kept][:, kept], (gram @ dense)[0, kept, output])
+    return solution
+
+
+def test_surviving_weights_get_their_least_squares_values():
+    gram, dense, mask = correlated(12) + 0.1 * torch.eye(12), torch.randn(1, 12, 5), torch.rand(1, 12, 5) < 0.5
+    mask[..., 0] = False
+    ours = solve_masked(gram - 0.1 * torch.eye(12), torch.full((1, 1, 1), 0.1), mask, gram @ dense, 24)
+    torch.testing.assert_close(ours, exact(gram, dense, mask), atol=1e-3, rtol=1e-3)
+
+
+def test_choosing_by_fit_loses_less_than_the_best_refit_of_the_largest_weights():
+    gram, weight = correlated(48), torch.randn(16, 48)
+    dense = weight.T[None]
+    matrix, mask = thin(gram, torch.full((1, 1, 1), 1e-4), dense, weight, Pattern(), 200)
+    largest = exact(gram, dense, dense.abs() >= dense.abs().flatten().topk(200).values[-1])
+    ours, theirs = (((some - dense) * (gram @ (some - dense))).sum() for some in (matrix, largest))
+    assert mask.sum() == 200 == matrix.count_nonzero() and ours < 0.9 * theirs
+
+
+def test_packed_and_compressed_weights_are_the_same_weights():
+    weight = torch.randn(6, 3, 3).half() * (torch.rand(6, 3, 3) < 0.3)
+    packed = pack({"w": weight, "b": weight[0, 0]}, ["w"])
+    assert sum(tensor.nbytes for tensor in packed.values()) == 2 * weight.count_nonzero() + 7 + 6
+    assert torch.equal(unpack(packed, {"w": [6, 3, 3]})["w"], weight)
+    for blocks in (None, Pattern(4, 4)):
+        assert torch.equal(as_compressed(weight.float(), blocks).to_dense()[:6, :9], weight.float().flatten(1))
+
+
+@pytest.mark.parametrize(("text", "read"), [("4X1", "4x1"), (" 2 \u00d7 8", "2x8"), ("02:04:00", "2:4")])
+def test_a_granularity_as_it_is_typed(text, read):
+    assert str(Pattern.parse(text)) == read
+
+
+@pytest.mark.parametrize("text", ["0x4", "4x", "-1x2", "1:4", "block", "2.5x2", None])
+def test_an_impossible_block(text):
+    with pytest.raises(InputError, match="impossible"):
+        Pattern.parse(text)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from agents import search
+from amc_env import InputError, finetune, load_pruned, prune
+from amc_env import problem as problems
+from amc_env.devices import find_device, halving
+from amc_env.settings import ProblemSettings
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.tuning import student
+from tests.networks import Net, images, settle, small_resnet
+from tests.pretend_device import DEVICE, Far, PretendDevice
+
+SMALL = {"calibration_images": 32, "validation_images": 32}
+GPUS = [
+    pytest.param(name, marks=pytest.mark.skipif(not is_present, reason=f"no {name} device"))
+    for name, is_present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available()))
+]
+
+
+@pytest.mark.parametrize("granularity", ["channel", "1x1", "3x4"])
+def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granularity, trained, data, monkeypatch):
+    def forward(self, x):
+        return self.body(x) + torch.arange(4.0, device=x.device)
+
+    model, settings = Net(forward, body=trained), ProblemSettings(granularity=granularity, **SMALL)
+    near, analysis = problems.Problem(model, data, settings), problems.analyze(model, data[0])
+    monkeypatch.setattr(problems, "find_device", lambda name: DEVICE)
+    monkeypatch.setattr(problems, "analyze", lambda *given: analysis)
+    with PretendDevice() as device:
+        far = problems.Problem(model, data, settings)
+        assert isinstance(far.episode_exam.samples.x, Far) and far.pruner
+        before = device.waits
+        outcome = far.outcome(near.uniform_widths)[1]
+        assert device.waits == before + 1
+        refitted = far.pruner.refit(near.uniform_widths).as_module(model)
+    assert outcome["divergence"] == pytest.approx(near.outcome(near.uniform_widths)[1]["divergence"], rel=0.05)
+    expected = near.pruner.refit(near.uniform_widths).as_module(model)
+    assert (refitted(data[0]) - expected(data[0])).square().mean() < 0.01 * expected(data[0]).var()
+
+
+def test_a_batch_that_does_not_fit_is_halved(trained, data, monkeypatch):
+    def limited(function, size_of):
+        def call(self, *arguments):
+            if size_of(*arguments) > 10:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return function(self, *arguments)
+
+        return call
+
+    pruned = prune(trained, images(2), 0.3)
+    expected = search(trained, data, agent="uniform", quiet=True, **SMALL).after
+    monkeypatch.setattr(FoldedNetwork, "outputs", limited(FoldedNetwork.outputs, len))
+    after = search(trained, data, agent="uniform", quiet=True, **SMALL).after
+    assert after["divergence"] == pytest.approx(expected["divergence"], rel=1e-3)
+    monkeypatch.setattr(student.Student, "loss", limited(student.Student.loss, len))
+    assert not torch.equal(finetune(pruned, data, trained, 1, quiet=True)[0][0].weight, pruned[0][0].weight)
+    with pytest.raises(InputError, match="lacks the memory for a batch of 16"):
+        halving(lambda size: limited(None, int)(None, size), 64, least=16)
+
+
+def test_a_device_that_is_not_there(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert find_device("auto") == torch.device("cpu")
+    with pytest.raises(InputError, match="finds no cuda device"):
+        search(settle(small_resnet(), images()), images(), device="cuda")
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_real_gpu_agrees_with_the_cpu_and_its_files_open_there(device, trained, data, tmp_path):
+    options = {"agent": "uniform", "quiet": True, **SMALL}
+    near, far = search(trained, data, **options), search(trained, data, device=device, out=tmp_path, **options)
+    assert far.after["divergence"] == pytest.approx(near.after["divergence"], rel=0.2)
+    assert far.after["latencies"][0]["device"] == device and far.after["latencies"][0]["ms"] > 0
+    program = torch.export.load(tmp_path / "model.pt2").module()
+    torch.testing.assert_close(program(data[0]), load_pruned(small_resnet(), tmp_path).eval()(data[0]))
+    pruned = prune(trained, images(2), 0.3)
+    for gradual in (False, True):
+        tuned = finetune(pruned, data, trained, 6, device=device, gradual=gradual, batch_size=32, quiet=True)
+        assert (tuned(data[0]).argmax(1) == data[1]).float().mean() > 0.9

@@ -1,0 +1,98 @@
+"""`finetune`, `--resume` and sparse exports, as commands."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from amc_env import load_pruned
+from experiments.benchmarks.kills import kill_and_resume
+from models.zoo import ARCHITECTURES, EMBEDDED_DATA
+from tests.experiments.test_commands import amc, best
+
+SMALL = ["--calibration-images", "32", "--validation-images", "64", "--quiet"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "data").mkdir()
+    for split, count in (("train", 400), ("test", 100)):
+        with np.load(EMBEDDED_DATA / f"{split}.npz") as arrays:
+            np.savez(home / "data" / f"{split}.npz", x=arrays["x"][:count], y=arrays["y"][:count])
+    shutil.copy(ARCHITECTURES["resnet"].weights, home / "weights.safetensors")
+    assert amc("search", *sources(home), "--budget", 0.15, "--agent", "uniform", "--out", home / "run") == 0
+    return home
+
+
+def sources(home):
+    return ["--model", "resnet", "--weights", home / "weights.safetensors", "--data", home / "data", *SMALL]
+
+
+@pytest.mark.parametrize("flags", [[], ["--gradual"]])
+def test_finetune_writes_a_whole_run(flags, home, tmp_path, capsys):
+    assert amc("finetune", home / "run", "--epochs", 3, "--batch-size", 16, "--out", tmp_path, *flags) == 0
+    record, printed = best(tmp_path), capsys.readouterr()
+    assert "Epoch 3 of 3" in printed.err and "test accuracy" in printed.out
+    assert record["finetune"]["best_epoch"] and record["after"]["macs"] == best(home / "run")["after"]["macs"]
+    with np.load(home / "data/test.npz") as test:
+        scores = torch.export.load(tmp_path / "model.pt2").module()(
+            (torch.tensor(test["x"])[:, None] / 255 - 0.286) / 0.353
+        )
+        assert (scores.argmax(1).numpy() == test["y"]).mean() == record["after"]["test_accuracy"]
+    assert all(len(group["kept"]) == group["width"] for group in record["groups"])
+    assert "Fine-tuned for 3 epochs" in (tmp_path / "report.html").read_text()
+    assert amc("export", tmp_path) == 0 and amc("finetune", "--resume", tmp_path) == 0
+    assert amc("search", "--resume", tmp_path) == 2 and not (tmp_path / "training.safetensors").exists()
+
+
+def test_a_nan_is_bad_input_and_the_good_weights_are_kept(home, tmp_path, capsys):
+    assert amc("finetune", home / "run", "--learning-rate", 1e30, "--out", tmp_path, "--quiet") == 2
+    error = capsys.readouterr().err
+    assert "keeps the network as it came" in error and error.count("\n") == 1
+    torch.testing.assert_close(*(load_file(run / "pruned.safetensors") for run in (tmp_path, home / "run")))
+
+
+@pytest.mark.parametrize("name", ["finetune", "search"])
+def test_moved_or_changed_files_are_named(name, home, tmp_path, capsys):
+    run, config = shutil.copytree(home / "run", tmp_path / "run"), json.loads((home / "run/config.json").read_text())
+    weights = load_file(home / "weights.safetensors")
+    save_file(weights | {"linear.bias": weights["linear.bias"] + 1}, tmp_path / "other.safetensors")
+    line = ["finetune", run, "--epochs", 1, "--quiet"] if name == "finetune" else ["search", "--resume", run]
+    for key, value, message in (
+        ("weights", tmp_path / "gone.pt", "give --weights the place"),
+        ("weights", tmp_path / "other.safetensors", "are not those"),
+        ("data", tmp_path / "gone", "give --data the place"),
+        ("data", EMBEDDED_DATA, "--data"),
+    ):
+        (run / "config.json").write_text(json.dumps(config | {key: str(value)}))
+        assert amc(*line) == 2
+        error = capsys.readouterr().err
+        assert message in error and error.count("\n") == 1 and not (tmp_path / "run-tuned").exists()
+    assert amc(*line, "--data", home / "data") == 0
+
+
+def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
+    run, flags = tmp_path / "run", ["--granularity", "4x4", "--pooling", "max", "--agent", "uniform"]
+    assert amc("search", *sources(home), *flags, "--budget", "params=0.3", "--out", run) == 0
+    assert "weights on disk" in capsys.readouterr().out
+    assert (run / "pruned.safetensors").stat().st_size < 0.4 * (home / "weights.safetensors").stat().st_size
+    state = load_pruned(ARCHITECTURES["resnet"].build(1, 10), run).state_dict()
+    for kind, layout in (("csr", torch.sparse_csr), ("bsr", torch.sparse_bsr)):
+        assert amc("export", run, "--format", kind) == 0
+        weight = torch.load(run / f"model.{kind}.pt")["state_dict"]["layer2.1.conv1.weight"]
+        assert weight.layout == layout and torch.equal(weight.to_dense(), state["layer2.1.conv1.weight"].flatten(1))
+    assert amc("export", run, "--out", tmp_path / "list.csv") == 0
+    assert amc("apply", "--actions", tmp_path / "list.csv", "--out", tmp_path / "again", "--quiet") == 0
+    torch.testing.assert_close(*(load_file(some / "pruned.safetensors") for some in (run, tmp_path / "again")))
+    assert amc("export", home / "run", "--format", "csr") == 2
+
+
+def test_a_few_kills_lose_nothing(home, tmp_path):
+    line = [str(word) for word in ("search", *sources(home), "--episodes", 12)]
+    outcome = kill_and_resume(line, tmp_path, 3, random.Random(0))
+    assert outcome.kills == 3 and outcome.same == outcome.finished > 0

@@ -1,0 +1,55 @@
+"""The wheel, in an environment of its own. Only the libraries are borrowed from this one."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from experiments.__main__ import COMMANDS
+from models.names import NETWORKS
+from models.zoo import ARCHITECTURES
+
+ROOT = Path(__file__).parents[1]
+SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-images", "64", "--episodes", "2"]
+
+
+def test_the_wheel_runs_beside_the_users_own_models_and_agents(tmp_path):
+    clutter = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__", "tests")
+    source, work = shutil.copytree(ROOT, tmp_path / "source", ignore=clutter), tmp_path / "work"
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"amc_env/py.typed", "agents/py.typed"} <= set(names) and any(n.endswith("licenses/LICENSE") for n in names)
+
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", "--no-index", wheel], check=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    work.mkdir()
+    for name in ("models", "agents"):
+        (work / f"{name}.py").write_text("raise SystemExit('this one is the user\\'s')")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for number, start in enumerate(([python.with_name("amc"), "search"], [python, "-m", "experiments.search"]), 1):
+        subprocess.run([*start, *SEARCH], cwd=work, env=environment, check=True, capture_output=True)
+        assert (work / f"runs/resnet-{number}/report.html").exists()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_does_not_wait_for_pytorch(name):
+    line = [sys.executable, "-X", "importtime", "-m", f"experiments.{name}", "--help"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "argparse" in imported and not {"torch", "scipy", "matplotlib", "ray"} & imported
+
+
+def test_the_help_names_every_network():
+    assert list(NETWORKS) == list(ARCHITECTURES)
