@@ -168,7 +168,7 @@ class TuningSettings(DeviceSettings):
     gradual: bool = option("start from the original, and move to the searched widths or masks in steps", False)
     batch_size: int = option("images in a gradient step", 64, metavar="N")
     learning_rate: float = option("the peak step, as a share of each tensor's root mean square", 0.01)
-    augment: str = option("none, shift, mirror (and shift), or auto: what the original's answers allow", "auto")
+    augment: str = option("none, shift, mirror (and shift), or auto: as the original's answers allow", "auto")
     precision: str = option("float32, bfloat16, or auto: bfloat16 where the hardware has it", "auto")
     validation_images: int = option("images that choose the best epoch, and are never trained on", 2500)
     seed: int = option("seeds the order and the augmentation", 0)

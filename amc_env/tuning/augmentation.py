@@ -1,4 +1,4 @@
-"""Shifted and mirrored images, and which of the two a network's data allows."""
+"""Shifted, mirrored and blended images, and which of these a network's data allows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,10 +23,15 @@ LEAST_AGREEMENT = 0.85
 
 @dataclass(frozen=True)
 class Augmentation:
-    """`shift` is the largest, as a share of the side."""
+    """`shift` is the largest, as a share of the side.
+
+    To `blend` images leaves their labels behind, but shows a teacher's answers where it has not learnt them by heart
+    (Beyer et al., 2022).
+    """
 
     shift: float = 0.0
     mirror: bool = False
+    blend: bool = False
 
     def __call__(self, x: Inputs) -> Inputs:
         """Each image by its own draw from the global generator."""
@@ -38,14 +43,15 @@ class Augmentation:
             x = torch.where(beside(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
         top, left = beside(torch.randint(2 * reach + 1, (2, count)), x)
         windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-        return windows[beside(torch.arange(count), x), :, top, left]
+        x = windows[beside(torch.arange(count), x), :, top, left]
+        return torch.lerp(x, x.roll(1, 0), beside(torch.rand(count, 1, 1, 1) / 2, x)) if self.blend else x
 
     def __str__(self) -> str:
-        changes = [f"shifted by up to 1/{1 / self.shift:g} of the side" if self.shift else "", "mirrored" * self.mirror]
-        return " and ".join(filter(None, changes)) or "not augmented"
+        changes = {"shifted": self.shift, "mirrored": self.mirror, "blended": self.blend}
+        return ", ".join(name for name, is_made in changes.items() if is_made) or "not augmented"
 
 
-def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam) -> Augmentation:
+def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam, may_blend: bool) -> Augmentation:
     x = exam.samples.x
     is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= LEAST_SIDE
     if name == "none" or (name == "auto" and not is_image):
@@ -53,10 +59,10 @@ def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam) -> A
     if not is_image:
         raise InputError(f"only a single input of images can be augmented by {name!r}: use auto or none")
     if name != "auto":
-        return Augmentation(SHIFT, name == "mirror")
+        return Augmentation(SHIFT, name == "mirror", may_blend)
     exam = exam[:TRIED_SAMPLES]
     if exam.samples.y is None:  # the teacher sees the same image, so no change can make a target wrong
-        return Augmentation(SHIFT / 2)
+        return Augmentation(SHIFT / 2, blend=may_blend)
 
     def suits(change: Callable[[Any], Inputs]) -> bool:
         with torch.random.fork_rng(devices=[]):
@@ -66,4 +72,4 @@ def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam) -> A
         return float(answers.eq(exam.reference[0].argmax(1)).float().mean()) >= LEAST_AGREEMENT
 
     shift = next((shift for shift in (SHIFT, SHIFT / 2) if suits(Augmentation(shift))), 0.0)
-    return Augmentation(shift, suits(lambda images: images.flip(3)))
+    return Augmentation(shift, suits(lambda images: images.flip(3)), may_blend)

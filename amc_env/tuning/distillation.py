@@ -1,10 +1,9 @@
-"""A student that learns to give its teacher's outputs (Hinton et al., 2015)."""
+"""A student that learns to give its teacher's outputs (Ba and Caruana, 2014)."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -12,29 +11,20 @@ from amc_env.copying import Module, copy_module, plain_output
 from amc_env.graph.export import output_tensors
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
-TEMPERATURE = 4.0
-LABEL_WEIGHT = 0.1
 # On fewer samples, a batch's statistics are worse than the stored ones.
 LEAST_NORM_BATCH = 8
 # A bias or a norm's scale may be zero throughout, and must still be able to move.
 LEAST_VECTOR_SIZE = 0.1
 
 
-def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
-    """For class scores T^2 KL(teacher / T, student / T), plus a little of the labels' cross-entropy.
-
-    For other outputs, and without labels, the squared error over the teacher's variance.
-    """
+def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_classes: bool) -> Tensor:
+    """The divergence: each output's squared error over the teacher's variance, class scores less their mean."""
     terms = []
-    for index, (own, target) in enumerate(zip(ours, theirs, strict=False)):
-        if index == 0 and labels is not None:
-            soft, wanted = (F.log_softmax(scores / TEMPERATURE, 1) for scores in (own, target))
-            terms.append(TEMPERATURE**2 * F.kl_div(soft, wanted, reduction="batchmean", log_target=True))
-        else:
-            terms.append(F.mse_loss(own, target) / target.var(correction=0).clamp_min(1e-12))
-    if labels is not None:
-        terms.append(F.cross_entropy(ours[0], labels) * (LABEL_WEIGHT if theirs else 1))
-    return torch.stack(terms).sum()
+    for index, (own, target) in enumerate(zip(ours, theirs, strict=True)):
+        if index == 0 and has_classes:
+            own, target = own - own.mean(1, keepdim=True), target - target.mean(1, keepdim=True)
+        terms.append((own - target).square().mean() / target.var(correction=0).clamp_min(1e-12))
+    return torch.stack(terms).mean()
 
 
 def float_outputs(output: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amc_env.copying import copy_module
@@ -63,12 +64,12 @@ class Student(Loop):
     def loss(self, batch: Samples) -> Tensor:
         batch = replace(batch, x=self._augmentation(moved(batch.x, self._device)))
         set_learning(self.model, len(batch))
+        if self._teacher is None:
+            assert batch.y is not None
+            return F.cross_entropy(self._outputs(self.model, batch)[0][: len(batch)], batch.y.to(self._device))
         with torch.no_grad():
-            theirs = [] if self._teacher is None else self._outputs(self._teacher, batch)
-        labels = batch.y if self._has_labels else None
-        if labels is not None:
-            labels = at_least_two((labels.to(self._device),))[0]
-        return distillation_loss(self._outputs(self.model, batch), theirs, labels)
+            theirs = self._outputs(self._teacher, batch)
+        return distillation_loss(self._outputs(self.model, batch), theirs, self._has_labels)
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)

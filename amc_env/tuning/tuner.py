@@ -75,7 +75,7 @@ class Tuner:
         reference = working_copy(pruned if teacher is None else teacher, device)
         self.exam = Exam.set_by(reference, samples, settings.batch_size, needs_accuracy=False).on(device)
         self._check_labels(data, samples.y)
-        self.augmentation = choose_augmentation(settings.augment, reference, self.exam)
+        self.augmentation = choose_augmentation(settings.augment, reference, self.exam, teacher is not None)
         self._narrowing = self._check_gradual() if settings.gradual else None
 
     def score(self, model: nn.Module) -> Score:

@@ -95,9 +95,9 @@ def test_images_are_mirrored_only_if_that_keeps_their_class(is_symmetric):
 
     x = torch.randn(64, 1, 2, 2).repeat_interleave(8, 2).repeat_interleave(8, 3)
     exam = Exam.set_by(teacher, Samples(x, teacher(x).argmax(1)), 64, True)
-    assert choose_augmentation("auto", teacher, exam) == Augmentation(1 / 8, is_symmetric)
+    assert choose_augmentation("auto", teacher, exam, False) == Augmentation(1 / 8, is_symmetric)
     table = Exam.set_by(torch.positive, Samples(torch.randn(8, 3), None), 8, False)
-    assert choose_augmentation("auto", torch.positive, table) == Augmentation()
+    assert choose_augmentation("auto", torch.positive, table, True) == Augmentation()
 
 
 def test_gradual_gets_smaller_as_it_goes_and_drops_blocks(tmp_path):
