@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/python -m experiments.search --model resnet
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -23,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # With this, Ray takes the loopback address as it is, and does not look for the machine's outer one.
 LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# The driver waits for the workers, so they should not give way to every other program.
+EQUAL = {"RAY_worker_niceness": "0"}
 # Ray's own patience with an address where nothing answers is a quarter of an hour.
 BRIEF = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
 OBJECT_STORE_BYTES = 2**30
@@ -41,7 +43,7 @@ def private_ray() -> Iterator[None]:
     runs. Nothing of ours needs that server, so it is not started.
     """
     with (
-        mock.patch.dict(os.environ, NO_REPORTS | LOCAL),
+        mock.patch.dict(os.environ, NO_REPORTS | LOCAL | EQUAL),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.services.start_api_server", return_value=("", None)),
     ):

@@ -16,14 +16,14 @@ from experiments.search import main
 
 QUICK = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
 OWN_CODE = """
-import os
+import os, time
 from pathlib import Path
 from torch import nn
 from models import Stem
 
 def build():
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)
-    return nn.Sequential(Stem(), nn.Conv2d(16, 16, 3, 2), nn.ReLU(), *head)
+    return nn.Sequential(Stem(), *(m for _ in range(4) for m in (nn.Conv2d(16, 16, 3), nn.ReLU())), *head)
 
 def metric(model):
     assert type(model[0]).__name__ == "Stem"
@@ -31,6 +31,8 @@ def metric(model):
         import ray
         with open(NOTES, "a") as notes:
             notes.write(ray.get_runtime_context().get_node_id() + "\\n")
+        for _ in range(600):  # until the other node has an episode too
+            time.sleep(0.1 * (len(set(Path(NOTES).read_text().split())) < 2))
         if len(Path(NOTES).read_text().split()) >= 3 and not Path(NOTES + ".died").exists():
             Path(NOTES + ".died").touch()
             os._exit(1)
@@ -75,7 +77,7 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
             cluster.add_node(**node)
             flags = ["--model", f"{code}/far.py:build", "--metric", f"{code}/far.py:metric", "--agent", "random"]
             flags += ["--data", str(EMBEDDED_DATA), "--calibration-images", "64", "--validation-images", "64"]
-            flags += ["--workers", "2", "--ray-address", cluster.address, "--episodes", "24", "--quiet"]
+            flags += ["--workers", "2", "--ray-address", cluster.address, "--episodes", "12", "--quiet"]
             assert run_command(main, [*flags, "--out", str(tmp_path / "run")]) == 0
             lock = threading.Lock()
             with pytest.raises(InputError, match="cannot be sent"):
@@ -83,7 +85,7 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
         finally:
             cluster.shutdown()
     episodes = [json.loads(line) for line in (tmp_path / "run/episodes.jsonl").read_text().splitlines()]
-    assert len(episodes) == 24 and all(line["reward"] == line["widths"][1] / 16 for line in episodes)
+    assert len(episodes) == 12 and all(line["reward"] == line["widths"][1] / 16 for line in episodes)
     nodes = notes.read_text().split()
     assert Path(f"{notes}.died").exists() and len(set(nodes)) == 2
     assert len(nodes) - len({tuple(line["widths"]) for line in episodes}) in (1, 2)

@@ -76,6 +76,7 @@ def test_moved_or_changed_files_are_named(name, home, tmp_path, capsys):
     assert amc(*line, "--data", home / "data") == 0
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor")
 def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
     run, flags = tmp_path / "run", ["--granularity", "4x4", "--pooling", "max", "--agent", "uniform"]
     assert amc("search", *sources(home), *flags, "--budget", "params=0.3", "--out", run) == 0

@@ -70,7 +70,7 @@ def test_a_pickle_is_never_run(tmp_path):
     with pytest.raises(LoadError, match="pickled"):
         read_checkpoint(tmp_path / "model.pt")
     with pytest.raises(LoadError, match="not a readable"):
-        load_splits(tmp_path / "data.npz").train
+        load_splits(tmp_path / "data.npz")
     assert not (tmp_path / "ran").exists()
 
 
