@@ -51,22 +51,25 @@ def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[s
 
 
 def curve_score(result: Result, own_metric: bool) -> tuple[str, str, int]:
-    """The key, the label and the scale of what a sweep is plotted by."""
-    if own_metric:
-        return "validation_accuracy", "your metric", 1
-    key = next((key for key in ("test_accuracy", "validation_accuracy") if result.after.get(key) is not None), None)
-    return (key, f"{key.replace('_', ' ')}, %", 100) if key else ("divergence", "divergence", 1)
+    """The key, the label and the scale of what a sweep is plotted by. A user chooses by it, so it is never the test."""
+    if result.after["validation_accuracy"] is None:
+        return "divergence", "divergence", 1
+    return ("validation_accuracy", "your metric", 1) if own_metric else ("validation_accuracy", "validation, %", 100)
 
 
 def curve_rows(results: Sequence[Result], own_metric: bool) -> list[list[str]]:
     """A header, the original, and a row for each budget of a sweep."""
-    key, label, scale = curve_score(results[0], own_metric)
+    (key, label, scale), has_test = curve_score(results[0], own_metric), "test_accuracy" in results[0].after
 
     def row(name: str, figures: Mapping[str, Any], speed: float) -> list[str]:
         counts = (short_count(figures[cost]) for cost in ("macs", "params"))
-        return [name, *counts, f"{speed:.2f}x", f"{scale * figures[key]:.4g}"]
+        test = [f"{100 * figures['test_accuracy']:.2f}"] if has_test else []
+        return [name, *counts, f"{speed:.2f}x", f"{scale * figures[key]:#.4g}", *test]
 
-    rows = [["run", "MACs", "parameters", "speed", label], row("original", results[0].before, 1)]
+    rows = [
+        ["run", "MACs", "parameters", "speed", label, *["test, %"] * has_test],
+        row("original", results[0].before, 1),
+    ]
     for result in results:
         speed = result.before["latencies"][0]["ms"] / result.after["latencies"][0]["ms"]
         rows.append(row(result.out.name if result.out else "", result.after, speed))

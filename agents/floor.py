@@ -80,6 +80,7 @@ class Floor:
 
     def find_budget(self, say: Callable[[str], None]) -> Problem:
         """Narrow in on the least share whose sensitivity widths are expected to pass the check."""
+        say("Looking for the budget that meets the floor")
         chances, low, high, tried = self._chances(), self._least, 1.0, [(1.0, 0.0)]
         share = (low + high) / 2
         for _ in range(PROBES):

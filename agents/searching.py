@@ -131,7 +131,8 @@ class Search:
             progress.say("Measuring the latency model")
             if problem.latency and not problem.latency.model.memory.added:
                 progress.say("All of it is remembered from an earlier search")
-        progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
+        if not self._floor:
+            progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
         _ = problem.harm
         agent, total = build_agent(settings, problem), episode_count(settings, problem)
         episodes, logged = list[Episode](), folder.logged if folder else []

@@ -55,6 +55,7 @@ def print_summary(result: Result, own_metric: bool) -> None:
         print_figures(result, own_metric)
         return
     assert result.out is not None
-    lines = [table(curve_rows(result.sweep, own_metric), "<>>>>"), *remarks(result.after, None), ""]
+    rows = curve_rows(result.sweep, own_metric)
+    lines = [table(rows, "<".ljust(len(rows[0]), ">")), *remarks(result.after, None), ""]
     print("", *lines, f"The curve is in {result.out.parent / REPORT}. Each budget has a run folder:", sep="\n")
     print(next_steps(result.out))

@@ -1,5 +1,6 @@
 """`amc finetune`."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,7 +49,7 @@ def run(given: dict[str, Any]) -> None:
         raise InputError("there is no run to fine-tune: give its folder, as in `amc finetune runs/resnet-1`")
     if flags.resume and flags.out and flags.out.resolve() != flags.resume.resolve():
         raise InputError("a resumed fine-tuning writes into its own folder: leave --out out")
-    out = flags.resume or flags.out or Path(f"{flags.run.resolve()}-tuned")
+    out = flags.resume or flags.out or Path(os.path.relpath(f"{flags.run.resolve()}-tuned"))
     if config is None:
         check_unused(out)
     settings, searched = TuningSettings.from_keywords(**typed), read_run(flags.run)
