@@ -133,7 +133,8 @@ class Floor:
         if final.table[0].widths == problem.analysis.widths:
             return Check(0.0, 0.0)
         answers = exam.answers(working_copy(final.winner, problem.device))[0]
-        before, after = (scores.argmax(1) == exam.samples.y for scores in (exam.reference[0], answers))
+        assert exam.samples.y is not None
+        before, after = (scores.argmax(1).eq(exam.samples.y) for scores in (exam.reference[0], answers))
         lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
         drop = 100 * (lost - gained) / len(exam)
         self._checks.append(Check(drop, self._bound(lost, gained) - drop))
@@ -175,10 +176,11 @@ class Floor:
 
     def _why_trained_on(self) -> str | None:
         problem, exam = self._problem, self._problem.held_back
-        known, held = (
+        known, guiding, held = (
             {digest_tensors(parts) for parts in zip(*as_tuple(samples.x), strict=True)}
-            for samples in (problem.calibration, exam.samples)
+            for samples in (problem.calibration, problem.exam.samples, exam.samples)
         )
+        held |= guiding
         if problem.has_validation_split and len(known & held) > 0.02 * min(len(known), len(held)):
             return f"{len(known & held)} of them are among the training images drawn"
         error = 1 - (exam.score().accuracy or 0)

@@ -63,7 +63,7 @@ def search(
     with place.threads() if place else nullcontext():
         problem = Problem(model, data, checked, validation, evaluate, timer)
         if test is not None:
-            problem.check_test(test)
+            problem.exam.check_test(test)
         if plan := timing_plan(problem.stopwatch, problem.budget, checked.finalists):
             Progress(quiet).say(f"Latency: {plan}")
         return Search(problem, checked, test, Progress(quiet)).run(place)
@@ -109,7 +109,7 @@ class Search:
 
     def _sweep(self, place: Place | None) -> Result:
         results, total = list[Result](), episode_count(self._settings, self._problem)
-        with open_sweep(place, self._problem), hired(self._settings, self._problem) as workers:
+        with open_sweep(place, self._problem, self._points, total), hired(self._settings, self._problem) as workers:
             for problem in takewhile(lambda _: not self._interrupt.requested, self._points):
                 self._progress.say(f"Budget {', '.join(problem.budget.texts())}")
                 with open_run(place and place.point(problem.budget), problem, total) as folder:
@@ -149,8 +149,6 @@ class Search:
             if folder and isinstance(agent, OffPolicyAgent):
                 save_policy(folder.path, settings.agent, agent.weights())
             finalists = choose_finalists(problem, episodes, settings.finalists, hurry=interrupt.requested)
-            # An extended run delivers nothing worse than it had.
-            finalists += [widths for widths in (folder.defending if folder else []) if widths not in finalists]
             return finish(problem, finalists, folder, self._test, progress, interrupt, self._floor)
 
 
@@ -165,6 +163,10 @@ def finish(
 ) -> Result:
     """Refit the finalists, and deliver the best. After Ctrl-C, no more are started than the first."""
     final = Final(problem)
+    if folder and folder.defending:  # an extended run delivers nothing worse than it had
+        progress.say("Refitting the earlier winner")
+        earlier = final.enter(**folder.defending).widths
+        finalists = [widths for widths in finalists if list(widths) != earlier]
     with progress.bar("Refitting the finalists", len(finalists), finalists) as bar:
         for widths in takewhile(lambda plan: plan is finalists[0] or not interrupt.requested, bar):
             final.enter(widths)

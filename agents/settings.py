@@ -78,6 +78,10 @@ class SearchSettings(ProblemSettings):
     def points(self) -> list[Budget]:
         return [self.read_budget(budget) for budget in self.sweep]
 
+    @property
+    def is_balanced(self) -> bool:
+        return self.max_drop is None  # a floor is a promise about the data as it comes
+
     def guiding(self, images: int) -> int:
         return images if self.max_drop is None else max(round(GUIDING_SHARE * images), 1)
 

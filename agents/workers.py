@@ -78,10 +78,12 @@ class Workers:
         self._busy[worker.load.remote(self._scorer)] = worker, None
 
     def _replace(self, dead: Any) -> None:
-        """The others go on meanwhile."""
+        """The busy ones go on. The idle ones may have died with it, and must answer before they get a plan."""
         self._ray.kill(dead)
         self._all = [worker for worker in self._all if worker is not dead] + [self._kind.remote()]
-        self._load(self._all[-1])
+        for worker in (*self._idle, self._all[-1]):
+            self._load(worker)
+        self._idle = []
 
 
 @contextmanager

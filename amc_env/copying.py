@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from amc_env.closures import detach_closures
 from amc_env.devices import CPU, moved
 from amc_env.errors import InputError, first_line
+from amc_env.inputs import Inputs, as_tuple, at_least_two, take
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -36,11 +37,31 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
 
 def working_copy(model: Module, device: torch.device = CPU) -> Module:
     """A copy to run and read: in float32 and evaluation mode, with outputs of plain types."""
-    working = copy_module(model).cpu().float().eval().requires_grad_(False)
+    working = put_on(copy_module(model), CPU).float().eval().requires_grad_(False)
     if device != CPU:
-        working.to(device).register_forward_pre_hook(lambda module, arguments: moved(arguments, device))
+        put_on(working, device).register_forward_pre_hook(lambda module, arguments: moved(arguments, device))
     working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
+
+
+def put_on(model: Module, device: torch.device) -> Module:
+    """In place. `to` alone leaves behind a tensor that is neither a parameter nor a buffer."""
+    for module in model.to(device).modules():
+        for name, value in vars(module).items():
+            if any(isinstance(leaf, Tensor) and leaf.device.type != device.type for leaf in tree_leaves(value)):
+                vars(module)[name] = moved(value, device)
+    return model
+
+
+@torch.no_grad()
+def check_runs_on(device: torch.device, model: nn.Module, x: Inputs) -> None:
+    try:
+        working_copy(model, device)(*at_least_two(as_tuple(take(x, slice(2)))))
+    except Exception as error:  # the user's forward can raise anything
+        raise InputError(
+            f"the network does not run on {device} ({first_line(error)[:160]}): let forward make its tensors on its "
+            "input's device, or give --device cpu"
+        ) from error
 
 
 def without_masks(model: Module) -> Module:

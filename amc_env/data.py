@@ -38,21 +38,22 @@ class Samples:
         return Samples(take(self.x, index), None if self.y is None else self.y[index])
 
 
-def balanced_order(labels: Tensor, generator: torch.Generator) -> Tensor:
-    """A shuffle whose every prefix holds the classes as evenly as their sizes allow."""
+def class_order(labels: Tensor, generator: torch.Generator, balanced: bool) -> Tensor:
+    """A shuffle whose every prefix holds the classes as evenly as their sizes allow, or else in their own shares."""
     shuffled = torch.randperm(len(labels), generator=generator)
     classes, by_class = labels[shuffled].sort(stable=True)
-    turn = torch.empty_like(shuffled)
-    turn[by_class] = torch.arange(len(labels)) - torch.searchsorted(classes, classes)
+    starts, ends = (torch.searchsorted(classes, classes, side=side) for side in ("left", "right"))
+    turn = torch.empty(len(labels), dtype=torch.float64)
+    turn[by_class] = ((torch.arange(len(labels)) - starts).double() + 0.5) / (1 if balanced else ends - starts)
     return shuffled[turn.argsort(stable=True)]
 
 
-def draw(data: Data, most: int, seed: int) -> Samples:
-    """At most `most` samples in a balanced order. Where `data` can be indexed, only those are read."""
+def draw(data: Data, most: int, seed: int, balanced: bool = True) -> Samples:
+    """At most `most` samples, in `class_order`. Where `data` can be indexed, only those are read."""
     generator = torch.Generator().manual_seed(seed)
 
     def order(labels: Tensor | None, size: int) -> Tensor:
-        return balanced_order(torch.zeros(size) if labels is None else labels, generator)[:most]
+        return class_order(torch.zeros(size) if labels is None else labels, generator, balanced)[:most]
 
     if is_batch(data):
         samples = as_samples(data)
@@ -81,18 +82,24 @@ def read_samples(dataset: Any, indices: Tensor, collate: Any) -> Samples:
 
 
 def draw_split(
-    data: Data, validation: Data | None, calibration_count: int, validation_count: int, seed: int
+    data: Data, validation: Data | None, calibration_count: int, validation_count: int, seed: int, balanced: bool = True
 ) -> tuple[Samples, Samples]:
     """Calibration and validation samples. Without `validation`, both come from `data`, and are disjoint."""
     if validation is not None:
-        return draw(data, calibration_count, seed), draw(validation, validation_count, seed)
+        return draw(data, calibration_count, seed), draw(validation, validation_count, seed, balanced)
     wanted = calibration_count + validation_count
-    samples = draw(data, wanted, seed)
+    samples = draw(data, wanted, seed, balanced)
     if len(samples) < 2:
         raise InputError("the data has one sample: give at least a few hundred, to calibrate and validate on")
     held_out = min(max(len(samples) * validation_count // wanted, 1), len(samples) - 1)
     # Validation comes first, where the order is balanced even when one class runs out.
     return samples[held_out:], samples[:held_out]
+
+
+def check_shapes(samples: Samples, others: Samples, name: str) -> None:
+    found, expected = sample_shapes(samples.x), sample_shapes(others.x)
+    if found != expected:
+        raise InputError(f"the {name} inputs have the shape {found} and the others {expected}: give all at one size")
 
 
 def batches(data: Data) -> Iterator[Samples]:
@@ -179,8 +186,12 @@ def _gather(stream: Iterator[Samples], most: int) -> Samples:
     return Samples(take(x, slice(filled)), torch.cat(known) if len(known) == len(labels) else None)
 
 
+def most_held(like: Samples) -> int:
+    return MOST_DRAWN_BYTES // max(sum(part[0].nbytes for part in as_tuple(like.x)), 1)
+
+
 def _affordable(batch: Samples, wanted: int) -> int:
-    most = MOST_DRAWN_BYTES // max(sum(part[0].nbytes for part in as_tuple(batch.x)), 1)
+    most = most_held(batch)
     if most < min(wanted, LEAST_DRAWN):
         raise InputError(
             f"only {most} samples of shape {sample_shapes(batch.x)[0]} fit in {MOST_DRAWN_BYTES / 2**30:g} GiB: "

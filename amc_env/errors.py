@@ -22,12 +22,20 @@ class UnbalancedMaskError(InputError):
     """A mask leaves the groups of a convolution unequal."""
 
 
+class MetricError(InputError):
+    """The user's metric gave no finite number."""
+
+
 class NearChanceWarning(UserWarning):
     """The unpruned network is no better than guessing, so a search has nothing to preserve."""
 
 
 class NotPromisedWarning(UserWarning):
     """An accuracy floor cannot be promised on these images."""
+
+
+class UnusedLabelsWarning(RuntimeWarning):
+    """The labels do not fit the network's outputs, so a fine-tuning goes by the teacher alone."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,18 +7,16 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from amc_env.analysis import analyze
-from amc_env.copying import copy_module
+from amc_env.copying import check_runs_on, copy_module
 from amc_env.cost.budget import BudgetLike
-from amc_env.data import Data, Samples, batches, draw_split, known_labels
+from amc_env.data import Data, check_shapes, draw_split
 from amc_env.deploy.folders import digest_samples
-from amc_env.devices import find_device
+from amc_env.devices import CPU, find_device
 from amc_env.effort import Effort
 from amc_env.errors import InputError
-from amc_env.inputs import sample_shapes
 from amc_env.latency.limit import LatencyLimit
 from amc_env.latency.stopwatch import OwnTimer, Stopwatch, Timer
 from amc_env.limits import build_wall, choices_for
@@ -26,10 +24,11 @@ from amc_env.prior import uniform_widths
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.scorer import Metric, Scorer, measure, score_recovered
-from amc_env.scoring import Exam, Score, check_labels, reward_of, warn_if_classes_are_missing, warn_if_near_chance
+from amc_env.scoring import Exam, Score, reward_of, warn_if_classes_are_missing, warn_if_near_chance
 from amc_env.sensitivity import measure_harm, settle_blocks
 from amc_env.settings import ProblemSettings
 from amc_env.sparsity.layers import by_layer
+from amc_env.sparsity.record import record_of
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.wall import Wall
 
@@ -54,9 +53,10 @@ class Problem:
     ) -> None:
         self.model, self.settings, self.evaluate = model, settings, evaluate
         self.device, self.has_validation_split = find_device(settings.device), validation is not None
-        self.calibration, samples = draw_split(
-            data, validation, settings.calibration_images, settings.validation_images, settings.seed
-        )
+        if record_of(model) and settings.pattern:
+            raise InputError("the network has sparse weights already: search its original, at the smaller budget")
+        counts = settings.calibration_images, settings.validation_images
+        self.calibration, samples = draw_split(data, validation, *counts, settings.seed, settings.is_balanced)
         self.data_digest = digest_samples(self.calibration, samples)
         analysis = by_layer(analyze(model, self.calibration.x), settings.pattern)
         self.analysis = analysis = replace(analysis, program=analysis.program.on(self.device))
@@ -65,7 +65,9 @@ class Problem:
         timed = model, self.calibration.x, settings
         self.stopwatch = Stopwatch(*timed, self.device) if timer is None else OwnTimer(*timed, timer)
 
-        self._check_shape(samples, "validation")
+        check_shapes(samples, self.calibration, "validation")
+        if self.device != CPU:
+            check_runs_on(self.device, model, self.calibration.x)
         original, needs_accuracy = FoldedNetwork(analysis.program), evaluate is None and settings.reward != "divergence"
         whole = Exam.set_by(original.outputs, samples, analysis.program.chunk, needs_accuracy).on(self.device)
         images = settings.guiding(len(whole))
@@ -99,24 +101,6 @@ class Problem:
             vars(other).pop(name, None)
         other._set_budget(budget)
         return other
-
-    def check_test(self, test: Data) -> None:
-        """Refuse now what would otherwise fail after the search. Only shapes and the labels' range are looked at."""
-        with torch.random.fork_rng(devices=[]):
-            batch = next(batches(test), None)
-        if batch is None or (batch.y is None and self.exam.samples.y is not None):
-            raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
-        self._check_shape(batch, "test")
-        if batch.y is not None and self.exam.samples.y is not None:
-            labels = known_labels(test)
-            check_labels(batch.y if labels is None else labels, self.exam.reference[0].shape[1])
-
-    def _check_shape(self, samples: Samples, name: str) -> None:
-        found, expected = sample_shapes(samples.x), sample_shapes(self.calibration.x)
-        if found != expected:
-            raise InputError(
-                f"the {name} inputs have the shape {found} and the others {expected}: give all at one size"
-            )
 
     @cached_property
     def latency(self) -> LatencyLimit | None:

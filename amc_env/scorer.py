@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from amc_env.errors import InputError
+from amc_env.errors import MetricError
 from amc_env.plan import Plan
 from amc_env.recovery.quick import QuickRecovery
 from amc_env.recovery.recovered import Recovered
@@ -53,8 +53,9 @@ def score_recovered(recovered: Recovered, exam: Exam, own: OwnMetric | None) -> 
 def measure(evaluate: Metric, model: nn.Module) -> float:
     """The user's metric of a module that it is free to change."""
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a metric that draws samples draws the same for every network
         value = evaluate(model.eval())
     value = value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
     if not isinstance(value, Real) or not math.isfinite(value):
-        raise InputError(f"the metric returned {value!r:.60}: return one finite number, higher for a better network")
+        raise MetricError(f"the metric returned {value!r:.60}: return one finite number, higher for a better network")
     return float(value)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amc_env.data import Samples
+from amc_env.data import Data, Samples, batches, check_shapes, known_labels
 from amc_env.devices import beside, halving, moved
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.graph.export import output_tensors
@@ -66,6 +66,17 @@ class Exam:
     def copy(self) -> "Exam":
         """A slice holds on to the whole, and would be sent with it."""
         return Exam(self.samples[torch.arange(len(self))], [output.clone() for output in self.reference], self.batch)
+
+    def check_test(self, test: Data) -> None:
+        """Refuse now what would otherwise fail after the work. Only shapes and the labels' range are looked at."""
+        with torch.random.fork_rng(devices=[]):
+            batch = next(batches(test), None)
+        if batch is None or (batch.y is None and self.samples.y is not None):
+            raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
+        check_shapes(batch, self.samples, "test")
+        if batch.y is not None and self.samples.y is not None:
+            labels = known_labels(test)
+            check_labels(batch.y if labels is None else labels, self.reference[0].shape[1])
 
     def answers(self, network: Callable[..., Any]) -> list[Tensor]:
         return _answers(network, self.samples, self.batch)
@@ -153,7 +164,7 @@ def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[
 
 @torch.no_grad()
 def _answers_in_batches(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
-    batches, picks = [], {}
+    answers, picks = [], {}
     for arguments in split(samples.x, batch):
         given = at_least_two(arguments)
         size, outputs = len(given[0]), output_tensors(network(*given))
@@ -166,5 +177,5 @@ def _answers_in_batches(network: Callable[..., Any], samples: Samples, batch: in
                 if index not in picks:
                     picks[index] = torch.randperm(output.shape[1], generator=torch.Generator().manual_seed(0))
                 rows[index] = output[:, beside(picks[index][:COMPARED_VALUES], output)]
-        batches.append(rows)
-    return [torch.cat(parts).cpu() for parts in zip(*batches, strict=True)]
+        answers.append(rows)
+    return [torch.cat(parts).cpu() for parts in zip(*answers, strict=True)]

@@ -150,6 +150,11 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
             )
         return budget
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the validation draw evens out the classes, or keeps their shares."""
+        return True
+
     def guiding(self, images: int) -> int:
         """How many of the validation images a search may look at."""
         return images

@@ -25,11 +25,12 @@ from models.user_code import load_function
 def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
     """Load and check everything. Nothing is written yet."""
     evaluate, timer = (load_function(name) if name else None for name in (own.metric, own.timer))
-    loaded = load(source, settings.calibration_images + settings.validation_images, settings.seed)
+    most = settings.calibration_images + settings.validation_images
+    loaded = load(source, most, settings.seed, settings.is_balanced)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
         problem = Problem(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
     if loaded.test is not None:
-        problem.check_test(loaded.test)
+        problem.exam.check_test(loaded.test)
     if problem.exam.samples.y is not None:
         for labels in loaded.label_ranges:
             check_labels(labels, problem.exam.reference[0].shape[1])

@@ -11,6 +11,7 @@ Records = list[tuple[int, dict[str, str]]]
 # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 DELIMITERS = ",;\t|"
+TITLE = re.compile(r"[^\d,;|:=\t]+:?")
 NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)")
 
 
@@ -45,7 +46,8 @@ def read_records(text: str, synonyms: Mapping[str, str], known: Set[str]) -> Rec
             names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
             names = [synonyms.get(name, name) for name in names]
             if found := len(known & set(names)):
-                headers.append((found, delimiter, line, names))
+                fits = not any(any(row[len(names) :]) for below, row in _rows(text, delimiter) if below > line)
+                headers.append(((found, fits), delimiter, line, names))
                 break
     if not headers:
         return None
@@ -64,13 +66,21 @@ def read_pairs(text: str, name: str, value: str) -> Records:
     """Text with no header: a name and a value on each line, or values alone."""
     cleaned = (_clean(line.partition("#")[0]).replace('"', "").strip(",;| \t") for line in text.splitlines())
     lines = {number: re.sub(r"\s+%", "%", line) for number, line in enumerate(cleaned, 1) if line}
-    if all(re.fullmatch(r"[-+.,;|%eE\d\s]+", line) for line in lines.values()):
-        # Commas separate values, unless each stands where a ratio's decimal mark would.
-        decimal = all(re.fullmatch(r"((0,\d+|1|1,0+)([;|\s]+|$))+", line) for line in lines.values())
+    if len(lines) > 1 and TITLE.fullmatch(lines[min(lines)]):
+        del lines[min(lines)]
+    pairs = {number: re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1) for number, line in lines.items()}
+    # Commas separate values, unless each stands where a ratio's decimal mark would.
+    decimal = all(re.fullmatch(r"((0,\d+|[01]|1,0+|\d+(,\d+)?%)([;|\s]+|$))+", line) for line in lines.values())
+    if all(re.fullmatch(r"[-+.,;|%eE\d\s]+", line) for line in lines.values()) and (decimal or not _is_named(pairs)):
         separator = r"[;|\s]+" if decimal else r"\s*,?[;|\s]+|,"
         return [(number, {value: cell}) for number, line in lines.items() for cell in re.split(separator, line)]
-    pairs = {number: re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1) for number, line in lines.items()}
     return [(number, dict(zip((name, value), pair, strict=False))) for number, pair in pairs.items()]
+
+
+def _is_named(pairs: Mapping[int, list[str]]) -> bool:
+    """The layers of an `nn.Sequential` have numbers for names, and one above 1 is no ratio."""
+    is_paired = all(len(pair) == 2 and NUMBER.fullmatch(pair[1]) for pair in pairs.values())
+    return is_paired and any(re.fullmatch(r"([2-9]|[1-9]\d+)(\.\d+)*", pair[0]) for pair in pairs.values())
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -82,7 +82,8 @@ class RunData:
             train, validation, self._test = loaded.train, loaded.validation, loaded.test
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
-        self.calibration, self._validation = draw_split(train, validation, *counts, settings.seed)
+        balanced = not config.get("max_drop")
+        self.calibration, self._validation = draw_split(train, validation, *counts, settings.seed, balanced)
         if sample_shapes(self.calibration.x) != sample_shapes(example):
             raise InputError(
                 f"the data's samples have the shape {sample_shapes(self.calibration.x)} and the network takes "

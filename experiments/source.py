@@ -79,9 +79,9 @@ def _pruned_network(
     )
 
 
-def load(source: Source, most: int = 1, seed: int = 0) -> Loaded:
+def load(source: Source, most: int = 1, seed: int = 0, balanced: bool = True) -> Loaded:
     """Of an image folder or a large array, `most` training and validation images can be drawn."""
-    return with_data(source, network_of(source), most, seed)
+    return with_data(source, network_of(source), most, seed, balanced)
 
 
 def from_anywhere(reference: str) -> str:
@@ -108,7 +108,7 @@ def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str |
     # All that the loaders ask of a network is the channels of its first convolution.
     stand_in = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
     source = Source(name, data=data, input_size=preprocessing.size)
-    return with_data(source, Network(stand_in, preprocessing), most, seed)
+    return with_data(source, Network(stand_in, preprocessing), most, seed, not config.get("max_drop"))
 
 
 def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:
@@ -123,16 +123,16 @@ def split_public(data: str) -> tuple[str, Path]:
     return (name, Path(folder).expanduser()) if name in PUBLIC_DATA and folder else ("", Path(data))
 
 
-def with_data(source: Source, network: Network, most: int, seed: int) -> Loaded:
+def with_data(source: Source, network: Network, most: int, seed: int, balanced: bool = True) -> Loaded:
     if not (source.data or network.data):
         raise InputError(f"{source.model} ships without data: give --data an .npz file or a folder of images")
     public, path = split_public(str(source.data or network.data))
     if public:
         return _from_arrays(source, network, load_public(public, path))
     if path.is_dir() and not any(path.glob("*.npz")):
-        return _from_folder(source, network, path, most, seed)
+        return _from_folder(source, network, path, most, seed, balanced)
     signals = runs_code(source.model) and not network.channels
-    return _from_arrays(source, network, load_splits(path, signals, most, seed))
+    return _from_arrays(source, network, load_splits(path, signals, most, seed, balanced))
 
 
 def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
@@ -158,9 +158,9 @@ def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
     return Loaded(source, network.model, preprocessing, train, validation, test, labels)
 
 
-def _from_folder(source: Source, network: Network, path: Path, most: int, seed: int) -> Loaded:
+def _from_folder(source: Source, network: Network, path: Path, most: int, seed: int, balanced: bool) -> Loaded:
     train, validation, test = find_folders(path)
-    files, preprocessing = train.sample(most, seed), network.preprocessing
+    files, preprocessing = train.sample(most, seed, balanced), network.preprocessing
     if not source.size and not _needs_own_size(source, network):
         size, published = common_size(train.sample(32, 0)), preprocessing.size
         is_camera_size = size and published and min(size) > CAMERA_FACTOR * min(published)
@@ -176,7 +176,9 @@ def _from_folder(source: Source, network: Network, path: Path, most: int, seed: 
         network.model,
         preprocessing,
         SampledImages(train, files, preprocessing, channels),
-        SampledImages(validation, validation.sample(most, seed), preprocessing, channels) if validation else None,
+        SampledImages(validation, validation.sample(most, seed, balanced), preprocessing, channels)
+        if validation
+        else None,
         AllImages(test, preprocessing, channels) if test else None,
         [torch.arange(len(train.classes))] if train.classes else [],
     )

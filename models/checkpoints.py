@@ -3,8 +3,10 @@
 import argparse
 import json
 import pathlib
+import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,9 +37,10 @@ HARMLESS_TYPES: list[Any] = [
     argparse.Namespace,
     pathlib.PosixPath,
     pathlib.PurePosixPath,
+    torch.torch_version.TorchVersion,
     np.dtype,
     np.ndarray,
-    *(type(np.dtype(code)) for code in "?bBhilqefd"),
+    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"),
     *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *((np.zeros(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]
@@ -73,16 +76,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, tensors, preprocessing).under("")
 
 
-def write_checkpoint(path: Path, model: nn.Module, preprocessing: Preprocessing) -> None:
+def checkpoint_bytes(model: nn.Module, preprocessing: Preprocessing) -> bytes:
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     metadata = {METADATA_KEY: json.dumps({"format": FORMAT, "mean": preprocessing.mean, "std": preprocessing.std})}
-    path.write_bytes(save(tensors, metadata))
+    return save(tensors, metadata)
 
 
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load every weight, or name the first ones that do not fit."""
     expected = model.state_dict()
     found = _named_as([name for name in expected if not name.endswith("num_batches_tracked")], checkpoint)
+    own_names = {_unwrapped(name): name for name in expected}
+    found = {name if name in expected else own_names.get(_unwrapped(name), name): t for name, t in found.items()}
     mismatches = []
     for name, tensor in expected.items():
         if name not in found:
@@ -101,6 +106,11 @@ def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
             "check that --model names the network that these weights belong to"
         )
     model.load_state_dict(found, strict=False)
+
+
+def _unwrapped(name: str) -> str:
+    """A part of the network may have been compiled, or run in parallel, on its own."""
+    return ".".join(part for part in name.split(".") if f"{part}." not in WRAPPER_PREFIXES)
 
 
 def _named_as(names: list[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -138,9 +148,11 @@ def _read(path: Path) -> dict[str, Tensor]:
         with torch.serialization.safe_globals(HARMLESS_TYPES), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything from the loader
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused or (isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path)):
             raise LoadError(
-                f"{path} holds a pickled {refused[1]}, which could run code: if you trust it, convert it with "
+                f"{path} holds a pickled {refused[1] if refused else 'object'}, which could run code: "
+                "if you trust it, convert it with "
                 f"`model = torch.load({str(path)!r}, weights_only=False)` and "
                 "`torch.save(model.state_dict(), 'weights.pt')`, taking the weights out first if that loads a dict"
             ) from error

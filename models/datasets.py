@@ -58,23 +58,25 @@ class NormalisedImages(Dataset[Any]):
         return x if self.targets is None else (x, self.targets[index])
 
 
-def load_splits(path: Path, signals: bool = False, most: int | None = None, seed: int = 0) -> Splits:
+def load_splits(
+    path: Path, signals: bool = False, most: int | None = None, seed: int = 0, balanced: bool = True
+) -> Splits:
     """One `.npz`, perhaps with Keras's splits, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
 
     With `signals`, an `x` of other than four axes is not taken for images. Given the `most` samples that will be
-    drawn, only a part of a large training or validation file is kept.
+    drawn, only a part of a large training or validation file is kept: `balanced`, or with the classes as they come.
     """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
     if path.is_dir() and not (path / "train.npz").is_file():
         raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
     file = path / "train.npz" if path.is_dir() else path
-    train, others = _read_split(file, "train", True, signals, most, seed), []
+    train, others = _read_split(file, "train", True, signals, most, seed, balanced), []
     assert train is not None
     for split, wanted in (("val", most), ("test", None)):
         own = path / f"{split}.npz"
         is_own = path.is_dir() and own.exists()
-        others.append(_read_split(own if is_own else file, split, is_own, signals, wanted, seed))
+        others.append(_read_split(own if is_own else file, split, is_own, signals, wanted, seed, balanced))
     splits = Splits(train, *others)
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
@@ -85,7 +87,9 @@ def load_splits(path: Path, signals: bool = False, most: int | None = None, seed
     return splits
 
 
-def _read_split(path: Path, split: str, is_own: bool, signals: bool, most: int | None, seed: int) -> Images | None:
+def _read_split(
+    path: Path, split: str, is_own: bool, signals: bool, most: int | None, seed: int, balanced: bool
+) -> Images | None:
     """A file that is not the split's own may hold it under Keras's names, or not at all."""
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
@@ -93,7 +97,7 @@ def _read_split(path: Path, split: str, is_own: bool, signals: bool, most: int |
         keys = find_keys(names, split, plain=is_own)
         if keys is None and is_own:
             raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
-        arrays = keys and read_arrays(path, keys, most, seed)
+        arrays = keys and read_arrays(path, keys, most, seed, balanced)
     except LoadError:
         raise
     except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import math
 import os
 import unicodedata
 import warnings
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
@@ -23,8 +24,16 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", "
 SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
 SIZES_LOOKED_AT = 32
 MOST_PIXELS = 2**27
-# EXIF's orientations from this one on lie on their side.
-FIRST_TURNED = 5
+# What sets each of EXIF's orientations upright.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # What Pillow raises for a file that it cannot decode.
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
 
@@ -42,14 +51,14 @@ class Folder:
         labels = {_spelling(name): label for label, name in enumerate(self.classes)}
         yield from ((labels[_spelling(name)], self.path / name) for name in _subfolders(self.path) if labels)
 
-    def sample(self, most: int, seed: int) -> list[tuple[str, int]]:
-        """Enough files for a balanced draw of `most`. Only those are held, whatever the order of the listing."""
+    def sample(self, most: int, seed: int, balanced: bool = True) -> list[tuple[str, int]]:
+        """Enough files for a draw of `most`. Only those are held, whatever the order of the listing."""
 
         def lot(file: str) -> bytes:
-            name = os.fsencode(_spelling(file[len(str(self.path)) :]))
+            name = os.fsencode(_spelling(os.sep + os.path.relpath(file, self.path)))
             return hashlib.blake2b(f"{seed}/".encode() + name, digest_size=8).digest()
 
-        def readable(folder: Path) -> list[str]:
+        def readable(folder: Path, share: int) -> list[str]:
             """The draw is that of a folder without the damaged files."""
             known: dict[str, bool] = {}
             while True:
@@ -58,9 +67,13 @@ class Folder:
                 if all(known[file] for file in drawn):
                     return drawn
 
-        # Twice the even share, so that large classes can make up for small ones.
-        share = min(2 * most // max(len(self.classes), 1) + 1, most)
-        files = [(file, label) for label, folder in self.by_class() for file in readable(folder)]
+        folders = dict(self.by_class())
+        if balanced:  # twice the even share, so that large classes can make up for small ones
+            shares = dict.fromkeys(folders, min(2 * most // max(len(self.classes), 1) + 1, most))
+        else:
+            sizes = {label: sum(1 for _ in _image_files(folder)) for label, folder in folders.items()}
+            shares = {label: math.ceil(most * size / max(sum(sizes.values()), 1)) for label, size in sizes.items()}
+        files = [(file, label) for label, folder in folders.items() for file in readable(folder, shares[label])]
         if not files:
             raise LoadError(f"{self.path} has no train.npz and no images: give --data a folder with one or the other")
         return files
@@ -116,7 +129,7 @@ def read_image(file: str, channels: int) -> Tensor:
     """Upright, as uint8 of shape `channels` x H x W."""
     try:
         with _open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
+            image = _upright(stored)
             if image.mode.startswith("I") or image.mode == "F":
                 image = _in_eight_bits(image)
             pixels = np.array(image.convert({1: "L", 4: "RGBA"}.get(channels, "RGB")))
@@ -132,9 +145,19 @@ def common_size(files: list[tuple[str, int]]) -> tuple[int, int] | None:
     sizes = set()
     for file, _ in files[:: max(len(files) // SIZES_LOOKED_AT, 1)]:
         with _open(file) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(FIRST_TURNED, 9)
-            sizes.add(image.size if is_turned else (image.height, image.width))
+            sizes.add(_upright(image).size[::-1])
     return sizes.pop() if len(sizes) == 1 else None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a camera's malformed ones."""
+    image.load()  # a TIFF turns itself
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged tags can raise nearly anything, and the pixels are still good
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -40,14 +40,16 @@ def find_keys(names: list[str], split: str, plain: bool = True) -> Keys | None:
     return next((keys for keys in found if keys.y and keys.x == found[0].x), found[0] if found else None)
 
 
-def read_arrays(path: Path, keys: Keys, most: int | None, seed: int) -> tuple[np.ndarray, np.ndarray | None]:
+def read_arrays(
+    path: Path, keys: Keys, most: int | None, seed: int, balanced: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Given the `most` samples that will be drawn, the others may be left out."""
     with np.load(path, allow_pickle=False) as arrays:
         _check_size(arrays, path, keys.x, MOST_UNPACKED_BYTES if most else MOST_HELD_BYTES)
         y = None if keys.y is None else _read_whole(arrays, path, keys.y)
         if most is not None:
             with arrays.zip.open(f"{keys.x}.npy") as stream:
-                if part := _read_part(stream, y, most, seed):
+                if part := _read_part(stream, y, most, seed, balanced):
                     return part
         return _read_whole(arrays, path, keys.x), y
 
@@ -80,7 +82,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _read_part(
-    stream: IO[bytes], y: np.ndarray | None, most: int, seed: int
+    stream: IO[bytes], y: np.ndarray | None, most: int, seed: int, balanced: bool
 ) -> tuple[np.ndarray, np.ndarray | None] | None:
     shape, is_fortran, dtype = _read_header(stream)
     row_bytes = max(math.prod(shape[1:]) * dtype.itemsize, 1)
@@ -89,7 +91,7 @@ def _read_part(
         return None
     if y is not None and y.shape[:1] != shape[:1]:
         return None
-    rows = np.sort(_balanced_shuffle(shape[0], None if y is None else class_column(y), seed)[:kept])
+    rows = np.sort(_balanced_shuffle(shape[0], class_column(y) if balanced and y is not None else None, seed)[:kept])
     x, step = np.empty((kept, *shape[1:]), dtype), max(READ_BYTES // row_bytes, 1)
     for start in range(0, shape[0], step):
         block = np.frombuffer(stream.read(step * row_bytes), dtype).reshape(min(step, shape[0] - start), *shape[1:])

@@ -21,7 +21,7 @@ from agents.run.board import Board
 from agents.run.layout import BEST, CONFIG, EPISODES, PROGRAM, REPORT, to_json
 from agents.run.reading import read_config, read_run
 from agents.run.report import render_report
-from agents.run.resuming import check_same, fingerprints
+from agents.run.resuming import check_episodes, check_same, fingerprints
 from amc_env.copying import working_copy
 from amc_env.cost.budget import Budget
 from amc_env.deploy import curves
@@ -29,7 +29,6 @@ from amc_env.deploy.files import FORMAT, write_whole
 from amc_env.deploy.folders import check_unused, is_unused, locked
 from amc_env.deploy.program import program_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
-from amc_env.errors import InputError
 from amc_env.inputs import Inputs, sample_shapes
 from amc_env.latency.clock import on_threads
 from amc_env.problem import Problem
@@ -68,7 +67,7 @@ class Place:
             "versions": _versions(),
         }
         if stored := self._stored():
-            check_same(self.path, stored, config)
+            check_same(self.path, stored, config, problem)
             return stored | config, stored
         check_unused(self.path)
         return config, None
@@ -93,24 +92,27 @@ def open_run(place: Place | None, problem: Problem, episodes: int) -> Iterator["
 
 
 class RunFolder:
-    """`logged` are the episodes that it held, and `defending` the plans that it delivered before it was extended."""
+    """`logged` are the episodes that it held.
+
+    Once it is extended, `defending` has the widths that it had delivered, and those of the episode that they came from.
+    """
 
     def __init__(self, place: Place, problem: Problem, episodes: int) -> None:
         self.path, self._problem = place.path, problem
         self._config, stored = place.configs(problem)
         run, self._is_new = stored and read_run(self.path), stored is None
         self.logged, self._best = (run.episodes, run.best) if run else ([], None)
-        if len(self.logged) > episodes:
-            raise InputError(f"{self.path} has {len(self.logged)} episodes already: give more, or leave --episodes out")
+        check_episodes(self.path, len(self.logged), episodes)
         is_whole = self._best is not None and not self._best["interrupted"]
         self.is_finished = (
             is_whole and self._best is not None and self._best.get("episodes", len(self.logged)) == episodes
         )
-        self.defending: list[list[int]] = self._config.get("defending", [])
+        self.defending: dict[str, list[int]] | None = self._config.get("defending")
         if self.is_finished:
             return
         if is_whole and self._best is not None:
-            self.defending = self._config["defending"] = [self.logged[self._best["episode"]].widths]
+            widths, origin = [group["width"] for group in self._best["groups"]], self.logged[self._best["episode"]]
+            self.defending = self._config["defending"] = {"widths": widths, "origin": origin.widths}
             if "episodes" not in self._best:  # so that a longer log is not mistaken for a finished one
                 write_whole(self.path / BEST, to_json(self._best | {"episodes": len(self.logged)}))
         write_whole(self.path / CONFIG, to_json(self._config))

@@ -10,12 +10,16 @@ from agents.roster import read_policy
 from agents.run.layout import CONFIG, to_json
 from agents.run.reading import read_config
 from agents.settings import SearchSettings
-from amc_env.deploy.folders import digest_tensors, digest_weights, is_unused
+from amc_env.copying import copy_module
+from amc_env.deploy.folders import digest_tensors, digest_weights, has_changed, is_unused
 from amc_env.errors import InputError
 from amc_env.problem import Problem
+from amc_env.scorer import measure
 
 # These say where the work runs or a file lies, or extend the run.
 MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")
+# Changed code is told by this many outputs of this many samples.
+COMPARED = 4
 CHANGED = {
     "weights": "the network's weights are not those that {} began with: give the same (--weights)",
     "data": "the data, or its normalisation, is not what {} began with: give the same (--data)",
@@ -23,13 +27,20 @@ CHANGED = {
 }
 
 
-def fingerprints(problem: Problem) -> dict[str, str | None]:
+def fingerprints(problem: Problem) -> dict[str, Any]:
     policy = read_policy(problem.settings) if isinstance(problem.settings, SearchSettings) else None
     return {
         "weights": digest_weights(problem.model),
         "data": problem.data_digest,
         "start_from": digest_tensors(policy[name] for name in sorted(policy)) if policy else None,
+        "outputs": _some_outputs(problem),
+        "metric": problem.original_metric,
     }
+
+
+def check_episodes(path: Path, logged: int, wanted: int) -> None:
+    if logged > wanted:
+        raise InputError(f"{path} has {logged} episodes already: give more, or leave --episodes out")
 
 
 def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
@@ -52,7 +63,7 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
     return now
 
 
-def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], problem: Problem) -> None:
     """A run from before there were fingerprints is checked by its groups alone."""
     for name, message in CHANGED.items():
         if stored.get("fingerprints", now["fingerprints"]).get(name) != now["fingerprints"][name]:
@@ -61,3 +72,13 @@ def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) ->
         raise InputError(f"the network has other groups than {path / CONFIG} lists: search into a new folder")
     if "metric" in stored and bool(stored["metric"]) != bool(now.get("metric")):
         raise InputError(f"{path} began with{'' if stored['metric'] else 'out'} a metric of yours: go on the same way")
+    known, remedy = stored.get("fingerprints", {}), "give the same, or search into a new folder"
+    if "outputs" in known and has_changed(known["outputs"], lambda: _some_outputs(problem)):
+        raise InputError(f"the network's code gives other outputs than {path} began with: {remedy}")
+    metric, score = problem.evaluate, known.get("metric")
+    if metric and score is not None and has_changed([score], lambda: [measure(metric, copy_module(problem.model))]):
+        raise InputError(f"the metric scores the original otherwise than when {path} began: {remedy}")
+
+
+def _some_outputs(problem: Problem) -> list[float]:
+    return list(problem.exam.reference[0][:COMPARED, :COMPARED].flatten().tolist())

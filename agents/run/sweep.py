@@ -9,18 +9,22 @@ from agents.figures import curve_rows, curve_score
 from agents.run.chart import Chart
 from agents.run.folder import Place
 from agents.run.layout import CONFIG, CURVE, REPORT, to_json
-from agents.run.reading import read_config
+from agents.run.reading import read_config, read_run
 from agents.run.report import COST_LABELS, cost_of, render
+from agents.run.resuming import check_episodes
 from amc_env.deploy.files import FORMAT, write_whole
-from amc_env.deploy.folders import locked
+from amc_env.deploy.folders import is_unused, locked
 from amc_env.problem import Problem
 
 
 @contextlib.contextmanager
-def open_sweep(place: Place | None, problem: Problem) -> Iterator[None]:
+def open_sweep(place: Place | None, problem: Problem, points: Sequence[Problem], episodes: int) -> Iterator[None]:
     with locked(place.path) if place else contextlib.nullcontext():
         if place:
-            write_whole(place.path / CONFIG, to_json(place.configs(problem)[0]))
+            config = place.configs(problem)[0]
+            for path in (place.point(point.budget).path for point in points):
+                check_episodes(path, 0 if is_unused(path) else len(read_run(path).episodes), episodes)
+            write_whole(place.path / CONFIG, to_json(config))
         yield
 
 

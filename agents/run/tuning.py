@@ -37,7 +37,6 @@ def finetune_run(
         if not resume:
             check_unused(out)
         journal = tuner.journal(out)
-        journal.read()  # other weights, data or settings are refused before anything is written
         write_whole(out / CONFIG, to_json(config))
         write_whole(out / EPISODES, (run.path / EPISODES).read_bytes())
         tuned = tuner.run(progress, journal)

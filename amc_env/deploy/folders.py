@@ -1,8 +1,9 @@
 """A folder that one process writes at a time, and the digests that tell whether its inputs are still the same."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from amc_env.errors import InputError
 from amc_env.inputs import as_tuple
 
 LOCK = ".lock"
+TOLERANCE = 0.01
 
 
 def is_unused(path: Path) -> bool:
@@ -51,6 +53,13 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
         if is_new and not any(path.iterdir()):
             path.rmdir()
+
+
+def has_changed(stored: Sequence[float], measure: Callable[[], Sequence[float]]) -> bool:
+    """For what code computes, which no digest can tell on two devices. What differs each time has not changed."""
+    now = measure()
+    is_near = len(now) == len(stored) and math.dist(now, stored) <= TOLERANCE * math.hypot(*stored) + 1e-6
+    return not is_near and now == measure()
 
 
 def digest_tensors(tensors: Iterable[Tensor]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from amc_env.copying import working_copy
+from amc_env.copying import put_on, working_copy
 from amc_env.deploy.onnx_file import require_onnx, session, to_onnx_quickly
 from amc_env.devices import CPU
 from amc_env.errors import InputError, first_line
@@ -117,7 +117,7 @@ class Stopwatch:
 
     def _prepare(self, model: nn.Module) -> Timed:
         if self._runtime == "torch":
-            return timed_on(self._device, model.to(self._device), *self._arguments)
+            return timed_on(self._device, put_on(model, self._device), *self._arguments)
         run = session(to_onnx_quickly(model, self._arguments), self._threads)
         return timed(run, *(argument.numpy() for argument in self._arguments))
 

@@ -50,7 +50,10 @@ def grown_mask(weight: Tensor, pattern: Pattern, most: int, threshold: Tensor) -
     """The blocks above a threshold, and that threshold: a moving average of the score that would leave `most`."""
     scores = block_scores(weight, pattern)
     going = max(scores.numel() - math.ceil(scores.numel() * most / weight.numel()), 1)
-    threshold = torch.lerp(scores.flatten().sort().values[going - 1], threshold, THRESHOLD_DECAY)
+    # Under 2:4 half the scores are infinite, and a layer with a dead filter ends with fewer than half.
+    threshold = torch.lerp(
+        scores.flatten().sort().values[:going].nan_to_num(posinf=0).max(), threshold, THRESHOLD_DECAY
+    )
     return _spread(scores > threshold, weight, pattern), threshold
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from amc_env.copying import Module, without_masks
 from amc_env.sparsity.pattern import Pattern
 
 ATTRIBUTE = "amc_sparsity"
@@ -15,14 +16,27 @@ def describe(pattern: Pattern | None, weights: Iterable[str]) -> dict[str, Any] 
 
 
 def remember(model: nn.Module, record: dict[str, Any] | None) -> None:
-    vars(model).pop(ATTRIBUTE, None)
+    for module in model.modules():
+        vars(module).pop(ATTRIBUTE, None)
     if record:
         vars(model)[ATTRIBUTE] = record
 
 
 def record_of(model: nn.Module) -> dict[str, Any] | None:
-    record: dict[str, Any] | None = vars(model).get(ATTRIBUTE)
-    return record and record | {"weights": list(sparse_weights(model))}
+    """Of the module and of those that it holds. Single weights describe any mixture of patterns."""
+    records = list(_records(model).values())
+    if len({record["granularity"] for record in records}) > 1:
+        return describe(Pattern(), sparse_weights(model))
+    return records[0] | {"weights": list(sparse_weights(model))} if records else None
+
+
+def with_masks_recorded(model: Module) -> Module:
+    """`without_masks`, but the weights that `torch.nn.utils.prune` had masked count as sparse ones."""
+    plain, masks = without_masks(model), dict(model.named_buffers())
+    masked = [name for name, weight in plain.named_parameters() if f"{name}_mask" in masks and weight.ndim > 1]
+    if masked and plain is not model:
+        remember(plain, describe(Pattern(), dict.fromkeys([*sparse_weights(plain), *masked])))
+    return plain
 
 
 def pattern_of(model: nn.Module) -> Pattern | None:
@@ -32,7 +46,13 @@ def pattern_of(model: nn.Module) -> Pattern | None:
 
 def sparse_weights(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
-    return {name: state[name] for name in vars(model).get(ATTRIBUTE, {}).get("weights", ()) if name in state}
+    names = (prefix + name for prefix, record in _records(model).items() for name in record["weights"])
+    return {name: state[name] for name in names if name in state}
+
+
+def _records(model: nn.Module) -> dict[str, dict[str, Any]]:
+    modules = model.named_modules()
+    return {name and f"{name}.": vars(module)[ATTRIBUTE] for name, module in modules if ATTRIBUTE in vars(module)}
 
 
 def count_parameters(model: nn.Module) -> int:

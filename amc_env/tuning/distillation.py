@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc_env.copying import Module, copy_module, plain_output
+from amc_env.copying import Module, copy_module, plain_output, put_on
 from amc_env.graph.export import output_tensors
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
@@ -15,6 +15,8 @@ from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 LEAST_NORM_BATCH = 8
 # A bias or a norm's scale may be zero throughout, and must still be able to move.
 LEAST_VECTOR_SIZE = 0.1
+# As a share of its mean square. An output that is nearly constant would otherwise drown the others.
+LEAST_VARIANCE = 1e-4
 
 
 def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_classes: bool) -> Tensor:
@@ -23,18 +25,26 @@ def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_clas
     for index, (own, target) in enumerate(zip(ours, theirs, strict=True)):
         if index == 0 and has_classes:
             own, target = own - own.mean(1, keepdim=True), target - target.mean(1, keepdim=True)
-        terms.append((own - target).square().mean() / target.var(correction=0).clamp_min(1e-12))
+        scale = target.var(correction=0) + LEAST_VARIANCE * target.square().mean()
+        terms.append((own - target).square().mean() / scale.clamp_min(1e-12))
     return torch.stack(terms).mean()
 
 
-def float_outputs(output: Any) -> list[Tensor]:
-    return [tensor.float() for tensor in output_tensors(plain_output(output)) if tensor.is_floating_point()]
+def float_outputs(output: Any, batch_size: int) -> list[Tensor]:
+    """Those with a row for each sample."""
+    tensors = output_tensors(plain_output(output))
+    return [tensor.float() for tensor in tensors if tensor.is_floating_point() and tensor.shape[:1] == (batch_size,)]
 
 
 @torch.no_grad()
 def learning_copy(model: Module, device: torch.device) -> Module:
     """In float32, and without the leftovers of weight decay, which some processors compute very slowly."""
-    copy = copy_module(model).float().to(device).eval().requires_grad_(False)
+    copy = put_on(copy_module(model).float(), device).eval().requires_grad_(False)
+    for module in copy.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN has their gradients in training mode only
+            module.dropout = 0.0
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # Adam takes no sparse gradients
+            module.sparse = False
     for parameter in filter(torch.is_floating_point, copy.parameters()):
         parameter.masked_fill_(parameter.abs() < NEGLIGIBLE_WEIGHT, 0)
     return copy

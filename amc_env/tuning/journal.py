@@ -37,8 +37,9 @@ class Journal:
             raise InputError(f"{file} is damaged: remove it, and the fine-tuning starts again") from error
         check_format(version, file)
         for name, value in self._identity.items():
-            if identity.get(name) != value:
-                raise InputError(f"{self._folder} began with other {name}: give the same again, or a new folder")
+            if (old := identity.get(name)) != value:
+                began = f"other {name}" if isinstance(value, list) else f"{name} {old}, not {value}"
+                raise InputError(f"{self._folder} began with {began}: give the same again, or a new folder")
         return tensors, record
 
     def write(self, tensors: dict[str, Tensor], record: Mapping[str, Any]) -> None:

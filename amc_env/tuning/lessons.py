@@ -1,14 +1,26 @@
 """The samples that are trained on, read a batch at a time."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
-from amc_env.data import Data, Samples, as_samples, balanced_order, draw, indexed, is_batch, known_labels, read_samples
+from amc_env.data import (
+    Data,
+    Samples,
+    as_samples,
+    class_order,
+    draw,
+    indexed,
+    is_batch,
+    known_labels,
+    most_held,
+    read_samples,
+)
 from amc_env.errors import InputError
 
 # Without a validation split, at most this share of the samples is held out.
@@ -27,14 +39,14 @@ class Lessons:
 
     @classmethod
     def of(cls, data: Data, seed: int) -> "Lessons":
-        """In the order of a search's draw, so that the same samples are held out. A stream is read once, and kept."""
-        found = None if is_batch(data) else indexed(data)
-        source, collate = found or (as_samples(data) if is_batch(data) else draw(data, MOST_STREAMED, seed), None)
+        """Any first part has the classes in their own shares, so that holding it out starves none."""
+        found = None if is_batch(data) else indexed(data) or _sampled(data)
+        source, collate = found or (as_samples(data) if is_batch(data) else _streamed(data, seed), None)
         if not len(source):
             raise InputError("the data is empty: give samples to train on")
         labels = known_labels(source) if found else source.y
         generator = torch.Generator().manual_seed(seed)
-        order = balanced_order(torch.zeros(len(source)) if labels is None else labels, generator)
+        order = class_order(torch.zeros(len(source)) if labels is None else labels, generator, balanced=False)
         return cls(source, order, collate, data.num_workers if isinstance(data, DataLoader) else 0)
 
     def __len__(self) -> int:
@@ -61,3 +73,24 @@ class Lessons:
         order = [part.tolist() for part in parts]
         loader = DataLoader(self.source, batch_sampler=order, collate_fn=self.collate, num_workers=self.readers)
         return map(as_samples, loader)
+
+
+def _sampled(data: Data) -> tuple[Any, Any] | None:
+    """The part of a loader's data set that its sampler visits, and its collate function."""
+    if not isinstance(data, DataLoader) or data.batch_sampler is None or not indexed(data.dataset):
+        return None
+    if isinstance(data.sampler, WeightedRandomSampler):
+        return Subset(data.dataset, data.sampler.weights.nonzero().flatten().tolist()), data.collate_fn
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        visited = sorted({int(index) for batch in data.batch_sampler for index in batch})
+    return Subset(data.dataset, visited), data.collate_fn
+
+
+def _streamed(data: Data, seed: int) -> Samples:
+    """A stream is read once, and kept."""
+    samples = draw(data, MOST_STREAMED, seed)
+    if len(samples) == most_held(samples):
+        message = f"only the stream's first {len(samples):,} samples are held: give a Dataset that can be indexed"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return samples

@@ -111,9 +111,9 @@ class Student(Loop):
     def _outputs(self, model: nn.Module, batch: Samples) -> list[Tensor]:
         arguments = [x.to(memory_format=self._layout) if x.ndim == 4 else x for x in at_least_two(as_tuple(batch.x))]
         if not self._is_bfloat16:
-            return float_outputs(model(*arguments))
+            return float_outputs(model(*arguments), len(arguments[0]))
         with torch.autocast(self._device.type, torch.bfloat16):
-            return float_outputs(model(*arguments))
+            return float_outputs(model(*arguments), len(arguments[0]))
 
     def _works(self, trial: Samples) -> bool:
         model, trial = self._lay_out(copy_module(self.model)), replace(trial, x=moved(trial.x, self._device))

@@ -1,5 +1,6 @@
 """A fine-tuning: the checks, the epochs, and the choice of the best."""
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,20 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amc_env.copying import copy_module, without_masks, working_copy
-from amc_env.data import Data, draw, known_labels
-from amc_env.deploy.folders import digest_samples, digest_weights
+from amc_env.copying import check_runs_on, copy_module, working_copy
+from amc_env.data import Data, check_shapes, draw, known_labels
+from amc_env.deploy.folders import digest_samples, digest_tensors, digest_weights, has_changed
 from amc_env.deploy.weights import stored_state
-from amc_env.devices import find_device, has_fast_bfloat16
-from amc_env.errors import InputError, first_line
+from amc_env.devices import CPU, find_device, has_fast_bfloat16
+from amc_env.errors import InputError, MetricError, UnusedLabelsWarning, first_line
 from amc_env.graph.export import as_arguments, failing_line, run_example
-from amc_env.inputs import sample_shapes
 from amc_env.latency.clock import on_threads
 from amc_env.progress import Progress
 from amc_env.scorer import Metric, measure
 from amc_env.scoring import Exam, Score, check_labels
 from amc_env.settings import RecoverySettings, TuningSettings
-from amc_env.sparsity.record import count_parameters, record_of
+from amc_env.sparsity.record import count_parameters, record_of, with_masks_recorded
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
 from amc_env.tuning.distillation import float_outputs
@@ -31,6 +31,8 @@ from amc_env.tuning.narrowing import Narrowing
 from amc_env.tuning.student import Student, under
 
 INTERRUPTED = "interrupted"
+# Changed training data is told by so many of its samples, and by all of its labels.
+DIGESTED_SAMPLES = 512
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Tuner:
         validation: Data | None = None,
         evaluate: Metric | None = None,
     ) -> None:
-        self._pruned, self._teacher, self._evaluate = without_masks(pruned), teacher, evaluate
+        self._pruned, self._teacher, self._evaluate = with_masks_recorded(pruned), teacher, evaluate
         self.device = device = find_device(settings.device)
         if settings.precision == "auto":
             settings = replace(settings, precision="bfloat16" if has_fast_bfloat16(device) else "float32")
@@ -69,8 +71,7 @@ class Tuner:
         else:
             samples = draw(validation, settings.validation_images, settings.seed)
         self._trial = self.lessons.first(2)
-        if sample_shapes(samples.x) != sample_shapes(self._trial.x):
-            raise InputError("the validation inputs have another shape than the others: give all at one size")
+        check_shapes(samples, self._trial, "validation")
         self._check_outputs()
         reference = working_copy(pruned if teacher is None else teacher, device)
         self.exam = Exam.set_by(reference, samples, settings.batch_size, needs_accuracy=False).on(device)
@@ -83,12 +84,23 @@ class Tuner:
         return score if self._evaluate is None else replace(score, accuracy=measure(self._evaluate, copy_module(model)))
 
     def journal(self, folder: Path) -> Journal:
+        """One that began with other weights, data, settings or code is refused."""
+        labels = known_labels(self.lessons.source)
         identity = {
             "weights": [digest_weights(model) for model in (self._pruned, self._teacher) if model is not None],
-            "data": [len(self.lessons), digest_samples(self._trial, self.exam.samples)],
-            "settings": self.settings.describe() | {"device": None, "precision": None},
+            **self.settings.describe() | {"device": None, "precision": None},
+            "data": [len(self.lessons), digest_samples(self.lessons.first(DIGESTED_SAMPLES), self.exam.samples)],
+            "labels": [] if labels is None else [digest_tensors([labels])],
         }
-        return Journal(folder, identity)
+        journal = Journal(folder, identity)
+        if stored := journal.read():
+            first = stored[1]["epochs"][0]
+            if has_changed(_figures(first), lambda: _figures(self._row(0, None, self._pruned, True))):
+                raise InputError(
+                    f"the network's code, or the metric, is not what {folder} began with: give the same again, or a "
+                    "new folder"
+                )
+        return journal
 
     def run(self, progress: Progress, journal: Journal | None = None) -> Tuned:
         """A journal that has epochs goes on from the last, with the precision and the threads that it began with."""
@@ -113,7 +125,7 @@ class Tuner:
                         state |= {f"best/{name}": tensor for name, tensor in best.items()}
                         journal.write(state, {"epochs": epochs, "how": how, **counts})
                 stopped = None
-            except (DivergenceError, KeyboardInterrupt) as error:
+            except (DivergenceError, MetricError, KeyboardInterrupt) as error:
                 stopped = str(error) or INTERRUPTED
         kept = self._narrowing.kept if self._narrowing and best else None
         return Tuned(copy_module(self._pruned, best), epochs, _best(epochs)["epoch"], kept, stopped)
@@ -139,16 +151,16 @@ class Tuner:
         shapes = []
         for name, model in (("network", self._pruned), ("teacher", self._teacher)):
             if model is not None:
-                working = working_copy(model)
+                working, arguments = working_copy(model), as_arguments(self._trial.x)
                 try:
-                    shapes.append(
-                        [out.shape for out in float_outputs(run_example(working, as_arguments(self._trial.x)))]
-                    )
+                    shapes.append([o.shape for o in float_outputs(run_example(working, arguments), len(arguments[0]))])
                 except Exception as error:  # the user's forward can raise anything
                     raise InputError(
                         f"the {name} fails on the data{failing_line(error)} ({first_line(error)[:160]}): "
                         "give samples with the shape and type that it was trained on"
                     ) from error
+                if self.device != CPU:
+                    check_runs_on(self.device, model, self._trial.x)
         if shapes[0] != shapes[-1]:
             raise InputError("the teacher's outputs have other shapes than the network's: give its original")
 
@@ -157,10 +169,21 @@ class Tuner:
         has_classes = held_out is not None and self._trial.y is not None and self.exam.samples.y is not None
         if has_classes and (labels := known_labels(data)) is not None:
             check_labels(labels, self.exam.reference[0].shape[1])
+        if held_out is not None and self.exam.samples.y is None and self.exam.reference[0].shape[1] > 1:
+            self._doubt(held_out)
         if not has_classes:
             self._trial = replace(self._trial, y=None)
         if not has_classes and self._teacher is None:
             raise InputError("there is nothing to learn from: give teacher=, or data with the network's class labels")
+
+    def _doubt(self, labels: Tensor) -> None:
+        """Labels beyond the outputs are a mistake, unless those are embeddings, which a teacher can still teach."""
+        try:
+            check_labels(labels, self.exam.reference[0].shape[1])
+        except InputError as error:
+            if self._teacher is None:
+                raise
+            warnings.warn(f"the labels are left aside, since {error}", UnusedLabelsWarning, stacklevel=1)
 
     def _check_gradual(self) -> Narrowing | None:
         if self._teacher is None:
@@ -175,6 +198,10 @@ class Tuner:
 def _best(epochs: list[dict[str, Any]]) -> dict[str, Any]:
     """Of equals the first, so that a network is only replaced by a better one."""
     return max((row for row in epochs if row["final_size"]), key=lambda row: (row["accuracy"] or 0, -row["divergence"]))
+
+
+def _figures(row: dict[str, Any]) -> list[float]:
+    return [row["accuracy"] or 0, row["divergence"]]
 
 
 def _describe(row: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,9 @@ from agents.run.tuning import finetune_run
 from amc_env.data import draw_split
 from amc_env.deploy.folders import check_unused, digest_samples, digest_weights, is_unused
 from amc_env.deploy.weights import load_pruned
-from amc_env.errors import InputError
+from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.progress import Progress
+from amc_env.scoring import check_labels
 from amc_env.settings import TuningSettings
 from amc_env.tuning.tuner import INTERRUPTED, Tuner
 from experiments.command import fill, own_flags
@@ -63,7 +65,7 @@ def _finetune(
 ) -> None:
     config = stopped or searched.config
     sources = sources_again(
-        searched.path, config, {n: getattr(flags, n) for n in ("model", "weights", "data", "metric")}
+        searched.path, config | {"timer": None}, {n: getattr(flags, n) for n in ("model", "weights", "data", "metric")}
     )
     loaded = _load(fill(Source, sources), searched.path, config, check_data=not (flags.data or stopped))
     metric = sources.get("metric")
@@ -72,7 +74,13 @@ def _finetune(
             f"{searched.path} was judged by a metric of yours: name it again with --metric FILE.py:FUNCTION"
         )
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
-    tuner = Tuner(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
+    is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
+    with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
+        tuner = Tuner(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
+    for labels in loaded.label_ranges if is_classifier else ():
+        check_labels(labels, tuner.exam.reference[0].shape[1])
+    if loaded.test is not None:
+        tuner.exam.check_test(loaded.test)
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
@@ -118,5 +126,6 @@ def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool
 
 def _digest_as_searched(source: Source, network: Network, config: Mapping[str, Any]) -> str:
     counts = config["calibration_images"], config["validation_images"]
-    loaded = with_data(source, network, sum(counts), config["seed"])
-    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, config["seed"]))
+    how = config["seed"], not config.get("max_drop")
+    loaded = with_data(source, network, sum(counts), *how)
+    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, *how))

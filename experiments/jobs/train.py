@@ -7,6 +7,7 @@ import torch
 
 from amc_env.copying import copy_module, working_copy
 from amc_env.data import measure_accuracy
+from amc_env.deploy.files import write_whole
 from amc_env.devices import find_device
 from amc_env.errors import InputError
 from amc_env.progress import Progress
@@ -15,7 +16,7 @@ from amc_env.tuning.loop import DivergenceError
 from amc_env.tuning.scratch import FromScratch
 from experiments.command import fill
 from experiments.train import Training
-from models.checkpoints import write_checkpoint
+from models.checkpoints import checkpoint_bytes
 from models.datasets import NormalisedImages, load_splits
 from models.preprocessing import Preprocessing
 from models.zoo import find_architecture
@@ -46,7 +47,7 @@ def run(given: dict[str, Any]) -> None:
             line = f"epoch {epoch}: loss {loop.run_epoch(epoch, Progress(not sys.stderr.isatty())):.4f}"
         except DivergenceError as error:
             if good is not None:
-                write_checkpoint(training.out, good, preprocessing)
+                write_whole(training.out, checkpoint_bytes(good, preprocessing))
             kept = f"; {training.out} has the epoch before" if good is not None else ""
             raise InputError(f"{error}{kept}: lower --learning-rate") from error
         good = copy_module(model).cpu()
@@ -54,7 +55,7 @@ def run(given: dict[str, Any]) -> None:
             accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.validation, preprocessing))
             line += f", validation accuracy {accuracy:.2%}"
         print(line, flush=True)
-    write_checkpoint(training.out, model.cpu(), preprocessing)
+    write_whole(training.out, checkpoint_bytes(model.cpu(), preprocessing))
     if splits.test:
         accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.test, preprocessing))
         print(f"test accuracy {accuracy:.2%}")

@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 from agents import search
 from agents.floor import CONFIDENCE, Floor, upper_bound
 from agents.run.reading import read_run
+from agents.settings import SearchSettings
 from amc_env import InputError, NotPromisedWarning, load_pruned
+from amc_env.problem import Problem
 from amc_env.recovery import pruner
 from tests.networks import blobs, counted_macs, images, small_resnet
 
@@ -43,6 +46,14 @@ def test_the_floor_holds_on_new_images_and_a_lower_one_is_cheaper(trained, tmp_p
     assert sizes[1] < sizes[0] < 0.9
 
 
+def test_the_floor_is_checked_on_the_classes_in_their_own_shares(trained):
+    x, y = images(2000), torch.tensor([0] * 1700 + [1, 2, 3] * 100)
+    settings = SearchSettings.from_keywords(max_drop=2, validation_images=1000, reward="divergence")
+    with warnings.catch_warnings(action="ignore"):
+        held_back = Problem(trained, (x, y), settings, (x, y)).held_back
+    assert held_back.samples.y.bincount().tolist() == [595, 35, 35, 35]
+
+
 def test_a_failed_check_retreats(trained, monkeypatch, tmp_path):
     def too_bold(self, say):
         self._budget = 0.01
@@ -54,12 +65,13 @@ def test_a_failed_check_retreats(trained, monkeypatch, tmp_path):
     assert read_run(tmp_path).ranking()[0].action_list == result.action_list
 
 
+@pytest.mark.filterwarnings("ignore::amc_env.NotPromisedWarning")
 def test_what_cannot_be_promised_is_said(trained):
     options = {"max_drop": 3, "agent": "sensitivity", "calibration_images": 128, "quiet": True}
     for data, validation, message in (
         (hard(200, 3), hard(100, 4), "too few"),
         (hard(800, 3), hard(800, 3), "among the training images"),
-        ((x := hard(800, 3)[0], trained(x).argmax(1)), None, "gets .* of them right"),
+        ((x := hard(1500, 3)[0], trained(x).argmax(1)), None, "gets .* of them right"),
     ):
         with pytest.warns(NotPromisedWarning, match=message):
             assert not search(trained, data, validation=validation, **options).floor["promised"]
@@ -80,6 +92,8 @@ def test_a_sweep_prepares_once_and_each_point_is_the_search_at_its_budget(traine
     assert 'href="macs-0.6/report.html"' in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match=r"macs-0\.3, macs-0\.6"):
         read_run(tmp_path)
+    with pytest.raises(InputError, match="3 episodes already"):
+        search(trained, data, resume=tmp_path, episodes=2)
     (tmp_path / "macs-0.3" / "best.json").unlink()
     resumed = search(trained, data, resume=tmp_path, quiet=True)
     torch.testing.assert_close(resumed.model.state_dict(), alone, atol=0, rtol=0)

@@ -1,5 +1,6 @@
 import copy
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from agents import search
+from agents import search, searching
 from agents.run.board import Board
 from amc_env import InputError
 from amc_env.deploy.folders import locked
@@ -78,12 +79,43 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(whole, trained, data, tmp_
     assert json.loads((run / "best.json").read_text())["finalists"][0]["merit"] >= first["finalists"][0]["merit"]
 
 
+def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(whole, trained, data, tmp_path, monkeypatch):
+    run, first = shutil.copytree(whole, tmp_path / "run"), json.loads((whole / "best.json").read_text())["finalists"]
+    monkeypatch.setattr(searching, "choose_finalists", lambda problem, episodes, *_, **__: [episodes[-1].widths])
+    monkeypatch.setattr(
+        Board, "record", lambda _, episode, __: episode.episode == 10 and signal.raise_signal(signal.SIGINT)
+    )
+    search(trained, data, episodes=30, resume=run, quiet=True)
+    now = json.loads((run / "best.json").read_text())
+    assert now["interrupted"] and first[0] in now["finalists"]
+
+
+def test_a_changed_metric_is_refused_and_one_that_draws_is_not(trained, data, tmp_path):
+    def drawing(model):
+        return float(model(data[0][torch.randperm(400)[:4]]).detach().max())
+
+    options = {"agent": "uniform", **QUICK}
+    first = search(trained, data, evaluate=drawing, out=tmp_path, **options)
+    torch.manual_seed(1)
+    assert (
+        search(trained, data, evaluate=drawing, **options).before["validation_accuracy"]
+        == first.before["validation_accuracy"]
+    )
+    with pytest.raises(InputError, match="the metric scores the original otherwise"):
+        search(trained, data, evaluate=lambda model: 100, resume=tmp_path)
+    noise = itertools.count()
+    assert search(trained, data, evaluate=lambda model: next(noise), resume=tmp_path).after == first.after
+
+
 def test_what_has_changed_is_named_and_the_run_untouched(whole, trained, data):
     other, before = copy.deepcopy(trained), {file: file.read_bytes() for file in whole.glob("*.*")}
     with torch.no_grad():
         other[1].conv1.weight[0, 0, 0, 0] += 1e-3
+    rewired = copy.deepcopy(trained)
+    rewired[0][2] = torch.nn.Tanh()
     for arguments, keywords, message in (
         ((other, data), {}, "weights are not those"),
+        ((rewired, data), {}, "code gives other outputs"),
         ((trained, blobs(400, seed=3)), {}, "the data"),
         ((trained, data, 0.4), {}, r"began with budget \['macs=0.5'\]"),
         ((trained, data), {"agent": "sac"}, "began with agent ddpg, not sac"),

@@ -4,12 +4,16 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from agents import search
 from agents.cluster import LOOPBACK, private_ray
+from agents.workers import Workers
 from amc_env import InputError
 from experiments.command import run_command
 from experiments.search import main
@@ -89,6 +93,34 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
     nodes = notes.read_text().split()
     assert Path(f"{notes}.died").exists() and len(set(nodes)) == 2
     assert len(nodes) - len({tuple(line["widths"]) for line in episodes}) in (1, 2)
+
+
+def test_workers_that_died_while_idle_are_not_blamed_on_the_next_plan():
+    class DeathError(Exception):
+        pass
+
+    class Worker:
+        is_dead = False
+
+        def __init__(self):
+            self.load = self.score = SimpleNamespace(remote=lambda value: partial(self.answer, value))
+
+        def answer(self, value):
+            if self.is_dead:
+                raise DeathError
+            return value
+
+    ray = mock.Mock(
+        remote=lambda **_: lambda kind: SimpleNamespace(remote=Worker),
+        wait=lambda answers, timeout: [answers[:1]],
+        get=lambda answer: answer(),
+        exceptions=SimpleNamespace(RayError=DeathError, RayTaskError=KeyError),
+    )
+    workers, problem = Workers(ray, 8, on_gpu=False), SimpleNamespace(pruner=SimpleNamespace(plan=sum))
+    workers._scorer, workers._idle = "sent", list(workers._all)
+    for worker in workers._idle[4:]:
+        worker.is_dead = True
+    assert workers.score(problem, [[1, 2]]) == [3]
 
 
 def test_without_workers_ray_is_never_imported():

@@ -4,6 +4,7 @@ import torch
 from agents import search
 from amc_env import InputError, finetune, load_pruned, prune
 from amc_env import problem as problems
+from amc_env.copying import check_runs_on
 from amc_env.devices import find_device, halving
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
@@ -21,9 +22,12 @@ GPUS = [
 @pytest.mark.parametrize("granularity", ["channel", "1x1", "3x4"])
 def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granularity, trained, data, monkeypatch):
     def forward(self, x):
-        return self.body(x) + torch.arange(4.0, device=x.device)
+        return self.body(x - self.shift) + torch.arange(4.0, device=x.device)
 
-    model, settings = Net(forward, body=trained), ProblemSettings(granularity=granularity, **SMALL)
+    model, settings = (
+        Net(forward, body=trained, shift=torch.zeros(3, 1, 1)),
+        ProblemSettings(granularity=granularity, **SMALL),
+    )
     near, analysis = problems.Problem(model, data, settings), problems.analyze(model, data[0])
     monkeypatch.setattr(problems, "find_device", lambda name: DEVICE)
     monkeypatch.setattr(problems, "analyze", lambda *given: analysis)
@@ -37,6 +41,11 @@ def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granulari
     assert outcome["divergence"] == pytest.approx(near.outcome(near.uniform_widths)[1]["divergence"], rel=0.05)
     expected = near.pruner.refit(near.uniform_widths).as_module(model)
     assert (refitted(data[0]) - expected(data[0])).square().mean() < 0.01 * expected(data[0]).var()
+
+
+def test_a_forward_that_makes_cpu_tensors_is_refused_at_once():
+    with PretendDevice(), pytest.raises(InputError, match="its input's device"):
+        check_runs_on(DEVICE, Net(lambda self, x: x + torch.ones(8)), images())
 
 
 def test_a_batch_that_does_not_fit_is_halved(trained, data, monkeypatch):

@@ -39,6 +39,9 @@ def read(analysis, tmp_path):
         "0.0: 0.5\n1.conv1 = 25%  # the least needed\n2.conv2 0.75",
         "0.0,0.5\n1.conv1,0.25\n2.conv2,0.75",
         "My plan;\r\n\r\nLayer;Preserve ratio\r\n2.conv2;0,75\r\n;\r\n0.0;50 %\r\n1.conv1;0,25\r\n",
+        "50,0%\n25%\n100%\n75%",
+        "ratio\n0,5\n0,25\n1\n0,75",
+        "My plan;\n0.0;0,5\n1.conv1;0,25\n2.conv2;0,75",
         "group\twidth\n0.0\t8\n1.conv1\t4\n2.conv2\t18",
     ],
 )
@@ -68,6 +71,15 @@ def test_forms_that_people_type(read, text, encoding):
 def test_what_is_unclear_is_refused(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "entries"),
+    [("0,5\n0\n0,75", [(None, 0.5), (None, 0), (None, 0.75)]), ("0;0,5\n3;0,75", [("0", 0.5), ("3", 0.75)])],
+)
+def test_decimal_commas_beside_a_dropped_block_and_numbered_layers(text, entries, tmp_path):
+    (tmp_path / "list.csv").write_text(text)
+    assert [(entry.name, entry.ratio) for entry in read_action_list(tmp_path / "list.csv").entries] == entries
 
 
 def test_a_rank_is_chosen(read):

@@ -76,6 +76,17 @@ def test_moved_or_changed_files_are_named(name, home, tmp_path, capsys):
     assert amc(*line, "--data", home / "data") == 0
 
 
+def test_finetune_checks_every_split_first_and_needs_no_timer(home, tmp_path, capsys):
+    run, data = shutil.copytree(home / "run", tmp_path / "run"), shutil.copytree(home / "data", tmp_path / "data")
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(config | {"timer": "gone.py:ms"}))
+    x = np.load(data / "test.npz")["x"]
+    for name, arrays, message in (("test", {}, "no class labels"), ("train", {"y": np.arange(100)}, "to 99")):
+        np.savez(data / f"{name}.npz", x=x, **arrays)
+        assert amc("finetune", run, "--data", data) == 2
+        assert message in capsys.readouterr().err and not (tmp_path / "run-tuned").exists()
+
+
 @pytest.mark.filterwarnings("ignore:Validating sparse tensor")
 def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
     run, flags = tmp_path / "run", ["--granularity", "4x4", "--pooling", "max", "--agent", "uniform"]

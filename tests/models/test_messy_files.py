@@ -7,11 +7,12 @@ import tracemalloc
 import unicodedata
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import nn
 
 from amc_env import InputError, analyze
@@ -35,11 +36,15 @@ CHECKPOINTS = {
     "lightning": lambda state: {"state_dict": {**named("model.", state), "loss.weight": torch.ones(3)}},
     "compiled in lightning": lambda state: {"state_dict": named("net._orig_mod.", state)},
     "another attribute": lambda state: {"state_dict": {**named("backbone.", state), "loss.weight": torch.ones(3)}},
+    "compiled part": lambda state: {name.replace(".", "._orig_mod.", 1): t for name, t in state.items()},
     "half": lambda state: {"net": {name: t.half() if t.is_floating_point() else t for name, t in state.items()}},
     "numpy": lambda state: {
         "model": state,
         "best": np.float32(1),
         "curve": np.ones(3),
+        "generator": np.random.RandomState(0).get_state(),
+        "classes": np.array(["cat", "dog"]),
+        "version": torch.__version__,
         "args": argparse.Namespace(a=1),
     },
 }
@@ -65,6 +70,9 @@ def test_a_pickled_model_is_refused_with_lines_that_do_convert_it(tmp_path, monk
         read_checkpoint(tmp_path / "whole.pt")
     exec("\n".join(str(refusal.value).split("`")[1::2]), {"torch": torch})
     torch.testing.assert_close(read_checkpoint(tmp_path / "weights.pt").tensors, dict(model.state_dict()))
+    torch.save(model.state_dict(), "newer.pt", pickle_protocol=4)
+    with pytest.raises(LoadError, match="convert it"):
+        read_checkpoint(tmp_path / "newer.pt")
     torch.save(named("teacher.", model.state_dict()) | named("student.", model.state_dict()), "both.pt")
     with pytest.raises(LoadError, match=r"under both teacher\. and student"):
         load_into(model, read_checkpoint(tmp_path / "both.pt"))
@@ -99,6 +107,37 @@ def test_images(kind, tmp_path):
         (Image.fromarray(wide[kind]) if kind in wide else Image.fromarray(grey).convert(kind)).save(file)
     assert np.array_equal(read_image(str(file), 3), np.stack([grey] * 3))
     assert common_size([(str(file), 0)]) == (6, 8)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(orientation, suffix, tmp_path):
+    exif, file = Image.Exif(), str(tmp_path / f"a.{suffix}")
+    exif[0x0112] = orientation
+    Image.fromarray(X[0, :6]).convert("RGB").save(file, exif=exif)
+    with Image.open(file) as stored:
+        expected = np.array(ImageOps.exif_transpose(stored))[..., 0]
+    assert np.array_equal(read_image(file, 1)[0], expected) and common_size([(file, 0)]) == expected.shape
+
+
+def test_a_malformed_tag_beside_the_orientation(tmp_path):
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)  # a resolution as text
+    Image.fromarray(X[0, :6]).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert read_image(str(tmp_path / "a.jpg"), 1).shape == (1, 8, 6)
+
+
+def test_a_draw_can_keep_the_classes_shares_and_is_the_same_from_inside_the_folder(tmp_path, monkeypatch):
+    y = np.array([0] * 36 + [1] * 4)
+    for number, label in enumerate(y):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(X[0]).save(tmp_path / str(label) / f"{number}.png")
+    monkeypatch.chdir(tmp_path)
+    outside, inside = (find_folders(path)[0].sample(10, 0, balanced=False) for path in (tmp_path, Path(".")))
+    assert [label for _, label in outside] == [0] * 9 + [1]
+    assert [Path(file).name for file, _ in outside] == [Path(file).name for file, _ in inside]
+    np.savez("data.npz", x=X[y.repeat(50)], y=y.repeat(50))
+    monkeypatch.setattr("models.npz.KEPT_BYTES", 1)
+    assert 0.05 < load_splits(Path("data.npz"), most=400, balanced=False).train.y.float().mean() < 0.15
 
 
 def test_corrupt_images_are_named_and_skipped_and_accents_shift_no_label(tmp_path):

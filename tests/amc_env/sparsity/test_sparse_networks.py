@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 
@@ -5,9 +6,12 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from torch import nn
+from torch.nn.utils.prune import l1_unstructured
 
 from agents import search
 from amc_env import InputError, PruningEnv, finetune, load_pruned, prune
+from amc_env.sparsity.masks import grown_mask
+from amc_env.sparsity.pattern import Pattern
 from tests.networks import conv, counted_params, head, images, settle, small_resnet, unit
 
 QUICK = {"calibration_images": 128, "validation_images": 128, "quiet": True}
@@ -81,6 +85,24 @@ def test_masks_hold_or_grow_in_fine_tuning(granularity, gradual, trained, data, 
         assert counted_params(trained) > counts[1] > counts[2] > counts[3] == counts[6]
     else:
         assert torch.equal(tuned[1].conv1.weight == 0, sparse[1].conv1.weight == 0)
+
+
+def test_masks_hold_inside_another_module_and_from_pytorchs_own_pruning(trained, data):
+    masked, later = copy.deepcopy(trained), itertools.count()
+    l1_unstructured(masked[1].conv1, "weight", 0.8)
+    sparse = prune(trained, data[0], 0.2, data=data[0][:4], granularity="1x1")
+    for inner in (sparse, masked):
+        tuned = finetune(nn.Sequential(inner), data[0], trained, 1, evaluate=lambda model: next(later), quiet=True)
+        before, after = inner[1].conv1.weight, tuned[0][1].conv1.weight
+        assert torch.equal(before == 0, after == 0) and not torch.equal(before, after)
+    with pytest.raises(InputError, match="sparse weights already"):
+        search(sparse, data, 0.7, granularity="1x1")
+
+
+def test_two_of_four_grows_in_a_layer_with_a_dead_filter():
+    weight, threshold = torch.randn(4, 16), torch.zeros(())
+    mask, threshold = grown_mask(weight, Pattern(is_two_of_four=True), 24, threshold)
+    assert threshold.isfinite() and mask.view(-1, 4).sum(1).min() >= 2
 
 
 @pytest.mark.parametrize(

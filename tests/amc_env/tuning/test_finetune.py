@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from amc_env import InputError, analyze, finetune, load_pruned, prune
 from amc_env.data import Samples
@@ -67,7 +67,7 @@ def test_a_nan_stops_it_with_the_last_good_weights(cut, trained, data, tmp_path)
 
         def __getitem__(self, index):
             self.reads += 1
-            return data[0][index] * (float("nan") if self.reads > 900 else 1), data[1][index]
+            return data[0][index] * (float("nan") if self.reads > 1220 else 1), data[1][index]
 
     with pytest.warns(RuntimeWarning, match="nan in epoch 3"):
         tuned = finetune(cut, Spoiling(), trained, 5, out=tmp_path, **QUICK)
@@ -85,6 +85,47 @@ def test_held_out_samples_are_never_trained_on_whatever_the_data():
         lessons, held = Lessons.of(data, seed=0).hold_out(12)
         taught = torch.cat([batch.x for batch in lessons.shuffled(5)])
         assert len(held) == 12 and sorted(torch.cat([taught, held.x]).flatten().tolist()) == list(range(100))
+
+
+def test_holding_out_starves_no_rare_class():
+    y = torch.tensor([0] * 900 + [1] * 70 + [2] * 30)
+    assert Lessons.of((y[:, None], y), seed=0).hold_out(500)[1].y.bincount().tolist() == [180, 14, 6]
+
+
+def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monkeypatch):
+    x = torch.arange(100.0)[:, None]
+    lessons = Lessons.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
+    x += 1000
+    assert sorted(torch.cat([batch.x for batch in lessons.shuffled(5)]).flatten().tolist()) == list(range(1000, 1030))
+    monkeypatch.setattr("amc_env.data.MOST_DRAWN_BYTES", 4 * 70)
+    with pytest.warns(RuntimeWarning, match="first 70 samples"):
+        Lessons.of(DataLoader(TensorDataset(x.view(10, 10, 1)), None), seed=0)
+
+
+def test_other_training_samples_beside_the_same_validation_split_are_refused(cut, trained, data, tmp_path):
+    options, other = {"validation": blobs(32, seed=4), "resume": tmp_path, **QUICK}, data[0].clone()
+    finetune(cut, data, trained, 1, **options)
+    other[200] = 0
+    with pytest.raises(InputError, match="other data"):
+        finetune(cut, (other, data[1]), trained, 1, **options)
+
+
+def test_a_metric_that_turns_nan_keeps_the_best_and_wrong_labels_are_named(cut, trained, data):
+    scores = iter([0.1, 0.5, float("nan")])
+    with pytest.warns(RuntimeWarning, match="epoch 1 is kept"), pytest.warns(RuntimeWarning, match="run from 5 to 8"):
+        finetune(cut, (data[0], data[1] + 5), trained, 3, evaluate=lambda model: next(scores), **QUICK)
+
+
+def test_scalar_outputs_sparse_embeddings_and_recurrent_dropout(tmp_path):
+    def forward(self, tokens):
+        hidden = self.recurrent(self.table(tokens))[0][:, -1]
+        return self.last(hidden), hidden.abs().mean()
+
+    recurrent = nn.LSTM(8, 8, 2, batch_first=True, dropout=0.9)
+    model = Net(forward, table=nn.Embedding(20, 8, sparse=True), recurrent=recurrent, last=nn.Linear(8, 3)).eval()
+    options = {"learning_rate": 1e-9, "precision": "float32", "out": tmp_path, **QUICK}
+    tuned = finetune(model, torch.randint(20, (64, 5)), model, 1, **options)
+    assert log(tmp_path)[1]["loss"] < 1e-9 and tuned.table.sparse and tuned.recurrent.dropout == 0.9
 
 
 @pytest.mark.parametrize("is_symmetric", [True, False])
@@ -128,6 +169,10 @@ def test_a_resumed_fine_tuning_ends_as_if_never_stopped(kind, cut, trained, data
                 finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", **options)
     with pytest.raises(InputError, match="other data"):
         finetune(pruned, blobs(400, seed=5), trained, 5, resume=tmp_path / "stopped", **options)
+    with pytest.raises(InputError, match="batch_size 32, not 16"):
+        finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", **options | {"batch_size": 16})
+    with pytest.raises(InputError, match="or the metric"):
+        finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", evaluate=lambda model: 9, **options)
     resumed = finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", **options)
     assert log(tmp_path / "stopped") == log(tmp_path / "whole")
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
@@ -150,6 +195,7 @@ def test_views_two_inputs_dense_outputs_and_half_precision():
 def test_refusals(cut, trained, data):
     for arguments, keywords, message in (
         ((data[0], None), {}, "nothing to learn from"),
+        (((data[0], data[1] + 5), None), {}, "labels run from 5 to 8"),
         ((data, nn.Flatten()), {}, "other shapes"),
         ((data[0][:, :2], trained), {}, "fails on the data"),
         ((data, deep_resnet(2)), {"gradual": True}, "no cut of this teacher"),
