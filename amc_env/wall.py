@@ -80,10 +80,16 @@ class Wall:
             return np.zeros(1, dtype=np.int64)
         least, most = self.least_widths.copy(), self.most_widths.copy()
         least[:index] = most[:index] = chosen
+        must_enumerate = max(self._coarse, default=-1) > index
+        if not self.is_measured and not must_enumerate:
+            # For most groups of a deep network the wall is far, and the two extremes show that.
+            least[index], most[index] = options[-1], options[0]
+            if self.fits(least) and self._is_full(most):
+                return options
         lows, highs = _vary(least, index, options), _vary(most, index, options)
         fits = self.fits(lows)
         fills = fits & self._is_full(highs)
-        if max(self._coarse, default=-1) > index:
+        if must_enumerate:
             for row in np.flatnonzero(fills):
                 fills[row] = self._can_fill(lows[row], highs[row], [MAX_TRIALS])
         return options[fills] if fills.any() else options[fits][-1:]
