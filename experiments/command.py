@@ -1,6 +1,7 @@
 """What every command shares: flags from dataclasses, and one line with exit status 2 for bad input."""
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -97,7 +98,9 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        return _fail(f"{error}: check the path, its permissions and the free space")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _fail(f"{error}: free some space; a search or a fine-tuning then goes on with --resume RUN")
+        return _fail(f"{error}: check the path and its permissions")
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return INTERRUPTED

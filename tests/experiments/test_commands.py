@@ -1,4 +1,5 @@
 import csv
+import errno
 import importlib
 import json
 import signal
@@ -192,3 +193,11 @@ def test_help(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         amc(name, "--help")
     assert f"usage: amc {name}" in capsys.readouterr().out
+
+
+def test_a_full_disk_says_how_to_go_on(capsys):
+    def writing(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert run_command(writing) == 2
+    assert "free some space" in (said := capsys.readouterr().err) and "--resume" in said
