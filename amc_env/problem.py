@@ -53,12 +53,13 @@ class Problem:
     ) -> None:
         self.model, self.settings, self.evaluate = model, settings, evaluate
         self.device, self.has_validation_split = find_device(settings.device), validation is not None
-        if record_of(model) and settings.pattern:
-            raise InputError("the network has sparse weights already: search its original, at the smaller budget")
         counts = settings.calibration_images, settings.validation_images
         self.calibration, samples = draw_split(data, validation, *counts, settings.seed, settings.is_balanced)
         self.data_digest = digest_samples(self.calibration, samples)
-        analysis = by_layer(analyze(model, self.calibration.x), settings.pattern)
+        analysis = analyze(model, self.calibration.x)
+        if settings.pattern and record_of(model):
+            raise InputError("the network has sparse weights already: search its original, at the smaller budget")
+        analysis = by_layer(analysis, settings.pattern)
         self.analysis = analysis = replace(analysis, program=analysis.program.on(self.device))
         analysis.require_free_batch()
         self._set_budget(settings.budget)
