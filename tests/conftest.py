@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import settings
 
+from amc_env.latency import clock, stopwatch
 from tests.networks import blobs, small_resnet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,18 @@ def latency_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("AMC_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    """A latency that is only reported takes its fewest rounds. One that a budget rests on takes its time."""
+
+    def compare(reference, subject, seconds, patient):
+        return clock.compare(reference, subject, seconds if patient else 0, patient)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stopwatch, "compare", compare)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from models.zoo import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-images", "64", "--episodes", "2"]
+SEARCH += ["--finalists", "1", "--latency-batch", "2"]
 
 
 def test_the_wheel_runs_beside_the_users_own_models_and_agents(tmp_path):

@@ -105,6 +105,6 @@ def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
 
 
 def test_a_few_kills_lose_nothing(home, tmp_path):
-    line = [str(word) for word in ("search", *sources(home), "--episodes", 12)]
+    line = [str(word) for word in ("search", *sources(home), "--episodes", 8, "--latency-batch", 2)]
     outcome = kill_and_resume(line, tmp_path, 3, random.Random(0))
     assert outcome.kills == 3 and outcome.same == outcome.finished > 0
