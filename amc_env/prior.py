@@ -1,10 +1,13 @@
 """Widths that need no search: the baselines, and the point that the agents start from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from amc_env.wall import Wall
+
+# How many groups have their moves priced at a time.
+SHORTLIST = 32
 
 
 def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
@@ -34,25 +37,34 @@ def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[i
     # A measured cost has plateaus, which single steps would never cross.
     reach = max(map(len, wall.choices)) if wall.is_measured else 1
 
-    def moves(direction: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The plans that differ in one group, and what each adds to the harm and to the cost."""
+    def moves(indices: Iterable[int], direction: int, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The plans that differ in one of these groups: the group, and what each adds to the harm and to the cost."""
         changes = [
             (index, width)
-            for index, options in enumerate(wall.choices)
+            for index in indices
             if widths[wall.leaders[index]] or wall.leaders[index] == index
-            for width in _moves(options.tolist(), widths[index], direction, reach)
+            for width in _moves(wall.choices[index].tolist(), widths[index], direction, reach)
         ]
         groups, values = np.array(changes, dtype=np.int64).reshape(-1, 2).T
         plans = np.where(groups[:, None] == np.arange(len(widths)), values[:, None], widths)
         added = (curves[firsts + wall.follow(plans)] - curves[firsts + wall.follow(widths)]).sum(-1)
-        return plans, added, (wall.costs(plans) - wall.costs(widths)) @ weights
+        return plans, groups, added, (wall.costs(plans) - wall.costs(widths)) @ weights
 
+    # A move saves less once other groups are cut, so a group's last price is a lower bound: the dear need no new one.
+    bounds = np.full(len(widths), -np.inf)
     while not wall.fits(widths):
-        plans, added, spent = moves(-1, wall.exceeded(widths) / whole)
-        saves = spent < 0
-        widths = plans[saves][np.argmin(added[saves] / -spent[saves])] if saves.any() else wall.least_widths.copy()
+        listed = np.sort(np.argsort(bounds, kind="stable")[:SHORTLIST])
+        plans, groups, added, spent = moves(listed, -1, wall.exceeded(widths) / whole)
+        prices = np.divide(added, -spent, out=np.full(len(plans), np.inf), where=spent < 0)
+        bounds[listed] = np.inf
+        np.minimum.at(bounds, groups, prices)
+        if bounds.min() == np.inf:
+            widths = wall.least_widths.copy()
+        elif bounds[listed].min() == bounds.min():
+            widths, moved = plans[prices.argmin()], groups[prices.argmin()]
+            bounds[wall.leaders == wall.leaders[moved]] = -np.inf
     while True:  # the last move may have saved more than was needed
-        plans, added, spent = moves(1, 1 / whole)
+        plans, _, added, spent = moves(range(len(widths)), 1, 1 / whole)
         if not (fits := wall.fits(plans)).any():
             return wall.admit(widths.tolist())
         widths = plans[fits][np.argmin(added[fits] / np.maximum(spent[fits], 1e-12))]
