@@ -24,12 +24,11 @@ embedded: .venv/.installed
 		mv build/$$name.safetensors models/embedded/; \
 	done
 
-# Most of the libraries' modules are never imported, so compiling them all would only take time.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --progress-bar off -e .
+	$(BIN)/python -m pip install --progress-bar off -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install --no-compile --quiet -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
