@@ -89,8 +89,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def feasible_widths(self) -> list[int]:
         """The widths that the wall lets through at the coming step."""
-        if len(self._widths) == len(self.groups):
-            raise gymnasium.error.ResetNeeded("the episode has ended: call reset()")
+        self._require_episode()
         return list(self._problem.wall.feasible(self._widths).tolist())
 
     def reset(
@@ -104,12 +103,12 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         values = np.asarray(action, dtype=np.float64).flatten()
         if len(values) != 1 or np.isnan(values[0]):
             raise InputError(f"the action is {action!r}: give one number in [-1, 1]")
-        feasible, index = np.array(self.feasible_widths()), len(self._widths)
+        self._require_episode()
+        wall, index = self._problem.wall, len(self._widths)
         group = self.groups[index]
         wanted = (np.clip(values[0], -1, 1) + 1) / 2 * group.width
-        width = nearest(feasible, wanted)
+        width = wall.step(self._widths, wanted)
         self._widths.append(width)
-        wall = self._problem.wall
         is_following = not width and int(wall.leaders[index]) != index
         info = {
             "group": group.name,
@@ -121,6 +120,10 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             return self._observe(), 0.0, False, False, info
         reward, outcome = self._problem.outcome(self._widths)
         return self._observe(), reward, True, False, info | outcome
+
+    def _require_episode(self) -> None:
+        if len(self._widths) == len(self.groups):
+            raise gymnasium.error.ResetNeeded("the episode has ended: call reset()")
 
     def _observe(self) -> np.ndarray:
         decided, original = len(self._widths), self._problem.analysis.widths

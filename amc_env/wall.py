@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from amc_env.widths import nearest
-
 # How far below its limit a plan may end, as a share of the original's cost.
 SLACK = 0.02
 # Past this many trials for one width, the look-ahead assumes that the budget can be filled.
@@ -75,9 +73,26 @@ class Wall:
 
     def feasible(self, chosen: Sequence[int]) -> np.ndarray:
         """The widths that the next group may take, after the widths `chosen` for those before it."""
+        fitting, fills = self._candidates(chosen)
+        return fitting[[row for row in range(len(fitting)) if fills(row)] or [-1]]
+
+    def step(self, chosen: Sequence[int], wanted: float) -> int:
+        """The feasible width nearest to `wanted`; of two, the wider. It looks ahead only until it has found that."""
+        fitting, fills = self._candidates(chosen)
+        return int(fitting[next(filter(fills, np.lexsort((-fitting, np.abs(fitting - wanted)))), -1)])
+
+    def admit(self, wanted: Sequence[float]) -> list[int]:
+        """The widths that an episode ends with when it asks for `wanted`."""
+        chosen: list[int] = []
+        for width in wanted:
+            chosen.append(self.step(chosen, width))
+        return chosen
+
+    def _candidates(self, chosen: Sequence[int]) -> tuple[np.ndarray, Callable[[int], bool]]:
+        """The next group's widths that can keep every limit, and a test of whether the n-th can end in the window."""
         index, options = len(chosen), self.choices[len(chosen)]
         if self.leaders[index] < index and not chosen[self.leaders[index]]:
-            return np.zeros(1, dtype=np.int64)
+            return np.zeros(1, dtype=np.int64), lambda row: True
         least, most = self.least_widths.copy(), self.most_widths.copy()
         least[:index] = most[:index] = chosen
         must_enumerate = max(self._coarse, default=-1) > index
@@ -85,21 +100,15 @@ class Wall:
             # For most groups of a deep network the wall is far, and the two extremes show that.
             least[index], most[index] = options[-1], options[0]
             if self.fits(least) and self._is_full(most):
-                return options
+                return options, lambda row: True
+        options = options[self.fits(_vary(least, index, options))]
         lows, highs = _vary(least, index, options), _vary(most, index, options)
-        fits = self.fits(lows)
-        fills = fits & self._is_full(highs)
-        if must_enumerate:
-            for row in np.flatnonzero(fills):
-                fills[row] = self._can_fill(lows[row], highs[row], [MAX_TRIALS])
-        return options[fills] if fills.any() else options[fits][-1:]
+        is_full = self._is_full(highs)
 
-    def admit(self, wanted: Sequence[float]) -> list[int]:
-        """The widths that an episode ends with when it asks for `wanted`."""
-        chosen: list[int] = []
-        for width in wanted:
-            chosen.append(nearest(self.feasible(chosen), width))
-        return chosen
+        def fills(row: int) -> bool:
+            return is_full[row] and (not must_enumerate or self._can_fill(lows[row], highs[row], [MAX_TRIALS]))
+
+        return options, fills
 
     def _set_slack(self, slack: np.ndarray) -> None:
         self._slack = slack

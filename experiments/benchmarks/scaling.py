@@ -52,15 +52,15 @@ def depth_rows() -> Iterator[list[str]]:
 
 def _time_the_wall(wall: Wall) -> list[float]:
     """The seconds of every step of the wall from now on: the environment's, and those of the agent's screening."""
-    seconds, feasible = [], wall.feasible
+    seconds, step = [], wall.step
 
-    def timed(chosen: Sequence[int]) -> np.ndarray:
+    def timed(chosen: Sequence[int], wanted: float) -> int:
         start = time.perf_counter()
-        widths = feasible(chosen)
+        width = step(chosen, wanted)
         seconds.append(time.perf_counter() - start)
-        return widths
+        return width
 
-    wall.feasible = timed  # type: ignore[method-assign]
+    wall.step = timed  # type: ignore[method-assign]
     return seconds
 
 

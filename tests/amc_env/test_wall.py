@@ -3,7 +3,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from amc_env import Budget, InputError, analyze, prior, prune
@@ -55,9 +55,12 @@ def test_the_feasible_widths_are_exactly_those_of_some_good_plan(most, seed):
     plans = np.array(list(itertools.product(*choices)))
     original = int(cost(plans[-1]))
     good = plans[(cost(plans) <= most) & (cost(plans) >= most - 0.02 * original)]
+    assume(len(good))  # where no plan lies in the window, the wall widens it
     wall, chosen, generator = Wall(choices, [Limit(cost, most, original)]), [], np.random.default_rng(seed)
     for index in range(3):
         assert wall.feasible(chosen).tolist() == sorted(set(good[:, index]))
+        for wanted in generator.integers(70, size=8):  # whole numbers, so that some lie midway between two widths
+            assert wall.step(chosen, wanted) == min(good[:, index], key=lambda width: (abs(width - wanted), -width))
         chosen.append(generator.choice(wall.feasible(chosen)))
         good = good[good[:, index] == chosen[-1]]
 
