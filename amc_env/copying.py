@@ -64,12 +64,16 @@ def check_runs_on(device: torch.device, model: nn.Module, x: Inputs) -> None:
         ) from error
 
 
-def without_masks(model: Module) -> Module:
-    """`model` itself or, if `torch.nn.utils.prune` has masked it, a copy with those zeros made permanent."""
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}: give a torch.nn.Module with its weights loaded")
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise InputError("the network has lazy layers that were never run: load its weights first")
+
+
+def without_masks(model: Module) -> Module:
+    """`model` itself or, if `torch.nn.utils.prune` has masked it, a copy with those zeros made permanent."""
+    check_module(model)
     if not prune.is_pruned(model):
         return model
     model = _deep_copy(model, {})

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from amc_env.analysis import analyze
-from amc_env.copying import check_runs_on, copy_module
+from amc_env.copying import check_module, check_runs_on, copy_module
 from amc_env.cost.budget import BudgetLike
 from amc_env.data import Data, check_shapes, draw_split
 from amc_env.deploy.folders import digest_samples
@@ -51,15 +51,15 @@ class Problem:
         evaluate: Metric | None = None,
         timer: Timer | None = None,
     ) -> None:
+        check_module(model)
+        if settings.pattern and record_of(model):
+            raise InputError("the network has sparse weights already: search its original, at the smaller budget")
         self.model, self.settings, self.evaluate = model, settings, evaluate
         self.device, self.has_validation_split = find_device(settings.device), validation is not None
         counts = settings.calibration_images, settings.validation_images
         self.calibration, samples = draw_split(data, validation, *counts, settings.seed, settings.is_balanced)
         self.data_digest = digest_samples(self.calibration, samples)
-        analysis = analyze(model, self.calibration.x)
-        if settings.pattern and record_of(model):
-            raise InputError("the network has sparse weights already: search its original, at the smaller budget")
-        analysis = by_layer(analysis, settings.pattern)
+        analysis = by_layer(analyze(model, self.calibration.x), settings.pattern)
         self.analysis = analysis = replace(analysis, program=analysis.program.on(self.device))
         analysis.require_free_batch()
         self._set_budget(settings.budget)

@@ -95,8 +95,9 @@ def test_masks_hold_inside_another_module_and_from_pytorchs_own_pruning(trained,
         tuned = finetune(nn.Sequential(inner), data[0], trained, 1, evaluate=lambda model: next(later), quiet=True)
         before, after = inner[1].conv1.weight, tuned[0][1].conv1.weight
         assert torch.equal(before == 0, after == 0) and not torch.equal(before, after)
-    with pytest.raises(InputError, match="sparse weights already"):
-        search(sparse, data, 0.7, granularity="1x1")
+    for model, message in ((sparse, "sparse weights already"), (sparse.state_dict(), "give a torch.nn.Module")):
+        with pytest.raises(InputError, match=message):
+            search(model, None, 0.7, granularity="1x1")  # before the data is read
 
 
 def test_two_of_four_grows_in_a_layer_with_a_dead_filter():
