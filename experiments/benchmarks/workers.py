@@ -8,6 +8,7 @@ from unittest import mock
 
 from agents import search
 from agents.workers import Workers
+from experiments.benchmarks.tables import spread
 from experiments.flags import Source
 from experiments.source import load
 
@@ -16,25 +17,28 @@ EPISODES = 64
 PROJECTED = (8, 64)
 
 
-def rows() -> Iterator[list[str]]:
-    """The embedded ResNet. A projection gives each worker a core of its own, and leaves the driver as it is."""
-    alone = _timed(None)[0]
-    yield ["none", f"{alone:.0f}", "100", "1.00"]
-    measured = {count: _timed(count) for count in (1, 2)}
-    for count, (whole, scoring) in measured.items():
-        yield [str(count), f"{whole:.0f}", f"{100 * (1 - scoring / whole):.0f}", f"{alone / whole:.2f}"]
-    whole, scoring = measured[1]
+def rows(seeds: int) -> Iterator[list[str]]:
+    """The embedded ResNet. Each seed's gain is over its own search without workers."""
+    _timed(None, 0, episodes=2)  # the first search in a process pays for imports
+    runs = [_measured_and_projected(seed) for seed in range(seeds)]
+    for name in runs[0]:
+        seconds = [run[name][0] for run in runs]
+        serial = [100 * (1 - run[name][1] / run[name][0]) for run in runs]
+        gains = [run["none"][0] / run[name][0] for run in runs]
+        yield [name, spread(seconds, 0), spread(serial, 0), spread(gains, 2)]
+
+
+def _measured_and_projected(seed: int) -> dict[str, tuple[float, float]]:
+    """A projection gives each worker a core of its own, and leaves the driver as it is with one worker."""
+    times = {str(count or "none"): _timed(count, seed) for count in (None, 1, 2)}
+    whole, waiting = times["1"]
     for count in PROJECTED:
-        seconds = whole - scoring + scoring * math.ceil(EPISODES / count) / EPISODES
-        yield [
-            f"{count}, projected",
-            f"{seconds:.0f}",
-            f"{100 * (whole - scoring) / seconds:.0f}",
-            f"{alone / seconds:.2f}",
-        ]
+        shorter = waiting * math.ceil(EPISODES / count) / EPISODES
+        times[f"{count}, projected"] = whole - waiting + shorter, shorter
+    return times
 
 
-def _timed(workers: int | None) -> tuple[float, float]:
+def _timed(workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[float, float]:
     """The seconds of a whole search, and of its waiting for the workers."""
     loaded, waits, score = load(Source("resnet")), [], Workers.score
 
@@ -46,5 +50,6 @@ def _timed(workers: int | None) -> tuple[float, float]:
 
     start = time.perf_counter()
     with mock.patch.object(Workers, "score", timed_score):
-        search(loaded.model, loaded.train, validation=loaded.validation, episodes=EPISODES, workers=workers, quiet=True)
+        options: dict[str, Any] = {"episodes": episodes, "seed": seed, "workers": workers, "quiet": True}
+        search(loaded.model, loaded.train, validation=loaded.validation, **options)
     return time.perf_counter() - start, sum(waits)

@@ -106,7 +106,7 @@ def _run(name: str, benchmark: Benchmark) -> None:
     elif name == "kills":
         table(name, kills.HEADER, kills.rows())
     elif name == "workers":
-        table(name, workers.HEADER, workers.rows())
+        table(name, workers.HEADER, workers.rows(seeds))
     elif name == "scaling":
         table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
         table("data", scaling.DATA_HEADER, scaling.data_rows())
