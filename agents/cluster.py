@@ -32,7 +32,7 @@ OBJECT_STORE_BYTES = 2**30
 
 def require_ray() -> None:
     if not importlib.util.find_spec("ray"):
-        raise InputError("workers need Ray: run `pip install 'amc-prune[ray]'`")
+        raise InputError("workers need Ray: run `pip install ray`")
 
 
 @contextmanager
@@ -65,7 +65,8 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
                     local = dict[str, Any](num_cpus=workers, object_store_memory=OBJECT_STORE_BYTES)
                     ray.init("local", include_dashboard=False, _node_ip_address=LOOPBACK, **local, **quiet)
         except Exception as error:  # Ray has many, and most are plain ones
-            place, remedy = (f"at {address}", "check the address") if address else ("here", "leave --workers out")
+            place = f"at {address}" if address else "here"
+            remedy = "check the address, and the cluster's token if it has one" if address else "leave --workers out"
             raise InputError(f"Ray does not start {place} ({first_line(error)[:160]}): {remedy}") from error
     try:
         yield ray

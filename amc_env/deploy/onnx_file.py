@@ -31,7 +31,7 @@ def require_onnx(purpose: str) -> None:
         except (ImportError, ValueError):
             found = None
         if found is None:
-            raise InputError(f"{purpose} needs {package}: run `pip install 'amc-prune[onnx]'`")
+            raise InputError(f"{purpose} needs {package}: run `pip install {' '.join(PACKAGES)}`")
 
 
 def names(kind: str, count: int) -> list[str]:

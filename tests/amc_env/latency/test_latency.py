@@ -201,7 +201,7 @@ def test_a_noisy_machine_is_reported_with_its_spread(monkeypatch):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *a: None if name == "onnxruntime" else find(name, *a))
-    with pytest.raises(InputError, match=r"needs onnxruntime: run `pip install 'amc-prune\[onnx\]'`"):
+    with pytest.raises(InputError, match="needs onnxruntime: run `pip install onnx onnxruntime onnxscript`"):
         search(deep_resnet(1), X, "latency=0.6", runtime="onnx")
 
 
