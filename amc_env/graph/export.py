@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import config as fx_config
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc_env.errors import InputError, first_line
@@ -48,13 +49,14 @@ def output_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
-def export_program(model: nn.Module, arguments: tuple[Any, ...]) -> ExportedProgram:
+def export_program(model: nn.Module, arguments: tuple[Any, ...], sources: bool = False) -> ExportedProgram:
+    """With `sources`, each node notes its file and line of code. A file that is handed on should not hold those."""
     shapes = torch.export.ShapesCollection()
     for value in tree_leaves(arguments):
         if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
             shapes[value] = {0: Dim.AUTO}
     try:
-        with quietly():
+        with quietly(), _noting_sources(sources):
             return torch.export.export(model, arguments, dynamic_shapes=shapes.dynamic_shapes(model, arguments))
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
@@ -69,6 +71,15 @@ def failing_line(error: BaseException) -> str:
         if not frame.filename.startswith(LIBRARY_FOLDERS):
             return f" at {Path(frame.filename).name}:{frame.lineno} `{frame.line}`"
     return ""
+
+
+@contextlib.contextmanager
+def _noting_sources(wanted: bool) -> Iterator[None]:
+    before, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, not wanted
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

@@ -113,7 +113,7 @@ class Trace:
 
 
 def trace_network(model: nn.Module, arguments: tuple[Any, ...]) -> Trace:
-    program = without_mutation(export_program(model, arguments))
+    program = without_mutation(export_program(model, arguments, sources=True))
     graph = program.graph
     stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     first_name = {id(tensor): name for name, tensor in reversed(stored.items())}
