@@ -28,6 +28,7 @@ EQUAL = {"RAY_worker_niceness": "0"}
 # Ray's own patience with an address where nothing answers is a quarter of an hour.
 BRIEF = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
 OBJECT_STORE_BYTES = 2**30
+LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 def require_ray() -> None:
@@ -113,8 +114,7 @@ def _is_users(module: ModuleType) -> bool:
     """Our `models` counts too, since a worker's folder may hold another of that name."""
     known = getattr(module, "__dict__", {})
     file, name = known.get("__file__"), known.get("__name__", "")
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
     if not isinstance(file, str) or not os.path.isabs(file) or sys.modules.get(name) is not module:
         return False
     package = name.partition(".")[0]
-    return package == "models" or (package != "amc_env" and not file.startswith(libraries))
+    return package == "models" or (package != "amc_env" and not file.startswith(LIBRARIES))
