@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+# Few of the libraries' modules are ever imported. So the install compiles none, and Python keeps those that it needs.
+INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint embedded
 
@@ -26,9 +29,9 @@ embedded: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --progress-bar off -e .
+	$(INSTALL) --progress-bar off -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(INSTALL) --quiet -e ".[dev]"
 	touch $@

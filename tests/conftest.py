@@ -1,13 +1,23 @@
+import gc
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import settings
 
 from amc_env.latency import clock, stopwatch
+from models.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The libraries' million objects stay, so the collector need not walk them again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +47,16 @@ def brief_timings():
 @pytest.fixture(scope="session")
 def data():
     return blobs(400, seed=1)
+
+
+@pytest.fixture(scope="session")
+def few_images(tmp_path_factory):
+    """A data folder with the first of the embedded images."""
+    folder = tmp_path_factory.mktemp("few-images")
+    for split, count in (("train", 400), ("test", 250)):
+        with np.load(EMBEDDED_DATA / f"{split}.npz") as arrays:
+            np.savez(folder / f"{split}.npz", x=arrays["x"][:count], y=arrays["y"][:count])
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -15,15 +15,21 @@ from models.zoo import ARCHITECTURES, EMBEDDED_DATA
 from tests.experiments.test_commands import amc, best
 
 SMALL = ["--calibration-images", "32", "--validation-images", "64", "--quiet"]
+TINY_NETWORK = """
+import torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 10))
+"""
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(tmp_path_factory, few_images):
     home = tmp_path_factory.mktemp("home")
-    (home / "data").mkdir()
-    for split, count in (("train", 400), ("test", 100)):
-        with np.load(EMBEDDED_DATA / f"{split}.npz") as arrays:
-            np.savez(home / "data" / f"{split}.npz", x=arrays["x"][:count], y=arrays["y"][:count])
+    shutil.copytree(few_images, home / "data")
     shutil.copy(ARCHITECTURES["resnet"].weights, home / "weights.safetensors")
     assert amc("search", *sources(home), "--budget", 0.15, "--agent", "uniform", "--out", home / "run") == 0
     return home
@@ -81,7 +87,7 @@ def test_finetune_checks_every_split_first_and_needs_no_timer(home, tmp_path, ca
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(config | {"timer": "gone.py:ms"}))
     x = np.load(data / "test.npz")["x"]
-    for name, arrays, message in (("test", {}, "no class labels"), ("train", {"y": np.arange(100)}, "to 99")):
+    for name, arrays, message in (("test", {}, "no class labels"), ("train", {"y": np.arange(len(x)) % 100}, "to 99")):
         np.savez(data / f"{name}.npz", x=x, **arrays)
         assert amc("finetune", run, "--data", data) == 2
         assert message in capsys.readouterr().err and not (tmp_path / "run-tuned").exists()
@@ -105,6 +111,8 @@ def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
 
 
 def test_a_few_kills_lose_nothing(home, tmp_path):
-    line = [str(word) for word in ("search", *sources(home), "--episodes", 8, "--latency-batch", 2)]
+    (tmp_path / "net.py").write_text(TINY_NETWORK)
+    line = ["search", "--model", f"{tmp_path}/net.py:build", "--data", str(home / "data"), *SMALL]
+    line += ["--reward", "divergence", "--allow-chance", "--episodes", "16"]
     outcome = kill_and_resume(line, tmp_path, 3, random.Random(0))
     assert outcome.kills == 3 and outcome.same == outcome.finished > 0

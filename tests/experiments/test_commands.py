@@ -45,20 +45,20 @@ def best(run):
 
 
 @pytest.fixture(scope="module")
-def searched(tmp_path_factory):
+def searched(tmp_path_factory, few_images):
     run = tmp_path_factory.mktemp("runs") / "a run"
     flags = ["--episodes", "10", "--finalists", "2", "--seed", "5", "--criterion", "l1", "--out", run]
-    done = subprocess.run([*SEARCH, *flags], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([*SEARCH, "--data", few_images, *flags], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return run, done
 
 
-def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, tmp_path):
+def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, few_images, tmp_path):
     run, done = searched
     for text in ("mean 0.286, std 0.353", "MACs", "parameters", "test accuracy", "latency", "layer2.1.conv1", "export"):
         assert text in done.stdout
     assert "best reward" in done.stderr and "left" in done.stderr and "Warning" not in done.stderr
-    script = [sys.executable, "-c", PLAIN_PYTORCH, run / "model.pt2", EMBEDDED_DATA / "test.npz"]
+    script = [sys.executable, "-c", PLAIN_PYTORCH, run / "model.pt2", few_images / "test.npz"]
     macs, accuracy = subprocess.check_output(script, cwd=tmp_path, text=True).split()
     before, after = best(run)["before"], best(run)["after"]
     assert int(macs) == after["macs"] and 0.48 <= after["macs"] / before["macs"] <= 0.5
@@ -107,9 +107,9 @@ def test_an_unfinished_run_can_be_exported(searched, tmp_path, capsys):
     assert 1 < len(rewards) <= 9 and rewards == sorted(rewards, reverse=True)
 
 
-def test_ctrl_c_delivers(tmp_path):
+def test_ctrl_c_delivers(few_images, tmp_path):
     log = tmp_path / "episodes.jsonl"
-    command = [*SEARCH, "--episodes", "50000", "--out", tmp_path]
+    command = [*SEARCH, "--data", few_images, "--episodes", "50000", "--out", tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             deadline = time.monotonic() + 200
@@ -127,15 +127,14 @@ def test_ctrl_c_delivers(tmp_path):
     assert (tmp_path / "model.pt2").exists()
 
 
-def test_train_learns_and_its_preprocessing_travels_with_the_weights(tmp_path, capsys):
+def test_train_learns_and_its_preprocessing_travels_with_the_weights(few_images, tmp_path, capsys):
     out = tmp_path / "net.safetensors"
     flags = ["--epochs", 2, "--batch-size", 32, "--learning-rate", 0.03, "--mean", 0.5, "--std", 0.25]
     assert amc("train", "--model", "vgg", "--data", EMBEDDED_DATA, "--out", out, *flags) == 0
     assert float(capsys.readouterr().out.split("test accuracy ")[1].split("%")[0]) > 65
     assert str(read_checkpoint(out).preprocessing) == "mean 0.5, std 0.25"
-    assert (
-        amc("search", "--model", "vgg", "--weights", out, "--agent", "uniform", *SMALL, "--out", tmp_path / "run") == 0
-    )
+    sources = ["--model", "vgg", "--weights", out, "--data", few_images, *SMALL]
+    assert amc("search", *sources, "--agent", "uniform", "--out", tmp_path / "run") == 0
     assert "mean 0.5, std 0.25" in capsys.readouterr().out
 
 

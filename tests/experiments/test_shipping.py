@@ -21,7 +21,7 @@ from amc_env.deploy import shipping
 from amc_env.latency.clock import Timing
 from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.branches import Siblings
-from models.zoo import ARCHITECTURES, EMBEDDED_DATA
+from models.zoo import ARCHITECTURES
 from tests.experiments.test_commands import ROOT, SMALL, amc, best
 from tests.networks import Net, conv, head, images, settle, unit
 
@@ -43,11 +43,12 @@ ODD_NAME = "<img src=x onerror=alert(1)>" + "long" * 30
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, few_images):
     """The embedded ResNet, with a block dropped."""
     folder = tmp_path_factory.mktemp("shipping")
     (folder / "mine.txt").write_text("layer1.1.conv1: 0\nlayer2.0.conv1: 0.5")
-    assert amc("apply", "--actions", folder / "mine.txt", "--model", "resnet", *SMALL, "--out", folder / "run") == 0
+    sources = ["--model", "resnet", "--data", few_images, *SMALL]
+    assert amc("apply", "--actions", folder / "mine.txt", *sources, "--out", folder / "run") == 0
     return folder / "run"
 
 
@@ -79,10 +80,15 @@ def test_one_file_with_a_free_batch_and_its_preprocessing(run, tmp_path):
     assert str(ROOT).encode() not in file.read_bytes()
 
 
+def test_the_program_names_none_of_the_users_folders(run):
+    assert str(ROOT).encode() not in (run / "model.pt2").read_bytes()
+
+
 def test_a_strict_runtime_gets_its_opset_and_batch(run, tmp_path):
     assert amc("export", run, "--opset", 11, "--batch", 3, "--out", tmp_path / "net.onnx") == 0
     model, x = onnx.load(tmp_path / "net.onnx"), torch.randn(3, 1, 28, 28)
     assert model.opset_import[0].version == 11 and model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
+    assert str(ROOT).encode() not in (tmp_path / "net.onnx").read_bytes()
     torch.testing.assert_close(outputs_of(tmp_path / "net.onnx", x), expected_of(run, x), atol=1e-3, rtol=1e-3)
 
 
@@ -115,8 +121,8 @@ def test_a_file_that_computes_something_else_is_not_written(run, tmp_path, monke
     assert "its outputs differ" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_int8_reports_the_accuracy_that_the_file_has(run, tmp_path, capsys):
-    file, test = tmp_path / "small.onnx", np.load(EMBEDDED_DATA / "test.npz")
+def test_int8_reports_the_accuracy_that_the_file_has(run, few_images, tmp_path, capsys):
+    file, test = tmp_path / "small.onnx", np.load(few_images / "test.npz")
     assert amc("export", run, "--int8", "--opset", 17, "--out", file) == 0
     out = capsys.readouterr().out
     whole, small = map(float, re.search(r"test accuracy +([\d.]+)% +([\d.]+)%", out).groups())
@@ -188,9 +194,9 @@ def test_bad_flags(flags, message, run, capsys):
     assert message in capsys.readouterr().err and set(run.iterdir()) == before
 
 
-def test_a_run_is_searched_again_and_reloads_from_the_first_class_in_a_new_process(run, tmp_path):
+def test_a_run_is_searched_again_and_reloads_from_the_first_class_in_a_new_process(run, few_images, tmp_path):
     flags = ["--model", "resnet", "--weights", run / "pruned.safetensors", "--budget", 0.7, "--agent", "sensitivity"]
-    assert amc("search", *flags, *SMALL, "--out", tmp_path) == 0
+    assert amc("search", *flags, "--data", few_images, *SMALL, "--out", tmp_path) == 0
     assert best(tmp_path)["before"]["macs"] == best(run)["after"]["macs"] and best(run)["dropped"] == ["layer1.1"]
     assert best(tmp_path)["before"]["test_accuracy"] == pytest.approx(best(run)["after"]["test_accuracy"], abs=0.001)
     subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path], cwd=ROOT, check=True)
