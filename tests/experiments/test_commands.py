@@ -109,7 +109,7 @@ def test_an_unfinished_run_can_be_exported(searched, tmp_path, capsys):
 
 def test_ctrl_c_delivers(few_images, tmp_path):
     log = tmp_path / "episodes.jsonl"
-    command = [*SEARCH, "--data", few_images, "--episodes", "50000", "--out", tmp_path]
+    command = [*SEARCH, "--data", few_images, "--episodes", "50000", "--episode-images", "50", "--out", tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             deadline = time.monotonic() + 200
@@ -122,8 +122,9 @@ def test_ctrl_c_delivers(few_images, tmp_path):
         finally:
             process.kill()
     assert process.returncode == 0 and "Traceback" not in err and "test accuracy" in out
-    rewards = [json.loads(line)["reward"] for line in log.read_text().splitlines()]
-    assert best(tmp_path)["interrupted"] and rewards[best(tmp_path)["episode"]] == max(rewards)
+    episodes = [json.loads(line) for line in log.read_text().splitlines()]
+    merits = [episode["accuracy"] - 2500 / 50 * episode["divergence"] for episode in episodes]
+    assert best(tmp_path)["interrupted"] and merits[best(tmp_path)["episode"]] == max(merits)
     assert (tmp_path / "model.pt2").exists()
 
 
