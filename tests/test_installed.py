@@ -20,7 +20,7 @@ SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-image
 SEARCH += ["--finalists", "1", "--latency-batch", "2"]
 
 
-def test_the_wheel_runs_beside_the_users_own_models_and_agents(tmp_path):
+def test_the_wheel_runs_beside_the_users_own_models_and_agents(few_images, tmp_path):
     clutter = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__", "tests")
     source, work = shutil.copytree(ROOT, tmp_path / "source", ignore=clutter), tmp_path / "work"
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -39,7 +39,8 @@ def test_the_wheel_runs_beside_the_users_own_models_and_agents(tmp_path):
     for name in ("models", "agents"):
         (work / f"{name}.py").write_text("raise SystemExit('this one is the user\\'s')")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    for number, start in enumerate(([python.with_name("amc"), "search"], [python, "-m", "experiments.search"]), 1):
+    starts = [python.with_name("amc"), "search"], [python, "-m", "experiments.search", "--data", few_images]
+    for number, start in enumerate(starts, 1):
         subprocess.run([*start, *SEARCH], cwd=work, env=environment, check=True, capture_output=True)
         assert (work / f"runs/resnet-{number}/report.html").exists()
 

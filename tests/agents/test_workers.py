@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -121,12 +119,3 @@ def test_workers_that_died_while_idle_are_not_blamed_on_the_next_plan():
     for worker in workers._idle[4:]:
         worker.is_dead = True
     assert workers.score(problem, [[1, 2]]) == [3]
-
-
-def test_without_workers_ray_is_never_imported():
-    script = (
-        "import sys, torch; from agents import search; from tests.networks import *; import experiments.jobs.search\n"
-        "search(settle(small_resnet(), images()), images(), agent='uniform', reward='divergence', quiet=True)\n"
-        "assert 'ray' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

@@ -48,7 +48,8 @@ def best(run):
 def searched(tmp_path_factory, few_images):
     run = tmp_path_factory.mktemp("runs") / "a run"
     flags = ["--episodes", "10", "--finalists", "2", "--seed", "5", "--criterion", "l1", "--out", run]
-    done = subprocess.run([*SEARCH, "--data", few_images, *flags], cwd=ROOT, capture_output=True, text=True)
+    line = [sys.executable, "-X", "importtime", *SEARCH[1:], "--data", few_images, *flags]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return run, done
 
@@ -66,6 +67,11 @@ def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, few_image
     assert after["test_accuracy"] > before["test_accuracy"] - 0.05
     config = json.loads((run / "config.json").read_text())
     assert (config["format"], config["seed"], config["versions"]["numpy"]) == (1, 5, np.__version__)
+
+
+def test_without_workers_ray_is_never_imported(searched):
+    imported = {row.rpartition("|")[2].strip() for row in searched[1].stderr.splitlines()}
+    assert "torch" in imported and "ray" not in imported
 
 
 def test_tensorboard_has_each_episode(searched):
