@@ -5,9 +5,10 @@ NETWORKS = {
     "resnet56-30": ["resnet56"],
     **{name: ["resnet20"] for name in ("agents", "ablation", "peers-resnet20", "finetune-resnet20", "gradual")},
     **{name: ["resnet56"] for name in ("peers-resnet56", "latency", "finetune-resnet56", "max-drop")},
-    **{name: ["resnet56"] for name in ("sparse-1x1", "sparse-4x4")},
+    **{name: ["resnet56"] for name in ("sparse-1x1", "sparse-4x4", "workers-resnet56")},
+    "workers": ["resnet"],
     "reuse": ["resnet20", "resnet56"],
-    **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", "kills", "workers", "torchvision", "timm")},
+    **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", "kills", "torchvision", "timm")},
     **{name: [] for name in ("imagenet-resnet18", "imagenet-resnet50")},
 }
 SEEDS = 3

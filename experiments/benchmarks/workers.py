@@ -1,6 +1,7 @@
 """What workers gain here, and from the driver's serial share what more of them would."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,35 +13,40 @@ from experiments.benchmarks.tables import spread
 from experiments.flags import Source
 from experiments.source import load
 
-HEADER = ["workers", "seconds", "of them in the driver alone, %", "gain over no workers"]
+CASES = ("workers", "workers-resnet56")
+HEADER = ["network and workers", "seconds", "of them in the driver alone, %", "gain over no workers", "seeds"]
 EPISODES = 64
 PROJECTED = (8, 64)
 
 
-def rows(seeds: int) -> Iterator[list[str]]:
-    """The embedded ResNet. Each seed's gain is over its own search without workers."""
-    _timed(None, 0, episodes=2)  # the first search in a process pays for imports
-    runs = [_measured_and_projected(seed) for seed in range(seeds)]
+def rows(source: Source, seeds: int) -> Iterator[list[str]]:
+    """Each seed's gain is over its own search without workers."""
+    _timed(Source("resnet"), None, 0, episodes=2)  # the first search in a process pays for imports
+    runs = [_measured_and_projected(source, seed) for seed in range(seeds)]
     for name in runs[0]:
         seconds = [run[name][0] for run in runs]
         serial = [100 * (1 - run[name][1] / run[name][0]) for run in runs]
         gains = [run["none"][0] / run[name][0] for run in runs]
-        yield [name, spread(seconds, 0), spread(serial, 0), spread(gains, 2)]
+        yield [f"{source.model}, {name}", spread(seconds, 0), spread(serial, 0), spread(gains, 2), str(seeds)]
 
 
-def _measured_and_projected(seed: int) -> dict[str, tuple[float, float]]:
-    """A projection gives each worker a core of its own, and leaves the driver as it is with one worker."""
-    times = {str(count or "none"): _timed(count, seed) for count in (None, 1, 2)}
-    whole, waiting = times["1"]
+def _measured_and_projected(source: Source, seed: int) -> dict[str, tuple[float, float]]:
+    """A projection gives each worker a core of its own, and leaves the driver as it is with one worker.
+
+    The first round also waits for the workers to start, so it stays as long as it is.
+    """
+    measured = {str(count or "none"): _timed(source, count, seed) for count in (None, 1, 2)}
+    times = {name: (whole, sum(waits)) for name, (whole, waits) in measured.items()}
+    whole, (first, *later) = measured["1"]
     for count in PROJECTED:
-        shorter = waiting * math.ceil(EPISODES / count) / EPISODES
-        times[f"{count}, projected"] = whole - waiting + shorter, shorter
+        shorter = first + statistics.mean(later) * (math.ceil(EPISODES / count) - 1)
+        times[f"{count}, projected"] = whole - first - sum(later) + shorter, shorter
     return times
 
 
-def _timed(workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[float, float]:
-    """The seconds of a whole search, and of its waiting for the workers."""
-    loaded, waits, score = load(Source("resnet")), [], Workers.score
+def _timed(source: Source, workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[float, list[float]]:
+    """The seconds of a whole search, and of each round's wait for the workers."""
+    loaded, waits, score = load(source), [], Workers.score
 
     def timed_score(*arguments: Any) -> Any:
         begun = time.perf_counter()
@@ -52,4 +58,4 @@ def _timed(workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[fl
     with mock.patch.object(Workers, "score", timed_score):
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "workers": workers, "quiet": True}
         search(loaded.model, loaded.train, validation=loaded.validation, **options)
-    return time.perf_counter() - start, sum(waits)
+    return time.perf_counter() - start, waits

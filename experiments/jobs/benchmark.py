@@ -42,7 +42,7 @@ PACKAGES = {
     **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
     **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
-    "workers": ("ray",),
+    **dict.fromkeys(workers.CASES, ("ray",)),
 }
 
 
@@ -105,8 +105,8 @@ def _run(name: str, benchmark: Benchmark) -> None:
         table("sparse", recovery.SPARSE_HEADER, [recovery.sparse_row(name, sources[0], seeds)])
     elif name == "kills":
         table(name, kills.HEADER, kills.rows())
-    elif name == "workers":
-        table(name, workers.HEADER, workers.rows(seeds))
+    elif name in workers.CASES:
+        table("workers", workers.HEADER, workers.rows(sources[0], seeds))
     elif name == "scaling":
         table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
         table("data", scaling.DATA_HEADER, scaling.data_rows())
