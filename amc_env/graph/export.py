@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,7 @@ def export_program(model: nn.Module, arguments: tuple[Any, ...], sources: bool =
         if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
             shapes[value] = {0: Dim.AUTO}
     try:
-        with quietly(), _noting_sources(sources):
+        with quietly(), mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources):
             return torch.export.export(model, arguments, dynamic_shapes=shapes.dynamic_shapes(model, arguments))
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
@@ -71,15 +72,6 @@ def failing_line(error: BaseException) -> str:
         if not frame.filename.startswith(LIBRARY_FOLDERS):
             return f" at {Path(frame.filename).name}:{frame.lineno} `{frame.line}`"
     return ""
-
-
-@contextlib.contextmanager
-def _noting_sources(wanted: bool) -> Iterator[None]:
-    before, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, not wanted
-    try:
-        yield
-    finally:
-        fx_config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager
