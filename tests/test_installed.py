@@ -14,6 +14,7 @@ import pytest
 from experiments.__main__ import COMMANDS
 from models.names import NETWORKS
 from models.zoo import ARCHITECTURES
+from tests.experiments.test_commands import run_watching_imports
 
 ROOT = Path(__file__).parents[1]
 SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-images", "64", "--episodes", "2"]
@@ -47,9 +48,7 @@ def test_the_wheel_runs_beside_the_users_own_models_and_agents(few_images, tmp_p
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_does_not_wait_for_pytorch(name):
-    line = [sys.executable, "-X", "importtime", "-m", f"experiments.{name}", "--help"]
-    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
-    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    imported = run_watching_imports("-m", f"experiments.{name}", "--help").imported
     assert "argparse" in imported and not {"torch", "scipy", "matplotlib", "ray"} & imported
 
 

@@ -2,6 +2,7 @@ import csv
 import errno
 import importlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from models.zoo import ARCHITECTURES, EMBEDDED_DATA
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--calibration-images", "200", "--validation-images", "200"]
-SEARCH = [sys.executable, "-m", "experiments.search", "--model", "resnet", *SMALL]
+SEARCH = ["-m", "experiments.search", "--model", "resnet", *SMALL]
+IMPORT_LINE = re.compile(r"import time:.*\| +(\w+).*\n")
 PLAIN_PYTORCH = """
 import sys, numpy, torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -44,14 +46,20 @@ def best(run):
     return json.loads((run / "best.json").read_text())
 
 
+def run_watching_imports(*arguments):
+    """The finished Python process, with its own standard error alone, and as `imported` the packages that it loaded."""
+    done = subprocess.run([sys.executable, "-X", "importtime", *arguments], cwd=ROOT, capture_output=True, text=True)
+    done.imported = set(IMPORT_LINE.findall(done.stderr))
+    done.stderr = IMPORT_LINE.sub("", done.stderr)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory, few_images):
     run = tmp_path_factory.mktemp("runs") / "a run"
     flags = ["--episodes", "10", "--finalists", "2", "--seed", "5", "--criterion", "l1", "--out", run]
-    line = [sys.executable, "-X", "importtime", *SEARCH[1:], "--data", few_images, *flags]
-    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return run, done
+    return run, run_watching_imports(*SEARCH, "--data", few_images, *flags)
 
 
 def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, few_images, tmp_path):
@@ -70,7 +78,7 @@ def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, few_image
 
 
 def test_without_workers_ray_is_never_imported(searched):
-    imported = {row.rpartition("|")[2].strip() for row in searched[1].stderr.splitlines()}
+    imported = searched[1].imported
     assert "torch" in imported and "ray" not in imported
 
 
@@ -115,7 +123,8 @@ def test_an_unfinished_run_can_be_exported(searched, tmp_path, capsys):
 
 def test_ctrl_c_delivers(few_images, tmp_path):
     log = tmp_path / "episodes.jsonl"
-    command = [*SEARCH, "--data", few_images, "--episodes", "50000", "--episode-images", "50", "--out", tmp_path]
+    flags = ["--data", few_images, "--episodes", "50000", "--episode-images", "50", "--out", tmp_path]
+    command = [sys.executable, *SEARCH, *flags]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             deadline = time.monotonic() + 200
