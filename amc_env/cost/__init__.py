@@ -1,1 +1,0 @@
-"""Costs as functions of the widths, and limits on them."""
