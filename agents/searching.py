@@ -10,30 +10,30 @@ from typing import Any
 
 from torch import nn
 
-from agents.cluster import require_ray
-from agents.delivery import Result, deliver
-from agents.episodes import Episode
-from agents.finals import Final, choose_finalists
-from agents.floor import Floor
-from agents.interrupt import Interrupt
-from agents.off_policy import OffPolicyAgent
-from agents.roster import build_agent, episode_count, read_policy
-from agents.rounds import play_rounds
+from agents.loop.interrupt import Interrupt
+from agents.loop.rollout import Episode
+from agents.loop.train import play_rounds
+from agents.parallel.pool import Workers, hired
+from agents.parallel.ray_session import require_ray
+from agents.policies.actor_critic import OffPolicyAgent
+from agents.policies.checkpoint import save_policy
+from agents.policies.registry import build_agent, episode_count, read_policy
 from agents.run.folder import Place, RunFolder, open_run
-from agents.run.policy import save_policy
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
+from agents.selection.candidates import Final, choose_finalists
+from agents.selection.max_drop import Floor
+from agents.selection.result import Result, deliver
 from agents.settings import SearchSettings
-from agents.workers import Workers, hired
-from amc_env.cost.budget import BudgetLike
-from amc_env.data import Data
-from amc_env.deploy.folders import check_unused
+from amc_env.base.folders import check_unused
+from amc_env.base.progress import Progress
+from amc_env.constraints.budget import BudgetLike
+from amc_env.data.samples import Data
 from amc_env.errors import InputError
-from amc_env.latency.limit import timing_plan
-from amc_env.latency.stopwatch import Timer
-from amc_env.problem import Problem
-from amc_env.progress import Progress
-from amc_env.scorer import Metric
+from amc_env.evaluation.evaluator import Metric
+from amc_env.latency.constraint import timing_plan
+from amc_env.latency.profiler import Timer
+from amc_env.problem.problem import Problem
 
 
 def search(

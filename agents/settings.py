@@ -7,9 +7,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
-from amc_env.cost.budget import Budget, BudgetLike
+from amc_env.base.options import option
+from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.options import option
 from amc_env.settings import ProblemSettings
 
 TRAINED_AGENTS = ("ddpg", "sac")

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
-from amc_env.cost.budget import Budget
+from amc_env.base.lazy import on_first_use
+from amc_env.constraints.budget import Budget
 from amc_env.errors import (
     EmptyMaskError,
     InputError,
@@ -13,26 +14,25 @@ from amc_env.errors import (
     NotPromisedWarning,
     UnbalancedMaskError,
 )
-from amc_env.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from amc_env.analysis import analyze
+    from amc_env.analysis.analyze import analyze
     from amc_env.deploy.weights import load_pruned
     from amc_env.env import PruningEnv
-    from amc_env.finetuning import finetune
-    from amc_env.pruning import prune
+    from amc_env.oneshot.pruning import prune
+    from amc_env.oneshot.shrinking import shrink
     from amc_env.scheduling.scheduler import schedule
-    from amc_env.shrinking import shrink
+    from amc_env.tuning.api import finetune
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
-        analyze="analysis",
+        analyze="analysis.analyze",
         load_pruned="deploy.weights",
         PruningEnv="env",
-        finetune="finetuning",
-        prune="pruning",
+        finetune="tuning.api",
+        prune="oneshot.pruning",
         schedule="scheduling.scheduler",
-        shrink="shrinking",
+        shrink="oneshot.shrinking",
     )
 
 __all__ = [

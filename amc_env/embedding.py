@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amc_env.analysis import Analysis
+from amc_env.analysis.analyze import Analysis
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
 from amc_env.recovery.ranking import reading_layers

@@ -7,16 +7,16 @@ import numpy as np
 from gymnasium.spaces import Box
 from torch import nn
 
-from amc_env.cost.budget import BudgetLike
-from amc_env.data import Data
+from amc_env.constraints.budget import BudgetLike
+from amc_env.constraints.widths import nearest
+from amc_env.data.samples import Data
 from amc_env.embedding import FEATURES, embed_groups
 from amc_env.errors import InputError
+from amc_env.evaluation.evaluator import Metric
 from amc_env.graph.groups import Group
-from amc_env.latency.stopwatch import Timer
-from amc_env.problem import Problem
-from amc_env.scorer import Metric
+from amc_env.latency.profiler import Timer
+from amc_env.problem.problem import Problem
 from amc_env.settings import ProblemSettings
-from amc_env.widths import nearest
 
 
 class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):

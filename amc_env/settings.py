@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
-from amc_env.bounds import Bounds, as_patterns, parse_bounds
-from amc_env.cost.budget import Budget, BudgetLike
+from amc_env.base.options import option
+from amc_env.constraints.bounds import Bounds, as_patterns, parse_bounds
+from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.options import option
 from amc_env.sparsity.pattern import POOLINGS, Pattern
 
 CRITERIA = ("elimination", "l1", "bn")

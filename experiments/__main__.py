@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from experiments.command import run_command
+from experiments.cli.command import run_command
 
 COMMANDS = {
     "search": "search, then deliver the best network",

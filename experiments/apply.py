@@ -7,10 +7,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from amc_env.options import option
+from amc_env.base.options import option
 from amc_env.settings import DeviceSettings, LatencySettings, RecoverySettings
-from experiments.command import command, run_command
-from experiments.flags import Output, OwnFunctions, Source
+from experiments.cli.command import command, run_command
+from experiments.cli.flags import Output, OwnFunctions, Source
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from amc_env.options import option
-from experiments.benchmarks.names import MORE_SEEDS, NETWORKS, SEEDS
-from experiments.command import command, run_command
+from amc_env.base.options import option
+from experiments.cli.benchmark_names import MORE_SEEDS, NETWORKS, SEEDS
+from experiments.cli.command import command, run_command
 
 
 @dataclass(frozen=True)

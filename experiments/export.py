@@ -4,10 +4,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from amc_env.base.options import option
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.options import option
 from amc_env.settings import MOST_LATENCY_BATCH
-from experiments.command import command, run_command
+from experiments.cli.command import command, run_command
 
 FORMATS = ("json", "csv", "onnx", "pt2", "csr", "bsr")
 # The formats that each flag is for.

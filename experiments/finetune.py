@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from amc_env.options import option
+from amc_env.base.options import option
 from amc_env.settings import TuningSettings
-from experiments.command import command, run_command
+from experiments.cli.command import command, run_command
 
 
 @dataclass(frozen=True)

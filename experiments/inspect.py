@@ -3,8 +3,8 @@
 import sys
 
 from amc_env.settings import GranularitySettings, WidthSettings
-from experiments.command import command, run_command
-from experiments.flags import Source
+from experiments.cli.command import command, run_command
+from experiments.cli.flags import Source
 
 main = command("inspect", __doc__, Source, WidthSettings, GranularitySettings)
 

@@ -3,8 +3,8 @@
 import sys
 
 from agents.settings import SearchSettings
-from experiments.command import command, run_command
-from experiments.flags import Output, OwnFunctions, Resume, Source
+from experiments.cli.command import command, run_command
+from experiments.cli.flags import Output, OwnFunctions, Resume, Source
 
 main = command("search", __doc__, Source, OwnFunctions, SearchSettings, Output, Resume)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from amc_env.base.options import option
 from amc_env.errors import InputError, check_whole_number
-from amc_env.options import option
 from amc_env.settings import MOST_SEED, DeviceSettings
-from experiments.command import command, run_command
+from experiments.cli.command import command, run_command
 from models.names import NETWORKS
 
 

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import settings
 
-from amc_env.latency import clock, stopwatch
-from models.zoo import EMBEDDED_DATA
+from amc_env.latency import profiler as stopwatch
+from amc_env.latency import timing as clock
+from models.loading.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from models.mobilenet import SeparableBlock
-from models.resnet import BasicBlock
+from models.networks.mobilenet import SeparableBlock
+from models.networks.resnet import BasicBlock
 
 
 class Net(nn.Module):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from experiments.__main__ import COMMANDS
+from models.loading.zoo import ARCHITECTURES
 from models.names import NETWORKS
-from models.zoo import ARCHITECTURES
 from tests.experiments.test_commands import run_watching_imports
 
 ROOT = Path(__file__).parents[1]

@@ -1,5 +1,4 @@
 import ast
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,6 @@ def test_imports_go_one_way(package):
     assert imported & set(MAY_IMPORT) <= MAY_IMPORT[package] | {package}
 
 
-def test_every_package_is_shipped():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(f.parent.relative_to(ROOT).parts) for top in MAY_IMPORT for f in (ROOT / top).rglob("*.py")}
-    assert set(listed) == found
+def test_every_folder_is_a_package_so_that_the_wheel_holds_it():
+    folders = {file.parent for top in MAY_IMPORT for file in (ROOT / top).rglob("*.py")}
+    assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []

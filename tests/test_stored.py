@@ -13,7 +13,7 @@ from agents import search
 from agents.run.reading import read_run
 from amc_env import finetune, load_pruned, prune
 from experiments import apply, export
-from experiments.command import run_command
+from experiments.cli.command import run_command
 from tests import networks
 from tests.stored.networks import INPUTS, Transformer, cnn, images, sentences, trained
 

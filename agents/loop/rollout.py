@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 
 
 @dataclass(frozen=True)

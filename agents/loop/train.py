@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from agents.baselines import Agent
-from agents.episodes import Episode, play, widths_asked
-from agents.finals import merit
-from agents.workers import Workers
+from agents.loop.rollout import Episode, play, widths_asked
+from agents.parallel.pool import Workers
+from agents.policies.baselines import Agent
+from agents.selection.candidates import merit
 from amc_env.env import PruningEnv
-from amc_env.problem import Problem
-from amc_env.scoring import Score
+from amc_env.evaluation.metrics import Score
+from amc_env.problem.problem import Problem
 
 
 def play_rounds(

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from agents.cluster import connected, pack
+from agents.parallel.ray_session import connected, pack
 from agents.settings import SearchSettings
 from amc_env.errors import InputError, first_line
-from amc_env.problem import Problem
-from amc_env.scorer import RemoteScorer
-from amc_env.scoring import Score
+from amc_env.evaluation.evaluator import RemoteScorer
+from amc_env.evaluation.metrics import Score
+from amc_env.problem.problem import Problem
 
 # A plan that kills this many workers will kill the next.
 MOST_DEATHS = 3

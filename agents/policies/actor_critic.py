@@ -13,9 +13,9 @@ from stable_baselines3 import DDPG, SAC
 from stable_baselines3.common.logger import Logger
 from torch import Tensor
 
-from agents.credit import Credit
-from agents.neighbourhood import Neighbourhood
-from agents.randomness import PrivateRandomness
+from agents.policies.credit import Credit
+from agents.policies.neighbourhood import Neighbourhood
+from agents.policies.randomness import PrivateRandomness
 from amc_env.embedding import FEATURES
 
 HIDDEN_LAYERS = [64, 64]

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from cmaes import CMA, SepCMA
 
-from agents.neighbourhood import Neighbourhood
+from agents.policies.neighbourhood import Neighbourhood
 
 EVOLUTION_SPREAD = 0.25
 # A full covariance matrix cannot be learnt for more groups than this.

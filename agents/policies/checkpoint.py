@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Size, Tensor
 
-from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.files import FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
 
 FILE_NAME = "agent.safetensors"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from agents.neighbourhood import Neighbourhood
+from agents.policies.neighbourhood import Neighbourhood
 
 # How far each kind of term is expected to move the merit. The ridge holds a term back the more, the less that is.
 HARM_SIZE = 4.0

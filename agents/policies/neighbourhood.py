@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from amc_env.constraints.widths import nearest
 from amc_env.wall import Wall
-from amc_env.widths import nearest
 
 # Agents ask for no more than this distance from the prior's preserve ratios. A cold agent learns to keep everything
 # early, and lets the wall gut the last layers.

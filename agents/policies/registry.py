@@ -4,12 +4,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from agents.baselines import Agent, EvolutionAgent, FixedAgent, RandomAgent
-from agents.neighbourhood import REACH, Neighbourhood
-from agents.off_policy import DDPGAgent, OffPolicyAgent, SACAgent
-from agents.run.policy import load_policy
+from agents.policies.actor_critic import DDPGAgent, OffPolicyAgent, SACAgent
+from agents.policies.baselines import Agent, EvolutionAgent, FixedAgent, RandomAgent
+from agents.policies.checkpoint import load_policy
+from agents.policies.neighbourhood import REACH, Neighbourhood
 from agents.settings import FIXED_AGENTS, SearchSettings
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 
 TRAINED: dict[str, type[OffPolicyAgent]] = {"ddpg": DDPGAgent, "sac": SACAgent}
 # A share of the weights is often far below a share of the channels, and under 2:4 the only step is a half.

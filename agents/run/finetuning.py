@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from agents.delivery import Result
 from agents.run.folder import write_delivery
 from agents.run.layout import CONFIG, EPISODES, to_json
 from agents.run.reading import Run
-from amc_env.copying import working_copy
-from amc_env.data import Data, measure_accuracy
-from amc_env.deploy.files import write_whole
-from amc_env.deploy.folders import check_unused, locked
+from agents.selection.result import Result
+from amc_env.base.copying import working_copy
+from amc_env.base.files import write_whole
+from amc_env.base.folders import check_unused, locked
+from amc_env.base.progress import Progress
+from amc_env.data.samples import Data, measure_accuracy
 from amc_env.deploy.weights import stored_bytes
-from amc_env.progress import Progress
 from amc_env.sparsity.record import count_parameters
-from amc_env.tuning.journal import STATE
-from amc_env.tuning.tuner import INTERRUPTED, Tuned, Tuner
+from amc_env.tuning.checkpoint import STATE
+from amc_env.tuning.trainer import INTERRUPTED, Tuned, Tuner
 
 
 def finetune_run(

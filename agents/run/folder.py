@@ -14,24 +14,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from agents.delivery import Result
-from agents.episodes import Episode
-from agents.finals import Finalist
-from agents.run.board import Board
+from agents.loop.rollout import Episode
 from agents.run.layout import BEST, CONFIG, EPISODES, PROGRAM, REPORT, to_json
 from agents.run.reading import read_config, read_run
 from agents.run.report import render_report
 from agents.run.resuming import check_episodes, check_same, fingerprints
-from amc_env.copying import working_copy
-from amc_env.cost.budget import Budget
-from amc_env.deploy import curves
-from amc_env.deploy.files import FORMAT, write_whole
-from amc_env.deploy.folders import check_unused, is_unused, locked
-from amc_env.deploy.program import program_bytes
+from agents.run.tensorboard_logger import Board
+from agents.selection.candidates import Finalist
+from agents.selection.result import Result
+from amc_env.base import event_file as curves
+from amc_env.base.copying import working_copy
+from amc_env.base.files import FORMAT, write_whole
+from amc_env.base.folders import check_unused, is_unused, locked
+from amc_env.constraints.budget import Budget
+from amc_env.data.batch import Inputs, sample_shapes
+from amc_env.deploy.pt2 import program_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
-from amc_env.inputs import Inputs, sample_shapes
-from amc_env.latency.clock import on_threads
-from amc_env.problem import Problem
+from amc_env.latency.timing import on_threads
+from amc_env.problem.problem import Problem
 
 PREPARATION = ("mean", "std", "resize")
 PLAN = ("action_list", "groups", "dropped", "input")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agents.delivery import Result
-from amc_env.formatting import short_count
-from amc_env.latency.stopwatch import describe_conditions
+from agents.selection.result import Result
+from amc_env.base.formatting import short_count
+from amc_env.latency.profiler import describe_conditions
 
 # Beyond this spread, a latency is shown with it.
 NOTEWORTHY_SPREAD = 0.05

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from agents.episodes import Episode, by_reward, distinct
+from agents.loop.rollout import Episode, by_reward, distinct
 from agents.run.layout import BEST, CONFIG, EPISODES
-from amc_env.deploy.files import check_format
+from amc_env.base.files import check_format
 from amc_env.errors import InputError
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from agents.episodes import Episode
-from agents.figures import before_and_after, remarks
+from agents.loop.rollout import Episode
 from agents.run.chart import Chart
-from amc_env.cost.budget import Budget
-from amc_env.deploy.files import FORMAT
+from agents.run.metric_tables import before_and_after, remarks
+from amc_env.base.files import FORMAT
+from amc_env.constraints.budget import Budget
 
 COST_LABELS = {"latency": "latency", "macs": "MACs", "params": "parameters"}
 

@@ -6,15 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from agents.roster import read_policy
+from agents.policies.registry import read_policy
 from agents.run.layout import CONFIG, to_json
 from agents.run.reading import read_config
 from agents.settings import SearchSettings
-from amc_env.copying import copy_module
-from amc_env.deploy.folders import digest_tensors, digest_weights, has_changed, is_unused
+from amc_env.base.copying import copy_module
+from amc_env.base.folders import digest_tensors, digest_weights, has_changed, is_unused
 from amc_env.errors import InputError
-from amc_env.problem import Problem
-from amc_env.scorer import measure
+from amc_env.evaluation.evaluator import measure
+from amc_env.problem.problem import Problem
 
 # These say where the work runs or a file lies, or extend the run.
 MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agents.delivery import Result
-from agents.figures import curve_rows, curve_score
 from agents.run.chart import Chart
 from agents.run.folder import Place
 from agents.run.layout import CONFIG, CURVE, REPORT, to_json
+from agents.run.metric_tables import curve_rows, curve_score
 from agents.run.reading import read_config, read_run
 from agents.run.report import COST_LABELS, cost_of, render
 from agents.run.resuming import check_episodes
-from amc_env.deploy.files import FORMAT, write_whole
-from amc_env.deploy.folders import is_unused, locked
-from amc_env.problem import Problem
+from agents.selection.result import Result
+from amc_env.base.files import FORMAT, write_whole
+from amc_env.base.folders import is_unused, locked
+from amc_env.problem.problem import Problem
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy import asarray
 
-from agents.episodes import Episode
-from amc_env.deploy.curves import Curves
+from agents.loop.rollout import Episode
+from amc_env.base.event_file import Curves
 
 MOST_LABELS = 60
 

@@ -6,13 +6,13 @@ from itertools import islice
 
 from torch import nn
 
-from agents.episodes import Episode, distinct
+from agents.loop.rollout import Episode, distinct
 from amc_env.errors import InputError
-from amc_env.latency.clock import Timing
-from amc_env.latency.limit import LATER_MARGINS
-from amc_env.prior import sensitivity_widths
-from amc_env.problem import Problem
-from amc_env.scoring import Score, reward_of
+from amc_env.evaluation.metrics import Score, reward_of
+from amc_env.latency.constraint import LATER_MARGINS
+from amc_env.latency.timing import Timing
+from amc_env.prior.allocation import sensitivity_widths
+from amc_env.problem.problem import Problem
 
 SEMI_FINALISTS = 6
 # A semi-finalist is scored on this many times an episode's images.

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
-from agents.finals import Final
-from amc_env.copying import working_copy
-from amc_env.deploy.folders import digest_tensors
+from agents.selection.candidates import Final
+from amc_env.base.copying import working_copy
+from amc_env.base.folders import digest_tensors
+from amc_env.data.batch import as_tuple
 from amc_env.errors import InputError, NotPromisedWarning
-from amc_env.inputs import as_tuple
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 from amc_env.surgery.folded import FoldedNetwork
 
 CONFIDENCE = 0.9

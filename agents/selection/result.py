@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from agents.finals import Final
-from amc_env.copying import copy_module, working_copy
-from amc_env.data import Data, measure_accuracy
+from agents.selection.candidates import Final
+from amc_env.base.copying import copy_module, working_copy
+from amc_env.data.samples import Data, measure_accuracy
 from amc_env.deploy.weights import stored_bytes
-from amc_env.latency.stopwatch import Stopwatch
-from amc_env.problem import Problem
-from amc_env.scorer import measure
+from amc_env.evaluation.evaluator import measure
+from amc_env.latency.profiler import Stopwatch
+from amc_env.problem.problem import Problem
 from amc_env.settings import LatencySettings
 from amc_env.sparsity.record import count_parameters
 from amc_env.surgery.folded import FoldedNetwork

@@ -7,19 +7,19 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor, nn
 
-from amc_env.copying import without_masks, working_copy
-from amc_env.cost.counts import Cost, Table, build_costs, count_macs
+from amc_env.analysis.costs import Cost, Table, build_costs, count_macs
+from amc_env.base.copying import without_masks, working_copy
+from amc_env.base.formatting import short_count, table
 from amc_env.errors import InputError, first_line
-from amc_env.formatting import short_count, table
 from amc_env.graph.blocks import Block, find_blocks
 from amc_env.graph.export import Example, as_arguments, failing_line
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
 from amc_env.graph.trace import trace_network
-from amc_env.plan import Plan
 from amc_env.sparsity.pattern import Pattern
+from amc_env.surgery.dry_run import Trial
+from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
-from amc_env.surgery.trial import Trial
 
 # ResNet-1202 has 600 groups. The count of layers is known before the trace, which would take many minutes.
 MOST_GROUPS = 2000

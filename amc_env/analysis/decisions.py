@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from amc_env.analysis import Analysis
-from amc_env.cost.counts import ONE, Cost, Table
+from amc_env.analysis.analyze import Analysis
+from amc_env.analysis.costs import ONE, Cost, Table
 from amc_env.errors import InputError
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer

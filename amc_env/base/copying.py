@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
-from amc_env.closures import detach_closures
-from amc_env.devices import CPU, moved
+from amc_env.base.closures import detach_closures
+from amc_env.base.devices import CPU, moved
+from amc_env.data.batch import Inputs, as_tuple, at_least_two, take
 from amc_env.errors import InputError, first_line
-from amc_env.inputs import Inputs, as_tuple, at_least_two, take
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -11,9 +11,9 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from amc_env.data import Samples
+from amc_env.data.batch import as_tuple
+from amc_env.data.samples import Samples
 from amc_env.errors import InputError
-from amc_env.inputs import as_tuple
 
 LOCK = ".lock"
 TOLERANCE = 0.01

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from amc_env.bounds import Bounds, as_patterns, parse_bounds
+from amc_env.constraints.bounds import Bounds, as_patterns, parse_bounds
 from amc_env.errors import InputError, suggest
 from amc_env.graph.blocks import Block, is_within
 from amc_env.graph.groups import Group

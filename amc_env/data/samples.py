@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from amc_env.data.batch import Inputs, as_tuple, at_least_two, count, sample_shapes, split, take
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import output_tensors
-from amc_env.inputs import Inputs, as_tuple, at_least_two, count, sample_shapes, split, take
 
 Data = Tensor | Sequence[Any] | Dataset[Any] | DataLoader[Any]
 BATCH = 125

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
-from amc_env.data import (
+from amc_env.data.samples import (
     Data,
     Samples,
     as_samples,

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc_env.deploy.files import FORMAT
+from amc_env.base.files import FORMAT
+from amc_env.data.batch import Inputs, as_tuple, count, split
 from amc_env.deploy.onnx_file import names, session, to_onnx
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, as_arguments, output_tensors, quietly, run_example
-from amc_env.inputs import Inputs, as_tuple, count, split
-from amc_env.surgery.trial import agree
+from amc_env.surgery.dry_run import agree
 
 METADATA_KEY = "amc_prune"
 QUANTISING_BATCH = 16

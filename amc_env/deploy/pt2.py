@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amc_env.copying import working_copy
-from amc_env.deploy.files import FORMAT, check_format
+from amc_env.base.copying import working_copy
+from amc_env.base.files import FORMAT, check_format
+from amc_env.data.batch import Inputs
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import as_arguments, export_program, quietly
-from amc_env.inputs import Inputs
 
 DESCRIPTION = "amc_prune.json"
 EXAMPLE = "data/sample_inputs/model.pt"

@@ -11,8 +11,8 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from amc_env.copying import Module, without_masks
-from amc_env.deploy.files import FORMAT, SPARSE_FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.copying import Module, without_masks
+from amc_env.base.files import FORMAT, SPARSE_FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
 from amc_env.sparsity import record
 from amc_env.sparsity.storage import pack, unpack

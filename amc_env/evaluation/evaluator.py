@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from amc_env.errors import MetricError
-from amc_env.plan import Plan
-from amc_env.recovery.quick import QuickRecovery
+from amc_env.evaluation.metrics import Exam, Score
+from amc_env.recovery.proxy_refit import QuickRecovery
 from amc_env.recovery.recovered import Recovered
-from amc_env.scoring import Exam, Score
+from amc_env.surgery.plan import Plan
 
 Metric = Callable[[nn.Module], float]
 # The user's metric, and the original that its modules are cut from.

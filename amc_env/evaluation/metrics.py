@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amc_env.data import Data, Samples, batches, check_shapes, known_labels
-from amc_env.devices import beside, halving, moved
+from amc_env.base.devices import beside, halving, moved
+from amc_env.data.batch import at_least_two, split
+from amc_env.data.samples import Data, Samples, batches, check_shapes, known_labels
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.graph.export import output_tensors
-from amc_env.inputs import at_least_two, split
 
 # Of a larger output, such as a segmentation map, a fixed sample of this many values is compared.
 COMPARED_VALUES = 4096

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from amc_env.deploy.files import FORMAT, write_whole
+from amc_env.base.files import FORMAT, write_whole
 
 FOLDER_VARIABLE = "AMC_CACHE"
 

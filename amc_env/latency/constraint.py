@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from amc_env.analysis import Analysis
-from amc_env.cost.budget import Budget
+from amc_env.analysis.analyze import Analysis
+from amc_env.constraints.budget import Budget
 from amc_env.errors import InputError
-from amc_env.latency.clock import Timing
 from amc_env.latency.model import ANCHORS, LatencyModel
-from amc_env.latency.stopwatch import FIRST_TIMER_CALLS, OwnTimer, Stopwatch, describe_conditions
+from amc_env.latency.profiler import FIRST_TIMER_CALLS, OwnTimer, Stopwatch, describe_conditions
+from amc_env.latency.timing import Timing
 from amc_env.wall import Limit, Wall
 
 # The search aims this far under the budget. If its finalists still measure over, it aims lower by the next margins.

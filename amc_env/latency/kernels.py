@@ -11,7 +11,7 @@ from amc_env.deploy.onnx_file import session
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
-from amc_env.latency.clock import Timed, timed, timed_on
+from amc_env.latency.timing import Timed, timed, timed_on
 
 # A heavy layer is timed on fewer samples than the batch, and its time scaled.
 MOST_MACS = 2 * 10**8

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
-from amc_env.analysis import Analysis
-from amc_env.cost.counts import ONE, Cost, GroupIndex
+from amc_env.analysis.analyze import Analysis
+from amc_env.analysis.costs import ONE, Cost, GroupIndex
+from amc_env.constraints.widths import nearest
 from amc_env.graph.trace import Trace
-from amc_env.latency.memory import Memory, digest
-from amc_env.latency.stopwatch import OwnTimer, Stopwatch
+from amc_env.latency.cache import Memory, digest
+from amc_env.latency.profiler import OwnTimer, Stopwatch
 from amc_env.latency.tables import LayerTimes
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
-from amc_env.widths import nearest
 
 # The networks that are timed whole: their mean preserve ratio, its change from the first group to the last, and the
 # share of their blocks that is dropped. Every second one has aligned widths.

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from amc_env.copying import put_on, working_copy
+from amc_env.base.copying import put_on, working_copy
+from amc_env.base.devices import CPU
+from amc_env.data.batch import Inputs
 from amc_env.deploy.onnx_file import require_onnx, session, to_onnx_quickly
-from amc_env.devices import CPU
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import as_arguments, failing_line, run_example
-from amc_env.inputs import Inputs
 from amc_env.latency import kernels
-from amc_env.latency.clock import Timed, Timing, compare, on_threads, take_turns, timed, timed_on
-from amc_env.latency.memory import digest, machine
+from amc_env.latency.cache import digest, machine
+from amc_env.latency.timing import Timed, Timing, compare, on_threads, take_turns, timed, timed_on
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]

@@ -6,11 +6,11 @@ from itertools import product
 
 import numpy as np
 
-from amc_env.analysis import Analysis
-from amc_env.cost.counts import ONE, GroupIndex, with_one
+from amc_env.analysis.analyze import Analysis
+from amc_env.analysis.costs import ONE, GroupIndex, with_one
+from amc_env.latency.cache import Memory
 from amc_env.latency.kernels import Kernel
-from amc_env.latency.memory import Memory
-from amc_env.latency.stopwatch import Stopwatch
+from amc_env.latency.profiler import Stopwatch
 
 # Of a group's choices, at most about this many are measured. Those between are interpolated.
 MOST_POINTS = 12

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from amc_env.devices import moved
+from amc_env.base.devices import moved
 
 # Runs its subject once, and returns the milliseconds.
 Timed = Callable[[], float]

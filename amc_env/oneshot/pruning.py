@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from amc_env.analysis import Analysis, analyze
-from amc_env.copying import Module
-from amc_env.data import Data, draw
+from amc_env.analysis.analyze import Analysis, analyze
+from amc_env.analysis.decisions import by_layer
+from amc_env.base.copying import Module
+from amc_env.data.batch import sample_shapes
+from amc_env.data.samples import Data, draw
 from amc_env.errors import InputError, check_choice, suggest
 from amc_env.graph.export import Example
-from amc_env.inputs import sample_shapes
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.ranking import rank_by_magnitude
 from amc_env.settings import CRITERIA, RecoverySettings
-from amc_env.sparsity.layers import by_layer
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.module import cut_module
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amc_env.analysis import analyze
-from amc_env.copying import Module, copy_module, without_masks, working_copy
+from amc_env.analysis.analyze import analyze
+from amc_env.base.copying import Module, copy_module, without_masks, working_copy
 from amc_env.graph.export import Example, output_tensors, run_example
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
-from amc_env.plan import Selection
-from amc_env.surgery.masks import masked_state
+from amc_env.surgery.dead_channels import Reading, find_readings
+from amc_env.surgery.dry_run import agree, find_culprits
+from amc_env.surgery.explicit_masks import masked_state
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.optimizer import check_optimizer, move_optimizer
+from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
-from amc_env.surgery.silence import Reading, find_readings
-from amc_env.surgery.trial import agree, find_culprits
 
 
 def shrink(

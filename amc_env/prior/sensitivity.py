@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from amc_env.analysis import Analysis
-from amc_env.prior import sensitivity_widths
+from amc_env.analysis.analyze import Analysis
+from amc_env.prior.allocation import sensitivity_widths
 from amc_env.wall import Wall
 
 # Beyond this many groups or blocks, several share a trial.

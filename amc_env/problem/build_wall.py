@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amc_env.analysis import Analysis
-from amc_env.cost.budget import Budget
+from amc_env.analysis.analyze import Analysis
+from amc_env.constraints.budget import Budget
+from amc_env.constraints.widths import allowed_widths
 from amc_env.errors import InputError
 from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
-from amc_env.widths import allowed_widths
 
 
 def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = False) -> list[np.ndarray]:

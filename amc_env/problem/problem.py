@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from amc_env.analysis import analyze
-from amc_env.copying import check_module, check_runs_on, copy_module
-from amc_env.cost.budget import BudgetLike
-from amc_env.data import Data, check_shapes, draw_split
-from amc_env.deploy.folders import digest_samples
-from amc_env.devices import CPU, find_device
-from amc_env.effort import Effort
+from amc_env.analysis.analyze import analyze
+from amc_env.analysis.decisions import by_layer
+from amc_env.base.copying import check_module, check_runs_on, copy_module
+from amc_env.base.devices import CPU, find_device
+from amc_env.base.folders import digest_samples
+from amc_env.constraints.budget import BudgetLike
+from amc_env.data.samples import Data, check_shapes, draw_split
 from amc_env.errors import InputError
-from amc_env.latency.limit import LatencyLimit
-from amc_env.latency.stopwatch import OwnTimer, Stopwatch, Timer
-from amc_env.limits import build_wall, choices_for
-from amc_env.prior import uniform_widths
+from amc_env.evaluation.evaluator import Metric, Scorer, measure, score_recovered
+from amc_env.evaluation.metrics import Exam, Score, reward_of, warn_if_classes_are_missing, warn_if_near_chance
+from amc_env.latency.constraint import LatencyLimit
+from amc_env.latency.profiler import OwnTimer, Stopwatch, Timer
+from amc_env.prior.allocation import uniform_widths
+from amc_env.prior.sensitivity import measure_harm, settle_blocks
+from amc_env.problem.build_wall import build_wall, choices_for
+from amc_env.problem.defaults import Effort
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
-from amc_env.scorer import Metric, Scorer, measure, score_recovered
-from amc_env.scoring import Exam, Score, reward_of, warn_if_classes_are_missing, warn_if_near_chance
-from amc_env.sensitivity import measure_harm, settle_blocks
 from amc_env.settings import ProblemSettings
-from amc_env.sparsity.layers import by_layer
 from amc_env.sparsity.record import record_of
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.wall import Wall

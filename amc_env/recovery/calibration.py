@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from amc_env.data.batch import Inputs, count, take
 from amc_env.graph.layers import Layer
-from amc_env.inputs import Inputs, count, take
 from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
 from amc_env.recovery.patches import by_group, choose_places, patches_at, rows_at

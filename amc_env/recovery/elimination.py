@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from amc_env.plan import interleave
+from amc_env.surgery.plan import interleave
 
 # A group wider than this loses several channels a round, so that the rounds stay this few.
 MAX_ROUNDS = 64

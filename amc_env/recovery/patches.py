@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.devices import beside
+from amc_env.base.devices import beside
 from amc_env.graph.layers import Layer
 
 # Neighbouring places say much the same, so a few dozen an image are enough ...

@@ -8,20 +8,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from amc_env.devices import beside
+from amc_env.base.devices import beside
 from amc_env.graph.layers import Layer
-from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
-from amc_env.recovery.aims import find_aims
 from amc_env.recovery.calibration import Calibration
 from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, damped_cholesky, damping_for, solve_factored
 from amc_env.recovery.moments import match_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.sparse import masked_solver, thin
+from amc_env.recovery.targets import find_aims
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
+from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 CACHE_BYTES = 384 * 2**20

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amc_env.analysis import Analysis
-from amc_env.devices import halving, moved
+from amc_env.analysis.analyze import Analysis
+from amc_env.base.devices import halving, moved
+from amc_env.data.batch import Inputs, as_tuple, count, take
 from amc_env.errors import InputError
-from amc_env.inputs import Inputs, as_tuple, count, take
-from amc_env.plan import Plan
 from amc_env.recovery.calibration import LEAST_SAMPLES, MATCHING_SAMPLES, Calibration, calibrate
-from amc_env.recovery.quick import QuickRecovery
+from amc_env.recovery.proxy_refit import QuickRecovery
 from amc_env.recovery.ranking import Ranker, reading_layers, sparse_losses
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
+from amc_env.surgery.plan import Plan
 
 
 class Pruner:

@@ -8,16 +8,16 @@ import torch
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
-from amc_env.analysis import Analysis
+from amc_env.analysis.analyze import Analysis
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
-from amc_env.plan import interleave
 from amc_env.recovery.calibration import Calibration
 from amc_env.recovery.elimination import PlainReader, Reader, eliminate
 from amc_env.recovery.least_squares import damped_cholesky, damping_for
 from amc_env.recovery.patches import as_matrix, columns_of
 from amc_env.recovery.sparse import thin
 from amc_env.sparsity.masks import best_blocks
+from amc_env.surgery.plan import interleave
 from amc_env.surgery.program import Program
 
 # A sparse layer's loss of fit is solved for at these shares of its weights, and interpolated between them.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from amc_env.copying import Module
+from amc_env.base.copying import Module
 from amc_env.sparsity import record
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments, swap_layout, unfold

@@ -6,11 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from amc_env.data.batch import Inputs, count
 from amc_env.graph.layers import Layer
-from amc_env.inputs import Inputs, count
-from amc_env.plan import Plan
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
-from amc_env.recovery.aims import find_aims
 from amc_env.recovery.calibration import unknowns
 from amc_env.recovery.least_squares import (
     AMPLE_ROWS_PER_UNKNOWN,
@@ -24,8 +22,10 @@ from amc_env.recovery.moments import match_moments, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.sparse import masked_solver, thin
+from amc_env.recovery.targets import find_aims
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
+from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 # A layer's patches are kept between the rounds of its fit up to this size, and beyond it gathered again.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from amc_env.recovery.patches import as_matrix, as_weight
+from amc_env.sparsity.admm import SOLVING_STEPS, choose_by_fit, solve_masked
 from amc_env.sparsity.masks import best_blocks
 from amc_env.sparsity.pattern import Pattern
-from amc_env.sparsity.thinning import SOLVING_STEPS, choose_by_fit, solve_masked
 
 
 def thin(

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc_env.copying import copy_module, working_copy
+from amc_env.base.copying import copy_module, working_copy
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import Example, as_arguments, failing_line, run_example
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
-from amc_env.latency.clock import Timed, compare, take_turns, timed
-from amc_env.latency.memory import Memory, digest, machine
+from amc_env.latency.cache import Memory, digest, machine
+from amc_env.latency.timing import Timed, compare, take_turns, timed
 from amc_env.scheduling.building import Staged, Target
 from amc_env.scheduling.lanes import MOST_LANES
 from amc_env.scheduling.scheduled import Scheduled

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from amc_env.copying import Module, without_masks
+from amc_env.base.copying import Module, without_masks
 from amc_env.sparsity.pattern import Pattern
 
 ATTRIBUTE = "amc_sparsity"

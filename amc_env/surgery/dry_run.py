@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc_env.copying import copy_module
+from amc_env.base.copying import copy_module
 from amc_env.errors import first_line
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH, as_arguments, failing_line, output_tensors, run_example
 from amc_env.graph.groups import Group
-from amc_env.plan import Plan, interleave
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.module import cut_module
+from amc_env.surgery.plan import Plan, interleave
 from amc_env.surgery.program import Program
 
 TOLERANCE = 1e-3

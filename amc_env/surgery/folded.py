@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from amc_env.devices import CPU, moved
+from amc_env.base.devices import CPU, moved
+from amc_env.data.batch import Inputs, split
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.trace import Operation, Ref
-from amc_env.inputs import Inputs, split
-from amc_env.plan import Plan
 from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.folding import Affine, fold, swap_layout
 from amc_env.surgery.module import narrow_state
+from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 Values = dict[str, Any]

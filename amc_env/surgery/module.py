@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from amc_env.copying import Module, copy_module, without_masks
-from amc_env.plan import Selection
+from amc_env.base.copying import Module, copy_module, without_masks
 from amc_env.surgery.origin import remember_origin
+from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
 
 # Norms, PyTorch's or the user's own, keep their size under one of these names.

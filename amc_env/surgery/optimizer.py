@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amc_env.errors import InputError
-from amc_env.plan import Selection
+from amc_env.surgery.plan import Selection
 
 
 def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amc_env.devices import beside
+from amc_env.base.devices import beside
 from amc_env.graph.blocks import Block
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.sparsity.pattern import Pattern

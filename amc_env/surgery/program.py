@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from amc_env.devices import CPU, moved
+from amc_env.base.devices import CPU, moved
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer, Step, fuse_layers
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Sides
-from amc_env.plan import Plan, Selection
 from amc_env.surgery.folding import Affine, fold
+from amc_env.surgery.plan import Plan, Selection
 
 aten = torch.ops.aten
 IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.hardtanh_.default}

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.devices import beside
+from amc_env.base.devices import beside
+from amc_env.data.batch import Inputs
 from amc_env.errors import InputError
-from amc_env.inputs import Inputs
-from amc_env.scoring import Exam
+from amc_env.evaluation.metrics import Exam
 
 # The largest shift is this share of the image's side: 3 pixels at 28, 4 at 32.
 SHIFT = 1 / 8

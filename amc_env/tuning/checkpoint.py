@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
 
-from amc_env.deploy.curves import Curves
-from amc_env.deploy.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.event_file import Curves
+from amc_env.base.files import FORMAT, check_format, read_tensors, write_whole
 from amc_env.errors import InputError
 
 EPOCHS, STATE = "epochs.jsonl", "training.safetensors"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc_env.copying import Module, copy_module, plain_output, put_on
+from amc_env.base.copying import Module, copy_module, plain_output, put_on
 from amc_env.graph.export import output_tensors
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from amc_env.analysis import Analysis, analyze
-from amc_env.cost.counts import ONE, GroupIndex
+from amc_env.analysis.analyze import Analysis, analyze
+from amc_env.analysis.costs import ONE, GroupIndex
+from amc_env.data.batch import Inputs
 from amc_env.errors import InputError
-from amc_env.inputs import Inputs
-from amc_env.plan import Plan, Selection
 from amc_env.recovery.pruner import Pruner
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.origin import state_shapes
+from amc_env.surgery.plan import Plan, Selection
 
 CUTS = 4
 # The first cut comes before any step, and the last after this share of them.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amc_env.data import Samples
-from amc_env.devices import halving
-from amc_env.progress import Progress
-from amc_env.tuning.lessons import Lessons
+from amc_env.base.devices import halving
+from amc_env.base.progress import Progress
+from amc_env.data.samples import Samples
+from amc_env.data.training_set import Lessons
 
 
 class DivergenceError(ArithmeticError):

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amc_env.data import Samples
-from amc_env.devices import moved
+from amc_env.base.devices import moved
+from amc_env.data.samples import Samples
+from amc_env.data.training_set import Lessons
 from amc_env.tuning.augmentation import Augmentation
-from amc_env.tuning.lessons import Lessons
 from amc_env.tuning.loop import Loop
 
 WEIGHT_DECAY = 5e-4

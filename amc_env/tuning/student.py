@@ -8,21 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amc_env.copying import copy_module
-from amc_env.data import Samples
+from amc_env.base.copying import copy_module
+from amc_env.base.devices import moved
+from amc_env.data.batch import as_tuple, at_least_two
+from amc_env.data.samples import Samples
+from amc_env.data.training_set import Lessons
 from amc_env.deploy.weights import stored_state
-from amc_env.devices import moved
-from amc_env.inputs import as_tuple, at_least_two
-from amc_env.plan import Selection
 from amc_env.settings import TuningSettings
 from amc_env.sparsity import record
 from amc_env.sparsity.growth import Masks
 from amc_env.surgery.optimizer import move_optimizer
+from amc_env.surgery.plan import Selection
 from amc_env.tuning.augmentation import Augmentation
 from amc_env.tuning.distillation import distillation_loss, float_outputs, learning_copy, relative_adam, set_learning
-from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.gradual import CUTS, Narrowing
 from amc_env.tuning.loop import Loop
-from amc_env.tuning.narrowing import CUTS, Narrowing
 
 
 class Student(Loop):

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amc_env.copying import check_runs_on, copy_module, working_copy
-from amc_env.data import Data, check_shapes, draw, known_labels
-from amc_env.deploy.folders import digest_samples, digest_tensors, digest_weights, has_changed
+from amc_env.base.copying import check_runs_on, copy_module, working_copy
+from amc_env.base.devices import CPU, find_device, has_fast_bfloat16
+from amc_env.base.folders import digest_samples, digest_tensors, digest_weights, has_changed
+from amc_env.base.progress import Progress
+from amc_env.data.samples import Data, check_shapes, draw, known_labels
+from amc_env.data.training_set import Lessons
 from amc_env.deploy.weights import stored_state
-from amc_env.devices import CPU, find_device, has_fast_bfloat16
 from amc_env.errors import InputError, MetricError, UnusedLabelsWarning, first_line
+from amc_env.evaluation.evaluator import Metric, measure
+from amc_env.evaluation.metrics import Exam, Score, check_labels
 from amc_env.graph.export import as_arguments, failing_line, run_example
-from amc_env.latency.clock import on_threads
-from amc_env.progress import Progress
-from amc_env.scorer import Metric, measure
-from amc_env.scoring import Exam, Score, check_labels
+from amc_env.latency.timing import on_threads
 from amc_env.settings import RecoverySettings, TuningSettings
 from amc_env.sparsity.record import count_parameters, record_of, with_masks_recorded
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
+from amc_env.tuning.checkpoint import Journal
 from amc_env.tuning.distillation import float_outputs
-from amc_env.tuning.journal import Journal
-from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.gradual import Narrowing
 from amc_env.tuning.loop import DivergenceError
-from amc_env.tuning.narrowing import Narrowing
 from amc_env.tuning.student import Student, under
 
 INTERRUPTED = "interrupted"

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from agents.finals import Final, choose_finalists
-from agents.roster import build_agent, episode_count
-from agents.rounds import play_rounds
+from agents.loop.train import play_rounds
+from agents.policies.registry import build_agent, episode_count
+from agents.selection.candidates import Final, choose_finalists
 from agents.settings import AGENTS, SearchSettings
 from amc_env import prune
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 from amc_env.recovery.pruner import Pruner
-from experiments.benchmarks.referee import referee_of
+from experiments.benchmarks.reference_evaluator import referee_of
 from experiments.benchmarks.tables import spread
-from experiments.source import Source, load
+from experiments.cli.source import Source, load
 
 AGENTS_BUDGET = 0.3
 AGENTS_HEADER = ["agent", "accuracy, %", "above `sensitivity`", "above `random`", "above `evolution`", "seeds"]

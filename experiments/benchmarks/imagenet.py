@@ -11,10 +11,10 @@ from torch import Tensor
 from amc_env import analyze
 from amc_env.errors import InputError
 from experiments.benchmarks.peer import peer_settings
-from experiments.benchmarks.referee import flops
+from experiments.benchmarks.reference_evaluator import flops
 from experiments.benchmarks.searches import run_search
-from experiments.source import Source, network_of
-from models.image_folder import read_image
+from experiments.cli.source import Source, network_of
+from models.data.image_folder import read_image
 
 # The model, the target, and whether Torch-Pruning runs beside it.
 CASES = {

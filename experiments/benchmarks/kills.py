@@ -14,8 +14,8 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from agents.settings import AGENTS
-from experiments.command import run_command
-from models.zoo import EMBEDDED_DATA
+from experiments.cli.command import run_command
+from models.loading.zoo import EMBEDDED_DATA
 
 HEADER = ["command", "kills", "runs finished", "with the same log, network and curves"]
 # Of the 50 kills, each agent and each kind of fine-tuning gets this many.

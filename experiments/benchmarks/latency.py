@@ -17,21 +17,21 @@ from torch import Tensor, nn
 from agents.searching import Search
 from agents.settings import SearchSettings
 from amc_env import Budget, analyze
-from amc_env.deploy.shipping import checked_onnx
+from amc_env.base.progress import Progress
+from amc_env.deploy.onnx_export import checked_onnx
 from amc_env.graph.export import quietly
-from amc_env.latency.memory import FOLDER_VARIABLE
+from amc_env.latency.cache import FOLDER_VARIABLE
 from amc_env.latency.model import LatencyModel
-from amc_env.latency.stopwatch import Stopwatch
-from amc_env.limits import build_wall, choices_for
-from amc_env.prior import sensitivity_widths
-from amc_env.problem import Problem
-from amc_env.progress import Progress
+from amc_env.latency.profiler import Stopwatch
+from amc_env.prior.allocation import sensitivity_widths
+from amc_env.problem.build_wall import build_wall, choices_for
+from amc_env.problem.problem import Problem
 from amc_env.settings import RUNTIMES, LatencySettings, WidthSettings
-from experiments.benchmarks.referee import referee_of
+from experiments.benchmarks.reference_evaluator import referee_of
 from experiments.benchmarks.tables import spread
 from experiments.benchmarks.zoo import enliven
-from experiments.source import Source, load
-from models.resnet import ResNet
+from experiments.cli.source import Source, load
+from models.networks.resnet import ResNet
 
 BUDGET = 0.6
 TARGETS = {"onnx": "0.65, 90.5", "torch": "0.65, 90.3"}

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amc_env import analyze
-from experiments.benchmarks.referee import accuracy, flops
+from experiments.benchmarks.reference_evaluator import accuracy, flops
 
 IMPORTANCES = ("L1", "L2", "LAMP", "Taylor", "FPGM")
 BISECTIONS = 8

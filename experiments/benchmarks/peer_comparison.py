@@ -14,11 +14,11 @@ from stable_baselines3 import DDPG
 
 from agents.settings import AGENTS
 from amc_env import PruningEnv
-from experiments.benchmarks.contest import Entry, ours, prepare
+from experiments.benchmarks.agent_comparison import Entry, ours, prepare
 from experiments.benchmarks.peer import fastnas, peer_settings
-from experiments.benchmarks.referee import referee_of
+from experiments.benchmarks.reference_evaluator import referee_of
 from experiments.benchmarks.tables import spread
-from experiments.source import Source, load
+from experiments.cli.source import Source, load
 
 # The network, and its budgets. The table is for the first, and the plot for all.
 CASES = {"peers-resnet20": ("resnet20", (0.5, 0.3, 0.7)), "peers-resnet56": ("resnet56", (0.5,))}

@@ -14,11 +14,11 @@ from torch import nn
 from agents import Result, search
 from amc_env import finetune
 from amc_env.deploy.weights import FILE_NAME
-from experiments.benchmarks.referee import accuracy, referee_of
+from experiments.benchmarks.reference_evaluator import accuracy, referee_of
 from experiments.benchmarks.tables import spread
-from experiments.flags import Source
-from experiments.source import load
-from models.datasets import NormalisedImages
+from experiments.cli.flags import Source
+from experiments.cli.source import load
+from models.data.datasets import NormalisedImages
 
 EPOCHS = 10
 # The widths are the prior's: the agents add little to it, and would double the time.

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from amc_env.errors import InputError
-from experiments.source import Source, load
-from models.datasets import NormalisedImages
-from models.zoo import ARCHITECTURES
+from experiments.cli.source import Source, load
+from models.data.datasets import NormalisedImages
+from models.loading.zoo import ARCHITECTURES
 
 BATCH = 125
 PASS_IMAGES = 10_000

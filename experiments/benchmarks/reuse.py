@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
-from agents.finals import merit
-from agents.off_policy import OffPolicyAgent
-from agents.roster import build_agent
-from agents.rounds import play_rounds
+from agents.loop.train import play_rounds
+from agents.policies.actor_critic import OffPolicyAgent
+from agents.policies.registry import build_agent
+from agents.selection.candidates import merit
 from agents.settings import SearchSettings
-from experiments.benchmarks.contest import prepare
+from experiments.benchmarks.agent_comparison import prepare
 from experiments.benchmarks.tables import spread
-from experiments.source import Source
+from experiments.cli.source import Source
 
 EPISODES = 48
 HEADER = ["from one search to another", "episodes to the best merit that both reach: new", "reused", "seeds"]

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from agents.roster import build_agent
-from agents.rounds import play_rounds
+from agents.loop.train import play_rounds
+from agents.policies.registry import build_agent
 from agents.settings import SearchSettings
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 from amc_env.wall import Wall
 from experiments.benchmarks.searches import run_search
 from experiments.benchmarks.zoo import enliven
-from models.resnet import ResNet
+from models.networks.resnet import ResNet
 
 IMAGES = 64
 EPISODES = 8

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from amc_env.errors import InputError
-from experiments.benchmarks.referee import referee_of
+from experiments.benchmarks.reference_evaluator import referee_of
 from experiments.benchmarks.tables import spread
-from experiments.source import Source
+from experiments.cli.source import Source
 
 
 @dataclass(frozen=True)

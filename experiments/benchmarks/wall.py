@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from amc_env import Budget, analyze
-from amc_env.limits import build_wall
-from amc_env.widths import allowed_widths
-from models.zoo import ARCHITECTURES
+from amc_env.constraints.widths import allowed_widths
+from amc_env.problem.build_wall import build_wall
+from models.loading.zoo import ARCHITECTURES
 
 NETWORKS = {
     "resnet": (1, 28),

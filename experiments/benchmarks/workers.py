@@ -8,10 +8,10 @@ from typing import Any
 from unittest import mock
 
 from agents import search
-from agents.workers import Workers
+from agents.parallel.pool import Workers
 from experiments.benchmarks.tables import spread
-from experiments.flags import Source
-from experiments.source import load
+from experiments.cli.flags import Source
+from experiments.cli.source import load
 
 CASES = ("workers", "workers-resnet56")
 HEADER = ["network and workers", "seconds", "of them in the driver alone, %", "gain over no workers", "seeds"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from amc_env.base.options import option
 from amc_env.errors import InputError, check_whole_number
-from amc_env.options import option
 from models.names import NETWORKS, PUBLIC_DATA
 
 MOST_SIDE = 8192

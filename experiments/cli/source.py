@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from amc_env.data import draw
+from amc_env.data.batch import Inputs
+from amc_env.data.samples import draw
 from amc_env.deploy.weights import load_pruned, read_origin
 from amc_env.errors import InputError
-from amc_env.inputs import Inputs
-from experiments.flags import Source
-from models.checkpoints import Checkpoint
-from models.datasets import NormalisedImages, Splits, load_splits
-from models.image_folder import AllImages, SampledImages, common_size, find_folders
+from experiments.cli.flags import Source
+from models.data.datasets import NormalisedImages, Splits, load_splits
+from models.data.image_folder import AllImages, SampledImages, common_size, find_folders
+from models.data.preprocessing import Preprocessing
+from models.data.public_data import load_public
+from models.loading.checkpoints import Checkpoint
+from models.loading.sources import Network, load_network, runs_code
+from models.loading.zoo import find_architecture
 from models.names import PUBLIC_DATA
-from models.preprocessing import Preprocessing
-from models.public_data import load_public
-from models.sources import Network, load_network, runs_code
-from models.zoo import find_architecture
 
 # Photographs this many times the architecture's published size were hardly trained on as they are.
 CAMERA_FACTOR = 2

@@ -4,10 +4,10 @@ import shlex
 import sys
 from pathlib import Path
 
-from agents.delivery import Result
-from agents.figures import before_and_after, curve_rows, remarks
 from agents.run.layout import REPORT
-from amc_env.formatting import table
+from agents.run.metric_tables import before_and_after, curve_rows, remarks
+from agents.selection.result import Result
+from amc_env.base.formatting import table
 
 
 def command(name: str) -> str:

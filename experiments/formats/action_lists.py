@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from agents.episodes import Episode
+from agents.loop.rollout import Episode
 from agents.run.folder import to_json
-from amc_env.analysis import Analysis
-from amc_env.deploy.files import FORMAT, check_format
+from amc_env.analysis.analyze import Analysis
+from amc_env.base.files import FORMAT, check_format
 from amc_env.errors import InputError
-from amc_env.pruning import widths_for
+from amc_env.oneshot.pruning import widths_for
 from amc_env.settings import RecoverySettings
-from experiments import sheets
-from experiments.source import Source
+from experiments.cli.source import Source
+from experiments.formats import sheets
 
 # What `apply` needs besides the ratios to arrive at the same weights.
 CARRIED = [setting.name for part in (Source, RecoverySettings) for setting in fields(part)]

@@ -4,22 +4,22 @@ import shlex
 from dataclasses import fields
 from typing import Any
 
-from agents.episodes import Episode
-from agents.interrupt import Interrupt
+from agents.loop.interrupt import Interrupt
+from agents.loop.rollout import Episode
 from agents.run.folder import open_run
 from agents.searching import finish
-from amc_env.deploy.folders import check_unused
+from amc_env.base.folders import check_unused
+from amc_env.base.progress import Progress
 from amc_env.errors import InputError
-from amc_env.progress import Progress
 from amc_env.settings import ProblemSettings
-from experiments.action_lists import read_action_list
 from experiments.apply import FLAGS, Actions
-from experiments.command import Parser, as_flags, fill
-from experiments.flags import Output, OwnFunctions
-from experiments.running import announce, place_for, pose
-from experiments.source import Source
-from experiments.summary import print_summary
-from models.sources import runs_code
+from experiments.cli.command import Parser, as_flags, fill
+from experiments.cli.flags import Output, OwnFunctions
+from experiments.cli.source import Source
+from experiments.cli.summary import print_summary
+from experiments.formats.action_lists import read_action_list
+from experiments.jobs.common import announce, place_for, pose
+from models.loading.sources import runs_code
 
 
 def run(given: dict[str, Any]) -> None:

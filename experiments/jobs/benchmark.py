@@ -10,7 +10,7 @@ import torch
 
 from amc_env.deploy import onnx_file
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.latency.memory import processor
+from amc_env.latency.cache import processor
 from experiments.benchmark import Benchmark
 from experiments.benchmarks import (
     branches,
@@ -27,11 +27,11 @@ from experiments.benchmarks import (
     workers,
     zoo,
 )
-from experiments.benchmarks.names import MORE_SEEDS, NETWORKS, SEEDS
-from experiments.benchmarks.referee import source_of
+from experiments.benchmarks.reference_evaluator import source_of
 from experiments.benchmarks.tables import report
-from experiments.command import fill
-from models.zoo import ARCHITECTURES
+from experiments.cli.benchmark_names import MORE_SEEDS, NETWORKS, SEEDS
+from experiments.cli.command import fill
+from models.loading.zoo import ARCHITECTURES
 
 NEED_DATA = [
     name

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from agents.run.folder import Place
+from amc_env.base.formatting import short_count
+from amc_env.data.batch import sample_shapes
 from amc_env.errors import InputError, NearChanceWarning
-from amc_env.formatting import short_count
-from amc_env.inputs import sample_shapes
-from amc_env.latency.limit import timing_plan
-from amc_env.problem import Problem
-from amc_env.scoring import check_labels
+from amc_env.evaluation.metrics import check_labels
+from amc_env.latency.constraint import timing_plan
+from amc_env.problem.problem import Problem
 from amc_env.settings import ProblemSettings
-from experiments.command import Parser, as_flags
-from experiments.flags import Output, OwnFunctions, Source
-from experiments.source import Loaded, from_anywhere, load, split_public
-from models.user_code import load_function
+from experiments.cli.command import Parser, as_flags
+from experiments.cli.flags import Output, OwnFunctions, Source
+from experiments.cli.source import Loaded, from_anywhere, load, split_public
+from models.loading.user_code import load_function
 
 
 def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:

@@ -6,17 +6,17 @@ from typing import Any
 
 from agents.run.layout import PROGRAM
 from agents.run.reading import Run, read_run
-from amc_env.deploy.files import write_whole
+from amc_env.base.files import write_whole
+from amc_env.deploy.onnx_export import checked_onnx, quantise, with_description
 from amc_env.deploy.onnx_file import require_onnx
-from amc_env.deploy.program import load_program, program_bytes
-from amc_env.deploy.shipping import checked_onnx, quantise, with_description
+from amc_env.deploy.pt2 import load_program, program_bytes
 from amc_env.errors import InputError
 from amc_env.settings import LatencySettings
-from experiments.action_lists import as_csv, as_json
-from experiments.command import fill
+from experiments.cli.command import fill
+from experiments.cli.summary import command
 from experiments.export import Export
-from experiments.shipping import RunData, compressed, scheduled
-from experiments.summary import command
+from experiments.formats.action_lists import as_csv, as_json
+from experiments.jobs.export_network import RunData, compressed, scheduled
 
 WRITERS = {"json": as_json, "csv": as_csv}
 

@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc_env.data import BATCH, Data, draw_split, measure_accuracy
-from amc_env.deploy.files import FORMAT
+from amc_env.base.files import FORMAT
+from amc_env.base.formatting import table
+from amc_env.data.batch import Inputs, sample_shapes
+from amc_env.data.samples import BATCH, Data, draw_split, measure_accuracy
+from amc_env.deploy.onnx_export import as_function
 from amc_env.deploy.onnx_file import names, session, to_onnx_quickly
-from amc_env.deploy.shipping import as_function
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
-from amc_env.formatting import table
+from amc_env.evaluation.metrics import Exam
 from amc_env.graph.export import as_arguments
-from amc_env.inputs import Inputs, sample_shapes
-from amc_env.latency.clock import Timing, compare, on_threads, timed
-from amc_env.latency.stopwatch import SECONDS, describe_conditions
+from amc_env.latency.profiler import SECONDS, describe_conditions
+from amc_env.latency.timing import Timing, compare, on_threads, timed
 from amc_env.scheduling.scheduler import Scheduler
-from amc_env.scoring import Exam
 from amc_env.settings import LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed
-from experiments.source import load_data_again
+from experiments.cli.source import load_data_again
 
 
 def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> tuple[nn.Module, str]:

@@ -8,26 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from agents.run.finetuning import finetune_run
 from agents.run.layout import BEST
 from agents.run.reading import Run, read_config, read_run
-from agents.run.tuning import finetune_run
-from amc_env.data import draw_split
-from amc_env.deploy.folders import check_unused, digest_samples, digest_weights, is_unused
+from amc_env.base.folders import check_unused, digest_samples, digest_weights, is_unused
+from amc_env.base.progress import Progress
+from amc_env.data.samples import draw_split
 from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
-from amc_env.progress import Progress
-from amc_env.scoring import check_labels
+from amc_env.evaluation.metrics import check_labels
 from amc_env.settings import TuningSettings
-from amc_env.tuning.tuner import INTERRUPTED, Tuner
-from experiments.command import fill, own_flags
+from amc_env.tuning.trainer import INTERRUPTED, Tuner
+from experiments.cli.command import fill, own_flags
+from experiments.cli.flags import Source
+from experiments.cli.source import Loaded, from_anywhere, network_of, with_data
+from experiments.cli.summary import command, print_figures
 from experiments.finetune import Finetune
-from experiments.flags import Source
-from experiments.running import sources_again
-from experiments.source import Loaded, from_anywhere, network_of, with_data
-from experiments.summary import command, print_figures
+from experiments.jobs.common import sources_again
 from models.errors import LoadError
-from models.sources import Network
-from models.user_code import load_function
+from models.loading.sources import Network
+from models.loading.user_code import load_function
 
 ALL_IMAGES = 2**31
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from amc_env.analysis import analyze
-from amc_env.cost.budget import COSTS
-from amc_env.limits import choices_for, least_reachable
+from amc_env.analysis.analyze import analyze
+from amc_env.analysis.decisions import by_layer
+from amc_env.constraints.budget import COSTS
+from amc_env.problem.build_wall import choices_for, least_reachable
 from amc_env.settings import GranularitySettings, WidthSettings
-from amc_env.sparsity.layers import by_layer
-from experiments.command import fill
-from experiments.source import Source, load_with_example
+from experiments.cli.command import fill
+from experiments.cli.source import Source, load_with_example
 
 
 def run(given: dict[str, Any]) -> None:

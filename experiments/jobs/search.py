@@ -7,13 +7,13 @@ from agents.run.folder import Place
 from agents.run.reading import read_config
 from agents.searching import Search, check_search
 from agents.settings import SearchSettings
-from amc_env.deploy.folders import is_unused
+from amc_env.base.folders import is_unused
+from amc_env.base.progress import Progress
 from amc_env.errors import InputError
-from amc_env.progress import Progress
-from experiments.command import fill, own_flags
-from experiments.flags import Output, OwnFunctions, Source
-from experiments.running import announce, place_for, pose, sources_again
-from experiments.summary import print_summary
+from experiments.cli.command import fill, own_flags
+from experiments.cli.flags import Output, OwnFunctions, Source
+from experiments.cli.summary import print_summary
+from experiments.jobs.common import announce, place_for, pose, sources_again
 
 
 def run(given: dict[str, Any]) -> None:

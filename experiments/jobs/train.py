@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from amc_env.copying import copy_module, working_copy
-from amc_env.data import measure_accuracy
-from amc_env.deploy.files import write_whole
-from amc_env.devices import find_device
+from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.devices import find_device
+from amc_env.base.files import write_whole
+from amc_env.base.progress import Progress
+from amc_env.data.samples import measure_accuracy
+from amc_env.data.training_set import Lessons
 from amc_env.errors import InputError
-from amc_env.progress import Progress
-from amc_env.tuning.lessons import Lessons
 from amc_env.tuning.loop import DivergenceError
 from amc_env.tuning.scratch import FromScratch
-from experiments.command import fill
+from experiments.cli.command import fill
 from experiments.train import Training
-from models.checkpoints import checkpoint_bytes
-from models.datasets import NormalisedImages, load_splits
-from models.preprocessing import Preprocessing
-from models.zoo import find_architecture
+from models.data.datasets import NormalisedImages, load_splits
+from models.data.preprocessing import Preprocessing
+from models.loading.checkpoints import checkpoint_bytes
+from models.loading.zoo import find_architecture
 
 
 def run(given: dict[str, Any]) -> None:

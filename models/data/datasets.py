@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from models.data.npz import array_names, class_column, find_keys, read_arrays
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.npz import array_names, class_column, find_keys, read_arrays
-from models.preprocessing import Preprocessing
 
 CHANNEL_COUNTS = (1, 3)
 # Floats that reach from 0 to above this are pixels that were never divided by 255.

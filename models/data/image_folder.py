@@ -17,8 +17,8 @@ from PIL import ExifTags, Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError, SkippedImageWarning
-from models.preprocessing import Preprocessing
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from models.datasets import Images, Splits, as_images
+from models.data.datasets import Images, Splits, as_images
 from models.errors import LoadError
 from models.names import PUBLIC_DATA
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from models.zoo import EMBEDDED_DATA
+from models.loading.zoo import EMBEDDED_DATA
 
 TRAINING_PER_CLASS = {"val": 200, "train": 5800}
 EMBEDDED_PER_CLASS = {"train": 200, "val": 200, "test": 300}

@@ -18,8 +18,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.preprocessing import Preprocessing
 
 FORMAT = 1
 METADATA_KEY = "amc_checkpoint"

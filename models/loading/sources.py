@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import nn
 
-from models.checkpoints import Checkpoint, load_into, read_checkpoint
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.preprocessing import Preprocessing
-from models.user_code import load_function
-from models.zoo import find_architecture
+from models.loading.checkpoints import Checkpoint, load_into, read_checkpoint
+from models.loading.user_code import load_function
+from models.loading.zoo import find_architecture
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Size = tuple[int, int]

@@ -16,7 +16,7 @@ from models.errors import LoadError
 
 # Users have modules with these names too, and their code must find theirs.
 SHARED_NAMES = ("models", "agents", "experiments")
-OUR_ROOT = Path(__file__).parents[1]
+OUR_ROOT = Path(__file__).parents[2]
 
 
 class UserImports:

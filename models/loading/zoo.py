@@ -8,15 +8,15 @@ from pathlib import Path
 
 from torch import nn
 
-from models.checkpoints import Checkpoint, load_into
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.mobilenet import MobileNet
+from models.loading.checkpoints import Checkpoint, load_into
 from models.names import CIFAR_DEPTHS
-from models.preprocessing import Preprocessing
-from models.resnet import ResNet
-from models.vgg import VGG
+from models.networks.mobilenet import MobileNet
+from models.networks.resnet import ResNet
+from models.networks.vgg import VGG
 
-EMBEDDED = Path(__file__).parent / "embedded"
+EMBEDDED = Path(__file__).parents[1] / "embedded"
 EMBEDDED_DATA = EMBEDDED / "fashion-mnist"
 FASHION_MNIST = Preprocessing((0.286,), (0.353,), (28, 28))
 # The public CIFAR ResNet checkpoints were trained with ImageNet's statistics, not CIFAR's own.

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from amc_env import Budget, InputError, analyze, prior, prune
-from amc_env.cost.counts import ONE, Cost
+from amc_env import Budget, InputError, analyze, prune
+from amc_env.analysis.costs import ONE, Cost
+from amc_env.constraints.widths import allowed_widths, nearest
 from amc_env.graph.groups import Group
-from amc_env.limits import build_wall
-from amc_env.prior import sensitivity_widths, uniform_widths
+from amc_env.prior import allocation as prior
+from amc_env.prior.allocation import sensitivity_widths, uniform_widths
+from amc_env.problem.build_wall import build_wall
 from amc_env.wall import Limit, Wall
-from amc_env.widths import allowed_widths, nearest
 from tests.networks import counted_macs, images, random_network
 
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from experiments.__main__ import COMMANDS
-from experiments.command import run_command
-from models.checkpoints import read_checkpoint
-from models.zoo import ARCHITECTURES, EMBEDDED_DATA
+from experiments.cli.command import run_command
+from models.loading.checkpoints import read_checkpoint
+from models.loading.zoo import ARCHITECTURES, EMBEDDED_DATA
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--calibration-images", "200", "--validation-images", "200"]

@@ -16,13 +16,13 @@ from PIL import Image, ImageOps
 from torch import nn
 
 from amc_env import InputError, analyze
-from models.checkpoints import load_into, read_checkpoint
-from models.datasets import load_splits
+from models.data.datasets import load_splits
+from models.data.image_folder import AllImages, common_size, find_folders, read_image
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError, SkippedImageWarning
-from models.image_folder import AllImages, common_size, find_folders, read_image
-from models.preprocessing import Preprocessing
-from models.sources import load_network
-from models.zoo import ARCHITECTURES
+from models.loading.checkpoints import load_into, read_checkpoint
+from models.loading.sources import load_network
+from models.loading.zoo import ARCHITECTURES
 
 
 def named(prefix, state):
@@ -136,7 +136,7 @@ def test_a_draw_can_keep_the_classes_shares_and_is_the_same_from_inside_the_fold
     assert [label for _, label in outside] == [0] * 9 + [1]
     assert [Path(file).name for file, _ in outside] == [Path(file).name for file, _ in inside]
     np.savez("data.npz", x=X[y.repeat(50)], y=y.repeat(50))
-    monkeypatch.setattr("models.npz.KEPT_BYTES", 1)
+    monkeypatch.setattr("models.data.npz.KEPT_BYTES", 1)
     assert 0.05 < load_splits(Path("data.npz"), most=400, balanced=False).train.y.float().mean() < 0.15
 
 

@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from agents import search
-from agents.cluster import LOOPBACK, private_ray
-from agents.workers import Workers
+from agents.parallel.pool import Workers
+from agents.parallel.ray_session import LOOPBACK, private_ray
 from amc_env import InputError
-from experiments.command import run_command
+from experiments.cli.command import run_command
 from experiments.search import main
 
 QUICK = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
@@ -66,7 +66,7 @@ def test_one_seed_and_count_give_one_result_also_when_resumed_mid_round(trained,
 def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 
-    from models.zoo import EMBEDDED_DATA
+    from models.loading.zoo import EMBEDDED_DATA
 
     notes, code = tmp_path / "nodes.txt", tmp_path / "code"
     code.mkdir()

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from agents.baselines import EvolutionAgent, RandomAgent
-from agents.credit import Credit
-from agents.episodes import Episode, by_reward
-from agents.neighbourhood import Neighbourhood
-from agents.off_policy import DDPGAgent, SACAgent, depth_inputs, truncated_normal
-from amc_env.cost.counts import ONE, Cost
+from agents.loop.rollout import Episode, by_reward
+from agents.policies.actor_critic import DDPGAgent, SACAgent, depth_inputs, truncated_normal
+from agents.policies.baselines import EvolutionAgent, RandomAgent
+from agents.policies.credit import Credit
+from agents.policies.neighbourhood import Neighbourhood
+from amc_env.analysis.costs import ONE, Cost
 from amc_env.embedding import FEATURES
 from amc_env.wall import Limit, Wall
 

@@ -11,10 +11,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from agents import search, searching
-from agents.run.board import Board
+from agents.run.tensorboard_logger import Board
 from amc_env import InputError
-from amc_env.deploy.folders import locked
-from amc_env.scorer import Scorer
+from amc_env.base.folders import locked
+from amc_env.evaluation.evaluator import Scorer
 from tests.networks import blobs
 
 QUICK = {"calibration_images": 64, "validation_images": 96, "quiet": True}

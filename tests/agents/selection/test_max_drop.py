@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from agents import search
-from agents.floor import CONFIDENCE, Floor, upper_bound
 from agents.run.reading import read_run
+from agents.selection.max_drop import CONFIDENCE, Floor, upper_bound
 from agents.settings import SearchSettings
 from amc_env import InputError, NotPromisedWarning, load_pruned
-from amc_env.problem import Problem
+from amc_env.problem.problem import Problem
 from amc_env.recovery import pruner
 from tests.networks import blobs, counted_macs, images, small_resnet
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from amc_env import InputError, analyze, prune
 from amc_env.surgery.folded import FoldedNetwork
-from models.zoo import ARCHITECTURES
+from models.loading.zoo import ARCHITECTURES
 from tests.networks import Net, conv, head, images, settle, small_resnet, unit
 
 

@@ -3,9 +3,9 @@ import torch
 
 from agents import search
 from amc_env import InputError, finetune, load_pruned, prune
-from amc_env import problem as problems
-from amc_env.copying import check_runs_on
-from amc_env.devices import find_device, halving
+from amc_env.base.copying import check_runs_on
+from amc_env.base.devices import find_device, halving
+from amc_env.problem import problem as problems
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.tuning import student

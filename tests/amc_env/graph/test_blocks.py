@@ -12,11 +12,11 @@ from torchvision.models.vision_transformer import VisionTransformer
 
 from agents import search
 from amc_env import InputError, PruningEnv, analyze, load_pruned, prune
-from amc_env.cost.counts import ONE, Cost
-from amc_env.limits import choices_for
-from amc_env.prior import sensitivity_widths, uniform_widths
+from amc_env.analysis.costs import ONE, Cost
+from amc_env.prior.allocation import sensitivity_widths, uniform_widths
+from amc_env.prior.sensitivity import settle_blocks
+from amc_env.problem.build_wall import choices_for
 from amc_env.recovery.pruner import Pruner
-from amc_env.sensitivity import settle_blocks
 from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
 from tests.networks import Net, conv, counted_macs, counted_params, deep_resnet, head, images, settle, unit

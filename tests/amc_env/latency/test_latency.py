@@ -13,12 +13,13 @@ from torch import nn
 from agents import search
 from agents.run.reading import read_run
 from amc_env import InputError, PruningEnv, analyze
-from amc_env.latency import kernels, stopwatch
-from amc_env.latency.clock import Timing, compare
-from amc_env.latency.memory import Memory
+from amc_env.latency import kernels
+from amc_env.latency import profiler as stopwatch
+from amc_env.latency.cache import Memory
 from amc_env.latency.model import LatencyModel
-from amc_env.latency.stopwatch import Stopwatch
-from amc_env.limits import choices_for
+from amc_env.latency.profiler import Stopwatch
+from amc_env.latency.timing import Timing, compare
+from amc_env.problem.build_wall import choices_for
 from amc_env.settings import LatencySettings, WidthSettings
 from tests.networks import conv, deep_resnet, head, images, random_network, unit
 

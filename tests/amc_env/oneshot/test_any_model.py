@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from amc_env import analyze, load_pruned, prune, shrink
 from amc_env.deploy.weights import save_pruned
-from amc_env.pruning import widths_for
+from amc_env.oneshot.pruning import widths_for
 from amc_env.recovery.pruner import Pruner
 from experiments.benchmarks.zoo import enliven, silence
 from tests.awkward import CASES

@@ -7,7 +7,7 @@ from torch import nn
 from amc_env import analyze, prune
 from amc_env.recovery import calibration, refit
 from amc_env.recovery.pruner import Pruner
-from models.resnet import BasicBlock
+from models.networks.resnet import BasicBlock
 from tests.networks import blobs, conv, head, images, random_network, settle, unit
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from amc_env import InputError, schedule
-from amc_env.copying import plain_output
-from amc_env.latency.clock import Timing, on_threads
+from amc_env.base.copying import plain_output
+from amc_env.latency.timing import Timing, on_threads
 from amc_env.scheduling import scheduler
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from amc_env import InputError
 from amc_env.recovery.sparse import thin
+from amc_env.sparsity.admm import solve_masked
 from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, grown_mask
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed, pack, unpack
-from amc_env.sparsity.thinning import solve_masked
 
 
 def blocks_of(matrix, rows, columns):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from amc_env import InputError, analyze, prune
-from amc_env.plan import Plan
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.module import narrow_state, with_state
+from amc_env.surgery.plan import Plan
 from tests.networks import conv, counted_macs, counted_params, images, masked, random_network, random_plan, small_resnet
 
 

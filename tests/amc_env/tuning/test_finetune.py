@@ -7,11 +7,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from amc_env import InputError, analyze, finetune, load_pruned, prune
-from amc_env.data import Samples
-from amc_env.scoring import Exam
+from amc_env.data.samples import Samples
+from amc_env.data.training_set import Lessons
+from amc_env.evaluation.metrics import Exam
 from amc_env.tuning.augmentation import Augmentation, choose_augmentation
-from amc_env.tuning.journal import Journal
-from amc_env.tuning.lessons import Lessons
+from amc_env.tuning.checkpoint import Journal
 from tests.networks import Net, blobs, conv, counted_params, deep_resnet, images, small_resnet
 
 QUICK = {"batch_size": 32, "quiet": True}
@@ -97,7 +97,7 @@ def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monke
     lessons = Lessons.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
     x += 1000
     assert sorted(torch.cat([batch.x for batch in lessons.shuffled(5)]).flatten().tolist()) == list(range(1000, 1030))
-    monkeypatch.setattr("amc_env.data.MOST_DRAWN_BYTES", 4 * 70)
+    monkeypatch.setattr("amc_env.data.samples.MOST_DRAWN_BYTES", 4 * 70)
     with pytest.warns(RuntimeWarning, match="first 70 samples"):
         Lessons.of(DataLoader(TensorDataset(x.view(10, 10, 1)), None), seed=0)
 

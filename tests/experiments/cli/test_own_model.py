@@ -11,8 +11,8 @@ import torch
 import torchvision
 from PIL import Image
 
-from experiments.source import Source, load, network_of
-from models.zoo import EMBEDDED_DATA
+from experiments.cli.source import Source, load, network_of
+from models.loading.zoo import EMBEDDED_DATA
 from tests.experiments.test_commands import ROOT, amc, best
 
 QUICK = ["--episodes", 3, "--finalists", 1, "--quiet"]

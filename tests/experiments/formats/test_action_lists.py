@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from agents.episodes import Episode
+from agents.loop.rollout import Episode
 from amc_env import InputError, analyze
-from experiments.action_lists import as_csv, read_action_list
+from experiments.formats.action_lists import as_csv, read_action_list
 from tests.networks import images, small_resnet
 
 WIDTHS = [8, 4, 24, 18]  # of 16, 16, 24 and 24

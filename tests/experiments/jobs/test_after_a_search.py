@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from amc_env import load_pruned
 from experiments.benchmarks.kills import kill_and_resume
-from models.zoo import ARCHITECTURES, EMBEDDED_DATA
+from models.loading.zoo import ARCHITECTURES, EMBEDDED_DATA
 from tests.experiments.test_commands import amc, best
 
 SMALL = ["--calibration-images", "32", "--validation-images", "64", "--quiet"]

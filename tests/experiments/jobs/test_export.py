@@ -17,18 +17,18 @@ from torch import nn
 
 from agents import search
 from amc_env import InputError, load_pruned
-from amc_env.deploy import shipping
-from amc_env.latency.clock import Timing
+from amc_env.deploy import onnx_export as shipping
+from amc_env.latency.timing import Timing
 from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.branches import Siblings
-from models.zoo import ARCHITECTURES
+from models.loading.zoo import ARCHITECTURES
 from tests.experiments.test_commands import ROOT, SMALL, amc, best
 from tests.networks import Net, conv, head, images, settle, unit
 
 IN_A_NEW_PROCESS = """
 import sys, torch
 from amc_env import load_pruned
-from models.zoo import ARCHITECTURES
+from models.loading.zoo import ARCHITECTURES
 model, x = load_pruned(ARCHITECTURES["resnet"].build(1, 10), sys.argv[1]), torch.randn(8, 1, 28, 28)
 torch.testing.assert_close(model.eval()(x), torch.export.load(sys.argv[1] + "/model.pt2").module()(x))
 optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.01), []
@@ -142,7 +142,7 @@ def test_int8_after_a_search_from_python_asks_for_data(branched, tmp_path, capsy
 def test_exports_carry_the_merges(kind, branched, tmp_path, monkeypatch):
     monkeypatch.setattr(Scheduler, "_measure", lambda self, window, stages, values: [1.0] * len(stages))
     monkeypatch.setattr(Scheduler, "_beats", lambda *_: True)
-    monkeypatch.setattr("experiments.shipping.compare", lambda *_: Timing(0.5, 1.0, 0.0))
+    monkeypatch.setattr("experiments.jobs.export_network.compare", lambda *_: Timing(0.5, 1.0, 0.0))
     file, x = tmp_path / f"net.{kind}", images(3)
     assert amc("export", branched, "--schedule", "--out", file) == 0
     if kind == "onnx":

@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from models.data.image_folder import AllImages, Folder, find_folders, read_image
+from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.image_folder import AllImages, Folder, find_folders, read_image
-from models.preprocessing import Preprocessing
 
 
 def put(path, size=(6, 4)):

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from models import npz
-from models.checkpoints import read_checkpoint
-from models.datasets import load_splits
+from models.data import npz
+from models.data.datasets import load_splits
 from models.errors import LoadError
-from models.zoo import ARCHITECTURES, EMBEDDED, EMBEDDED_DATA, find_architecture
+from models.loading.checkpoints import read_checkpoint
+from models.loading.zoo import ARCHITECTURES, EMBEDDED, EMBEDDED_DATA, find_architecture
 from tests.networks import counted_params
 
 RESNET20 = ARCHITECTURES["resnet20"]
-SHARED = pathlib.Path(__file__).parents[3] / "shared" / "data"
+SHARED = pathlib.Path(__file__).parents[4] / "shared" / "data"
 
 
 class Trap:

@@ -1,0 +1,1 @@
+"""Running episodes and training the agent on them."""

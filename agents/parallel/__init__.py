@@ -1,0 +1,1 @@
+"""Scoring episodes in parallel on Ray."""

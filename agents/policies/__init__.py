@@ -1,0 +1,1 @@
+"""The agents, which propose action lists and learn from their objectives."""

@@ -1,0 +1,1 @@
+"""Choosing the plan to return once the episodes are over, and measuring the result."""

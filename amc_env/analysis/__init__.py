@@ -1,0 +1,1 @@
+"""What can be pruned in a network (its decisions), and what each choice costs."""

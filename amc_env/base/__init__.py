@@ -1,0 +1,1 @@
+"""Utilities that know nothing about pruning: devices, model copies, files, progress output."""

@@ -1,0 +1,1 @@
+"""Scoring pruned networks: the task, the data splits and the evaluator."""

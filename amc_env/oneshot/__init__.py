@@ -1,0 +1,1 @@
+"""Pruning without a search: `prune` and `shrink`."""

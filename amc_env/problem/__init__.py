@@ -1,0 +1,1 @@
+"""Assembling a search problem from a network, its data and a budget."""

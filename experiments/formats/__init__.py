@@ -1,0 +1,1 @@
+"""Reading and writing action lists and spreadsheet tables."""

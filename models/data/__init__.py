@@ -1,0 +1,1 @@
+"""Reading images and arrays from disk, and preprocessing them."""

@@ -1,0 +1,1 @@
+"""Turning `--model` and `--weights` into a trained network."""
