@@ -13,16 +13,16 @@ from torch import nn
 from agents.loop.interrupt import Interrupt
 from agents.loop.rollout import Episode
 from agents.loop.train import play_rounds
-from agents.parallel.pool import Workers, hired
+from agents.parallel.pool import WorkerPool, hired
 from agents.parallel.ray_session import require_ray
 from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.checkpoint import save_policy
 from agents.policies.registry import build_agent, episode_count, read_policy
-from agents.run.folder import Place, RunFolder, open_run
+from agents.run.folder import RunFolder, RunLocation, open_run
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
 from agents.selection.candidates import Final, choose_finalists
-from agents.selection.max_drop import Floor
+from agents.selection.max_drop import AccuracyFloor
 from agents.selection.result import Result, deliver
 from agents.settings import SearchSettings
 from amc_env.base.folders import check_unused
@@ -31,7 +31,7 @@ from amc_env.constraints.budget import BudgetLike
 from amc_env.data.samples import Data
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluator import Metric
-from amc_env.latency.constraint import timing_plan
+from amc_env.latency.constraint import describe_timing
 from amc_env.latency.profiler import Timer
 from amc_env.problem.problem import Problem
 
@@ -59,12 +59,12 @@ def search(
     `workers`, `ray_address` and those of `PruningEnv`. Ctrl-C returns the best found so far.
     """
     path, checked = check_search(settings | ({} if budget is None else {"budget": budget}), out, resume)
-    place = Place(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
+    place = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
     with place.threads() if place else nullcontext():
         problem = Problem(model, data, checked, validation, evaluate, timer)
         if test is not None:
             problem.exam.check_test(test)
-        if plan := timing_plan(problem.stopwatch, problem.budget, checked.finalists):
+        if plan := describe_timing(problem.profiler, problem.budget, checked.finalists):
             Progress(quiet).say(f"Latency: {plan}")
         return Search(problem, checked, test, Progress(quiet)).run(place)
 
@@ -92,12 +92,12 @@ class Search:
     def __init__(self, problem: Problem, settings: SearchSettings, test: Data | None, progress: Progress) -> None:
         self._problem, self._settings, self._test, self._progress = problem, settings, test, progress
         self._points = [problem.at(budget) for budget in settings.points]
-        self._floor = Floor(problem, settings.max_drop) if settings.max_drop else None
+        self._floor = AccuracyFloor(problem, settings.max_drop) if settings.max_drop else None
         self._interrupt = Interrupt(announce=not progress.quiet)
         if self._floor:
             self._floor.warn()
 
-    def run(self, place: Place | None) -> Result:
+    def run(self, place: RunLocation | None) -> Result:
         if self._points:
             return self._sweep(place)
         with open_run(place, self._problem, episode_count(self._settings, self._problem)) as folder:
@@ -107,7 +107,7 @@ class Search:
                 problem = self._floor.find_budget(self._progress.say) if self._floor else self._problem
                 return self._search(problem, folder, workers)
 
-    def _sweep(self, place: Place | None) -> Result:
+    def _sweep(self, place: RunLocation | None) -> Result:
         results, total = list[Result](), episode_count(self._settings, self._problem)
         with open_sweep(place, self._problem, self._points, total), hired(self._settings, self._problem) as workers:
             for problem in takewhile(lambda _: not self._interrupt.requested, self._points):
@@ -125,15 +125,15 @@ class Search:
         self._progress.say(f"{folder.path} is finished; more --episodes would extend it")
         return folder.result()
 
-    def _search(self, problem: Problem, folder: RunFolder | None, workers: Workers | None) -> Result:
+    def _search(self, problem: Problem, folder: RunFolder | None, workers: WorkerPool | None) -> Result:
         settings, progress, interrupt = self._settings, self._progress, self._interrupt
         if problem.budget.latency is not None:
             progress.say("Measuring the latency model")
-            if problem.latency and not problem.latency.model.memory.added:
+            if problem.latency and not problem.latency.model.cache.added:
                 progress.say("All of it is remembered from an earlier search")
         if not self._floor:
             progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
-        _ = problem.harm
+        _ = problem.sensitivity
         agent, total = build_agent(settings, problem), episode_count(settings, problem)
         episodes, logged = list[Episode](), folder.logged if folder else []
         with interrupt:
@@ -159,7 +159,7 @@ def finish(
     test: Data | None,
     progress: Progress,
     interrupt: Interrupt,
-    floor: Floor | None = None,
+    floor: AccuracyFloor | None = None,
 ) -> Result:
     """Refit the finalists, and deliver the best. After Ctrl-C, no more are started than the first."""
     final = Final(problem)

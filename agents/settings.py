@@ -15,8 +15,8 @@ from amc_env.settings import ProblemSettings
 TRAINED_AGENTS = ("ddpg", "sac")
 FIXED_AGENTS = ("sensitivity", "uniform")
 AGENTS = (*TRAINED_AGENTS, "evolution", "random", *FIXED_AGENTS)
-MOST_EPISODES = 100_000
-MOST_WORKERS = 1024
+MAX_EPISODES = 100_000
+MAX_WORKERS = 1024
 # An accuracy floor wants more validation images, and lets only some of them guide the search.
 FLOOR_IMAGES = 6000
 GUIDING_SHARE = 0.3
@@ -59,7 +59,7 @@ class SearchSettings(ProblemSettings):
         super().__post_init__()
         check_choice("agent", self.agent, AGENTS)
         if self.episodes is not None:
-            check_whole_number("episodes", self.episodes, 1, MOST_EPISODES)
+            check_whole_number("episodes", self.episodes, 1, MAX_EPISODES)
         check_whole_number("finalists", self.finalists, 1)
         if self.start_from is not None and self.agent not in TRAINED_AGENTS:
             raise InputError(f"the {self.agent} agent learns nothing that it could start from: use ddpg or sac")
@@ -70,7 +70,7 @@ class SearchSettings(ProblemSettings):
         if len(set(self.points)) < len(self.points):
             raise InputError("the sweep has one budget twice: give each once")
         if self.workers is not None:
-            check_whole_number("workers", self.workers, 1, MOST_WORKERS)
+            check_whole_number("workers", self.workers, 1, MAX_WORKERS)
         elif self.ray_address is not None:
             raise InputError("a Ray address is for workers: give --workers N too")
 

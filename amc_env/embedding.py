@@ -8,7 +8,7 @@ import numpy as np
 from amc_env.analysis.analyze import Analysis
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
-from amc_env.recovery.ranking import reading_layers
+from amc_env.recovery.ranking import consumers_of
 
 FEATURES = (
     "index",
@@ -35,7 +35,7 @@ def embed_groups(analysis: Analysis, sensitivities: Sequence[float]) -> np.ndarr
     for index, group in enumerate(analysis.groups):
         inputs = stride = kernel = 1
         if first := layers.get(group.producers[0]):
-            inputs = len(analysis.program.sides(first).inputs)
+            inputs = len(analysis.program.layer_channels(first).inputs)
             if first.window:
                 stride, kernel = max(first.window.stride), math.prod(first.window.kernel)
         kind = KINDS[_kind(analysis, group, layers)]
@@ -64,10 +64,10 @@ def _kind(analysis: Analysis, group: Group, layers: dict[str, Layer]) -> str:
     if len(group.producers) > 1:
         return "residual"
     if any(
-        1 < layers[name].groups == len(analysis.program.sides(layers[name]).inputs)
+        1 < layers[name].groups == len(analysis.program.layer_channels(layers[name]).inputs)
         for name in group.layers
         if name in layers
     ):
         return "depthwise"
-    inside = any(layer.shortcut for layer in reading_layers(analysis.program, group))
+    inside = any(layer.shortcut for layer in consumers_of(analysis.program, group))
     return "inside a residual block" if inside else "plain"

@@ -78,7 +78,9 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self.observation_space = Box(0, 1, (len(FEATURES),), np.float32)
         self.action_space = Box(-1, 1, (1,), np.float32)
         self._problem = problem
-        self._embeddings = embed_groups(problem.analysis, [curve[(len(curve) - 1) // 2] for curve in problem.harm])
+        self._embeddings = embed_groups(
+            problem.analysis, [curve[(len(curve) - 1) // 2] for curve in problem.sensitivity]
+        )
         self._cost = problem.wall.limits[0].cost
         self._widths: list[int] = []
 
@@ -109,7 +111,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         wanted = (np.clip(values[0], -1, 1) + 1) / 2 * group.width
         width = wall.step(self._widths, wanted)
         self._widths.append(width)
-        is_following = not width and int(wall.leaders[index]) != index
+        is_following = not width and int(wall.gates[index]) != index
         info = {
             "group": group.name,
             "width": width,

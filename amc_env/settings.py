@@ -21,9 +21,9 @@ RUNTIMES = ("torch", "onnx")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 AUGMENTATIONS = ("auto", "none", "shift", "mirror")
 PRECISIONS = ("auto", "float32", "bfloat16")
-MOST_LATENCY_BATCH = 4096
-MOST_LATENCY_THREADS = 256
-MOST_SEED = 2**32 - 1
+MAX_LATENCY_BATCH = 4096
+MAX_LATENCY_THREADS = 256
+MAX_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class RecoverySettings(GranularitySettings):
             raise InputError("the criterion ranks channels, and sparse weights keep them all: use --pooling")
         check_whole_number("calibration_images", self.calibration_images, 1)
         check_whole_number("validation_images", self.validation_images, 1)
-        check_whole_number("seed", self.seed, 0, MOST_SEED)
+        check_whole_number("seed", self.seed, 0, MAX_SEED)
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ class LatencySettings:
 
     def __post_init__(self) -> None:
         check_choice("runtime", self.runtime, RUNTIMES)
-        check_whole_number("latency_batch", self.latency_batch, 1, MOST_LATENCY_BATCH)
-        check_whole_number("latency_threads", self.latency_threads, 1, MOST_LATENCY_THREADS)
+        check_whole_number("latency_batch", self.latency_batch, 1, MAX_LATENCY_BATCH)
+        check_whole_number("latency_threads", self.latency_threads, 1, MAX_LATENCY_THREADS)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class TuningSettings(DeviceSettings):
         super().__post_init__()
         for name in ("epochs", "batch_size", "validation_images"):
             check_whole_number(name, getattr(self, name), 1)
-        check_whole_number("seed", self.seed, 0, MOST_SEED)
+        check_whole_number("seed", self.seed, 0, MAX_SEED)
         check_choice("augmentation", self.augment, AUGMENTATIONS)
         check_choice("precision", self.precision, PRECISIONS)
         if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:

@@ -31,20 +31,18 @@ class Wall:
 
     A measured cost may fall as a width rises. The promise holds all the same, as it rests on one plan that fits.
 
-    A group whose entry of `leaders` has the width 0 lies in a dropped block, and has that width too.
+    A group whose entry of `gates` has the width 0 lies in a dropped block, and has that width too.
     """
 
-    def __init__(
-        self, choices: Sequence[np.ndarray], limits: Sequence[Limit], leaders: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, choices: Sequence[np.ndarray], limits: Sequence[Limit], gates: np.ndarray | None = None) -> None:
         self.choices, self.limits = list(choices), list(limits)
         self.is_measured = any(limit.is_measured for limit in limits)
-        self.leaders = np.arange(len(choices)) if leaders is None else leaders
+        self.gates = np.arange(len(choices)) if gates is None else gates
         self._costs = [limit.cost for limit in limits]
         self._most = np.array([limit.most for limit in limits])
-        self.least_widths = np.array([options[0] for options in choices], dtype=np.int64)
-        self.most_widths = np.array([options[-1] for options in choices], dtype=np.int64)
-        if not self.fits(self.least_widths):
+        self.min_levels = np.array([options[0] for options in choices], dtype=np.int64)
+        self.max_levels = np.array([options[-1] for options in choices], dtype=np.int64)
+        if not self.fits(self.min_levels):
             raise ValueError("no plan meets the limits")
 
         self._jumps = np.array([self._largest_jump(index) for index in range(len(choices))]).reshape(-1, len(limits))
@@ -54,7 +52,7 @@ class Wall:
         # An estimate is not worth an enumeration, so its window is as wide as any step.
         allowed = np.where([limit.is_measured for limit in limits], np.maximum(allowed, largest), allowed)
         self._set_slack(np.clip(largest, SLACK * self._most, allowed))
-        while not self._can_fill(self.least_widths, self.most_widths, [MAX_TRIALS]):
+        while not self._can_fill(self.min_levels, self.max_levels, [MAX_TRIALS]):
             self._set_slack(np.maximum(1.5 * self._slack, 1e-9))
 
     def costs(self, widths: np.ndarray) -> np.ndarray:
@@ -63,7 +61,7 @@ class Wall:
 
     def follow(self, widths: np.ndarray) -> np.ndarray:
         """With every group of a dropped block at 0."""
-        return np.asarray(widths * (widths[..., self.leaders] > 0))
+        return np.asarray(widths * (widths[..., self.gates] > 0))
 
     def exceeded(self, widths: np.ndarray) -> np.ndarray:
         return self.costs(widths) > self._most
@@ -91,9 +89,9 @@ class Wall:
     def _candidates(self, chosen: Sequence[int]) -> tuple[np.ndarray, Callable[[int], bool]]:
         """The next group's widths that can keep every limit, and a test of whether the n-th can end in the window."""
         index, options = len(chosen), self.choices[len(chosen)]
-        if self.leaders[index] < index and not chosen[self.leaders[index]]:
+        if self.gates[index] < index and not chosen[self.gates[index]]:
             return np.zeros(1, dtype=np.int64), lambda row: True
-        least, most = self.least_widths.copy(), self.most_widths.copy()
+        least, most = self.min_levels.copy(), self.max_levels.copy()
         least[:index] = most[:index] = chosen
         must_enumerate = max(self._coarse, default=-1) > index
         if not self.is_measured and not must_enumerate:
@@ -116,7 +114,7 @@ class Wall:
         self._coarse = [int(index) for index in np.argsort(-coarseness, kind="stable") if coarseness[index] > 1]
 
     def _largest_jump(self, index: int) -> np.ndarray:
-        costs = self.costs(_vary(self.most_widths, index, self.choices[index]))
+        costs = self.costs(_vary(self.max_levels, index, self.choices[index]))
         return np.asarray(np.diff(costs, axis=0).max(0, initial=0))
 
     def _is_full(self, widths: np.ndarray) -> np.ndarray:

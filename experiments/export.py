@@ -6,14 +6,14 @@ from pathlib import Path
 
 from amc_env.base.options import option
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.settings import MOST_LATENCY_BATCH
+from amc_env.settings import MAX_LATENCY_BATCH
 from experiments.cli.command import command, run_command
 
 FORMATS = ("json", "csv", "onnx", "pt2", "csr", "bsr")
 # The formats that each flag is for.
 ONLY_FOR = {"opset": ["onnx"], "batch": ["onnx"], "int8": ["onnx"], "schedule": ["onnx", "pt2"]}
-LEAST_OPSET = 9
-LEAST_INT8_OPSET = 13
+MIN_OPSET = 9
+MIN_INT8_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Export:
         if self.data and not self.int8:
             raise InputError("--data is read only to quantise: give --int8 too, or leave it out")
         if self.opset is not None:
-            least = LEAST_INT8_OPSET if self.int8 else LEAST_OPSET
+            least = MIN_INT8_OPSET if self.int8 else MIN_OPSET
             check_whole_number("--opset" + " with --int8" * self.int8, self.opset, least)
         if self.batch is not None:
-            check_whole_number("--batch", self.batch, 1, MOST_LATENCY_BATCH)
+            check_whole_number("--batch", self.batch, 1, MAX_LATENCY_BATCH)
 
 
 main = command("export", __doc__, Export)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from amc_env.base.options import option
 from amc_env.errors import InputError, check_whole_number
-from amc_env.settings import MOST_SEED, DeviceSettings
+from amc_env.settings import MAX_SEED, DeviceSettings
 from experiments.cli.command import command, run_command
 from models.names import NETWORKS
 
@@ -29,7 +29,7 @@ class Training(DeviceSettings):
         super().__post_init__()
         check_whole_number("--epochs", self.epochs, 1)
         check_whole_number("--batch-size", self.batch_size, 1)
-        check_whole_number("--seed", self.seed, 0, MOST_SEED)
+        check_whole_number("--seed", self.seed, 0, MAX_SEED)
         if not 0 < self.learning_rate < math.inf:
             raise InputError(f"--learning-rate is {self.learning_rate}: give a number above 0")
         if self.out.suffix != ".safetensors":

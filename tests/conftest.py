@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import settings
 
-from amc_env.latency import profiler as stopwatch
-from amc_env.latency import timing as clock
+from amc_env.latency import profiler, timing
 from models.loading.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
 
@@ -38,10 +37,10 @@ def brief_timings():
     """A latency that is only reported takes its fewest rounds. One that a budget rests on takes its time."""
 
     def compare(reference, subject, seconds, patient):
-        return clock.compare(reference, subject, seconds if patient else 0, patient)
+        return timing.compare(reference, subject, seconds if patient else 0, patient)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stopwatch, "compare", compare)
+        patch.setattr(profiler, "compare", compare)
         yield
 
 

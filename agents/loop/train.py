@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from agents.loop.rollout import Episode, play, widths_asked
-from agents.parallel.pool import Workers
+from agents.parallel.pool import WorkerPool
 from agents.policies.baselines import Agent
-from agents.selection.candidates import merit
+from agents.selection.candidates import objective
 from amc_env.env import PruningEnv
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.problem import Problem
 
 
 def play_rounds(
-    problem: Problem, agent: Agent, total: int, workers: Workers | None = None, logged: Sequence[Episode] = ()
+    problem: Problem, agent: Agent, total: int, workers: WorkerPool | None = None, logged: Sequence[Episode] = ()
 ) -> Iterator[tuple[Episode, dict[str, float]]]:
     """Each episode, and the agent's figures.
 
@@ -30,4 +30,4 @@ def play_rounds(
         for number, ratios in enumerate(proposals, first):
             episode, observations = play(env, logged[number].action_list if number < len(logged) else ratios, number)
             episode = logged[number] if number < len(logged) else episode
-            yield episode, agent.learn(observations, episode.action_list, merit(problem, episode))
+            yield episode, agent.learn(observations, episode.action_list, objective(problem, episode))

@@ -14,13 +14,13 @@ from amc_env.evaluation.metrics import Score
 from amc_env.problem.problem import Problem
 
 # A plan that kills this many workers will kill the next.
-MOST_DEATHS = 3
+MAX_DEATHS = 3
 WAIT_SECONDS = 1.0
 # The search gives up when no worker has come up in this many waits.
-MOST_IDLE_WAITS = 300
+MAX_IDLE_WAITS = 300
 
 
-class Workers:
+class WorkerPool:
     """Each works on one thread and keeps no state but a cache, so a score does not depend on who gives it."""
 
     def __init__(self, ray: Any, count: int, on_gpu: bool) -> None:
@@ -48,7 +48,7 @@ class Workers:
                 self._busy[worker.score.remote(problem.pruner.plan(plans[first]))] = worker, first
             done = ray.wait(list(self._busy), timeout=WAIT_SECONDS)[0]
             idle_waits = 0 if any(number is not None for _, number in self._busy.values()) else idle_waits + 1
-            if idle_waits > MOST_IDLE_WAITS:
+            if idle_waits > MAX_IDLE_WAITS:
                 raise InputError("no Ray worker starts: check that the cluster has a free processor, then --resume")
             for answer in done:
                 worker, number = self._busy.pop(answer)
@@ -58,7 +58,7 @@ class Workers:
                     raise InputError(f"a worker fails ({first_line(error.cause)[:200]})") from error
                 except ray.exceptions.RayError as error:
                     deaths[number] += 1
-                    if deaths[number] >= MOST_DEATHS * (self.count if number is None else 1):
+                    if deaths[number] >= MAX_DEATHS * (self.count if number is None else 1):
                         raise InputError(
                             "the workers keep dying: check that they have the memory and this version of amc-prune, "
                             "then --resume"
@@ -87,14 +87,14 @@ class Workers:
 
 
 @contextmanager
-def hired(settings: SearchSettings, problem: Problem) -> Iterator[Workers | None]:
+def hired(settings: SearchSettings, problem: Problem) -> Iterator[WorkerPool | None]:
     if settings.workers is None:
         yield None
         return
     with connected(settings.ray_address, settings.workers) as ray:
         if problem.evaluate:
             pack((problem.evaluate, problem.model))  # what cannot be sent is refused now
-        workers = Workers(ray, settings.workers, problem.device.type == "cuda")
+        workers = WorkerPool(ray, settings.workers, problem.device.type == "cuda")
         try:
             yield workers
         finally:

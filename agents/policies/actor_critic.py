@@ -86,7 +86,7 @@ class OffPolicyAgent(ABC):
         self._generator = np.random.default_rng(seed)
         self._randomness = PrivateRandomness(seed)
         self._played: list[np.ndarray] = []
-        self._merits: list[float] = []
+        self._objectives: list[float] = []
         self._states = np.zeros(0)
         self._credit: Credit | None = None
         self._is_untried = False
@@ -155,17 +155,17 @@ class OffPolicyAgent(ABC):
     def _policy(self) -> np.ndarray:
         return np.asarray(self._algorithm.predict(self._states, deterministic=True)[0][:, 0], dtype=np.float64)
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         buffer, offsets = self._algorithm.replay_buffer, self._neighbourhood.offsets(action_list)
         self._states = np.concatenate([observations, depth_inputs(len(offsets))], 1, dtype=np.float32)
         # Each step is stored as final, so that the critic's target is the reward itself.
         for state, offset in zip(self._states, offsets.clip(-1, 1), strict=True):
             buffer.add(state, state, np.array([offset]), np.zeros(1), np.ones(1), [{}])
         self._played.append(offsets)
-        self._merits.append(merit)
+        self._objectives.append(objective)
         figures = {"train/exploration_offset": float(np.abs(offsets).mean())}
-        if self._warm_up <= len(self._merits) < self._episodes:
-            self._credit = Credit(self._neighbourhood, np.array(self._played), np.array(self._merits))
+        if self._warm_up <= len(self._objectives) < self._episodes:
+            self._credit = Credit(self._neighbourhood, np.array(self._played), np.array(self._objectives))
             rewards = self._credit.rewards().flatten()
             buffer.rewards[: len(rewards), 0] = rewards
             with self._randomness.in_use(), torch.enable_grad():
@@ -183,14 +183,14 @@ class DDPGAgent(OffPolicyAgent):
         return algorithm
 
     def _noise(self) -> float:
-        progress = (len(self._merits) - self._warm_up) / max(self._episodes - self._warm_up, 1)
+        progress = (len(self._objectives) - self._warm_up) / max(self._episodes - self._warm_up, 1)
         return float(FIRST_NOISE * (LAST_NOISE / FIRST_NOISE) ** max(progress, 0))
 
     def _explore(self, count: int) -> np.ndarray:
         return truncated_normal(np.tile(self._policy(), (count, 1)), self._noise(), self._generator)
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
-        return {"train/exploration_noise": self._noise()} | super().learn(observations, action_list, merit)
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
+        return {"train/exploration_noise": self._noise()} | super().learn(observations, action_list, objective)
 
 
 class SACAgent(OffPolicyAgent):
@@ -205,8 +205,8 @@ class SACAgent(OffPolicyAgent):
         draws = self._algorithm.predict(np.tile(self._states, (count, 1)), deterministic=False)[0]
         return np.asarray(draws, dtype=np.float64).reshape(count, -1)
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
-        figures = super().learn(observations, action_list, merit)
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
+        figures = super().learn(observations, action_list, objective)
         return figures | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
 
 

@@ -10,14 +10,14 @@ from agents.policies.neighbourhood import Neighbourhood
 
 EVOLUTION_SPREAD = 0.25
 # A full covariance matrix cannot be learnt for more groups than this.
-MOST_CORRELATED = 64
+MAX_CORRELATED = 64
 
 
 class Agent(Protocol):
     def propose(self, count: int) -> list[list[float]]:
         """The preserve ratios to ask for in each of the next episodes."""
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         """Take in the first of those: what each step saw, and what the wall let through. Returns figures to plot."""
 
 
@@ -28,7 +28,7 @@ class FixedAgent:
     def propose(self, count: int) -> list[list[float]]:
         return [self._action_list] * count
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         return {}
 
 
@@ -49,7 +49,7 @@ class RandomAgent:
         draw = self._generator.uniform(-1, 1, (1, len(self._neighbourhood))) * self._generator.uniform(0.2, 1)
         return np.asarray(self._neighbourhood.settle(draw)[0])
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         return {}
 
 
@@ -59,7 +59,7 @@ class EvolutionAgent:
     def __init__(self, neighbourhood: Neighbourhood, seed: int) -> None:
         self._neighbourhood = neighbourhood
         size = max(len(neighbourhood), 2)  # the library's least
-        strategy = CMA if size <= MOST_CORRELATED else SepCMA
+        strategy = CMA if size <= MAX_CORRELATED else SepCMA
         self._strategy = strategy(np.zeros(size), EVOLUTION_SPREAD, np.tile([-1.0, 1.0], (size, 1)), seed=seed)
         self._has_begun = False
         self._asked: list[np.ndarray | None] = []
@@ -74,9 +74,9 @@ class EvolutionAgent:
         size = len(self._neighbourhood)
         return np.zeros(size) if asked is None else self._neighbourhood.settle(asked[None, :size])[0]
 
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], merit: float) -> dict[str, float]:
+    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         if (asked := self._asked.pop(0)) is not None:
-            self._generation.append((asked, -merit))
+            self._generation.append((asked, -objective))
         if len(self._generation) == self._strategy.population_size:
             self._strategy.tell(self._generation)
             self._generation = []

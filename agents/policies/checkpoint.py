@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Size, Tensor
 
-from amc_env.base.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
 from amc_env.errors import InputError
 
 FILE_NAME = "agent.safetensors"
@@ -17,7 +17,7 @@ METADATA_KEY = "amc_agent"
 
 def save_policy(run: Path, agent: str, weights: Mapping[str, Tensor]) -> None:
     metadata = {METADATA_KEY: json.dumps({"format": FORMAT, "agent": agent})}
-    write_whole(run / FILE_NAME, save({name: tensor.clone() for name, tensor in weights.items()}, metadata))
+    atomic_write(run / FILE_NAME, save({name: tensor.clone() for name, tensor in weights.items()}, metadata))
 
 
 def load_policy(path: Path, agent: str, shapes: Mapping[str, Size]) -> dict[str, Tensor]:

@@ -5,21 +5,21 @@ import numpy as np
 from agents.policies.neighbourhood import Neighbourhood
 
 # How far each kind of term is expected to move the merit. The ridge holds a term back the more, the less that is.
-HARM_SIZE = 4.0
+SENSITIVITY_SIZE = 4.0
 SQUARE_SIZE = 0.7
 
 
 class Credit:
     """A ridge regression of merit on a sum over the groups: the prior's harm, and a parabola in each offset."""
 
-    def __init__(self, neighbourhood: Neighbourhood, offsets: np.ndarray, merits: np.ndarray) -> None:
+    def __init__(self, neighbourhood: Neighbourhood, offsets: np.ndarray, objectives: np.ndarray) -> None:
         self._neighbourhood, self._offsets = neighbourhood, offsets
         terms = self._terms(offsets)
         # The harm has one weight for all groups, so that a few episodes already tell a good plan from a bad one.
         x = np.concatenate([terms[:, :, 0].sum(1, keepdims=True), *terms[:, :, 1:].transpose(2, 0, 1)], 1)
-        x, y = x - x.mean(0), merits - merits.mean()
+        x, y = x - x.mean(0), objectives - objectives.mean()
         lines, squares = np.split(x[:, 1:], 2, 1)
-        spreads = [x[:, 0].std() / HARM_SIZE, lines.std(), squares.std() / SQUARE_SIZE]
+        spreads = [x[:, 0].std() / SENSITIVITY_SIZE, lines.std(), squares.std() / SQUARE_SIZE]
         scales = np.repeat(np.maximum(spreads, 1e-12), [1, len(neighbourhood), len(neighbourhood)])
         x /= scales
         ridge = np.sqrt(len(neighbourhood))
@@ -47,7 +47,7 @@ class Credit:
         return np.asarray(rewards / max(rewards.std(), 1e-12))
 
     def _terms(self, offsets: np.ndarray) -> np.ndarray:
-        return np.stack([self._neighbourhood.harm(offsets), offsets, np.square(offsets)], -1)
+        return np.stack([self._neighbourhood.sensitivity(offsets), offsets, np.square(offsets)], -1)
 
     def _parts(self, offsets: np.ndarray) -> np.ndarray:
         return np.asarray((self._terms(offsets) * self._weights).sum(-1))

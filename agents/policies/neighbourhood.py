@@ -28,20 +28,25 @@ class Neighbourhood:
         wall: Wall,
         original: Sequence[int],
         prior: Sequence[int],
-        harm: Sequence[np.ndarray],
+        sensitivity: Sequence[np.ndarray],
         reach: float = REACH,
     ) -> None:
         self._reach = reach
-        self._wall, self._original, self._prior, self._harm = wall, np.array(original), np.array(prior), harm
+        self._wall, self._original, self._prior, self._sensitivity = (
+            wall,
+            np.array(original),
+            np.array(prior),
+            sensitivity,
+        )
         self._nearest = [
             np.array([nearest(options[options > 0], width) for width in range(whole + 1)])
             for options, whole in zip(wall.choices, original, strict=True)
         ]
         is_kept, ratios = self._prior > 0, self._prior / self._original
         usual = ratios[is_kept].mean() if is_kept.any() else 0.5
-        self._centre = np.where(is_kept, ratios, usual - reach * RETURNING_OFFSET * (wall.least_widths == 0))
+        self._centre = np.where(is_kept, ratios, usual - reach * RETURNING_OFFSET * (wall.min_levels == 0))
         flipping = np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
-        self._least_kept = np.where((wall.least_widths > 0) | is_kept.all(), -np.inf, flipping)
+        self._least_kept = np.where((wall.min_levels > 0) | is_kept.all(), -np.inf, flipping)
         #: What an offset of 1 adds to the cost, as a share of the prior's.
         self.prices = self._prices()
 
@@ -71,10 +76,12 @@ class Neighbourhood:
         """What the wall makes of one row: it also fills a budget that the row leaves unused."""
         return self.offsets(self._wall.admit(self._widths(offsets[None])[0].tolist()) / self._original)
 
-    def harm(self, offsets: np.ndarray) -> np.ndarray:
+    def sensitivity(self, offsets: np.ndarray) -> np.ndarray:
         """The divergence that the prior's curves expect each offset to add."""
         widths = self._widths(offsets).T
-        return np.stack([curve[w] - curve[at] for curve, w, at in zip(self._harm, widths, self._prior, strict=True)], 1)
+        return np.stack(
+            [curve[w] - curve[at] for curve, w, at in zip(self._sensitivity, widths, self._prior, strict=True)], 1
+        )
 
     def _prices(self) -> np.ndarray:
         ends = [self._widths(sign * RETURNING_OFFSET * np.eye(len(self))) for sign in (-1, 1)]

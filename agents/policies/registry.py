@@ -33,7 +33,9 @@ def build_agent(settings: SearchSettings, problem: Problem) -> Agent:
         return FixedAgent(problem.ratios(widths))
     pattern = problem.analysis.pattern
     reach = REACH if pattern is None else TWO_OF_FOUR_REACH if pattern.is_two_of_four else SPARSE_REACH
-    around = Neighbourhood(problem.wall, problem.analysis.widths, problem.sensitivity_widths, problem.harm, reach)
+    around = Neighbourhood(
+        problem.wall, problem.analysis.widths, problem.sensitivity_widths, problem.sensitivity, reach
+    )
     if settings.agent not in TRAINED:
         return (EvolutionAgent if settings.agent == "evolution" else RandomAgent)(around, settings.seed)
     agent = TRAINED[settings.agent](around, episode_count(settings, problem), settings.seed)

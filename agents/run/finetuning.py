@@ -11,55 +11,57 @@ from agents.run.layout import CONFIG, EPISODES, to_json
 from agents.run.reading import Run
 from agents.selection.result import Result
 from amc_env.base.copying import working_copy
-from amc_env.base.files import write_whole
+from amc_env.base.files import atomic_write
 from amc_env.base.folders import check_unused, locked
 from amc_env.base.progress import Progress
 from amc_env.data.samples import Data, measure_accuracy
 from amc_env.deploy.weights import stored_bytes
 from amc_env.sparsity.record import count_parameters
 from amc_env.tuning.checkpoint import STATE
-from amc_env.tuning.trainer import INTERRUPTED, Tuned, Tuner
+from amc_env.tuning.trainer import INTERRUPTED, Trainer, TrainingResult
 
 
 def finetune_run(
     run: Run,
     config: Mapping[str, Any],
-    tuner: Tuner,
+    trainer: Trainer,
     original: nn.Module,
     test: Data | None,
     out: Path,
     resume: bool,
     progress: Progress,
-) -> tuple[Result, Tuned]:
+) -> tuple[Result, TrainingResult]:
     """The new folder has the search's log too, so that it can be exported and fine-tuned as any other."""
     assert run.best is not None
     with locked(out):
         if not resume:
             check_unused(out)
-        journal = tuner.journal(out)
-        write_whole(out / CONFIG, to_json(config))
-        write_whole(out / EPISODES, (run.path / EPISODES).read_bytes())
-        tuned = tuner.run(progress, journal)
+        checkpoint = trainer.checkpoint(out)
+        atomic_write(out / CONFIG, to_json(config))
+        atomic_write(out / EPISODES, (run.path / EPISODES).read_bytes())
+        tuned = trainer.run(progress, checkpoint)
         progress.say("Measuring the result")
-        best = _best(run.best, tuner, tuned, original, test)
-        write_delivery(out, config, best, run.episodes, tuned.model, original, tuner.exam.samples.x)
+        best = _best(run.best, trainer, tuned, original, test)
+        write_delivery(out, config, best, run.episodes, tuned.model, original, trainer.exam.samples.x)
         if tuned.stopped != INTERRUPTED:
             (out / STATE).unlink(missing_ok=True)
     return Result.of(tuned.model, best, out), tuned
 
 
-def _best(old: Mapping[str, Any], tuner: Tuner, tuned: Tuned, original: nn.Module, test: Data | None) -> dict[str, Any]:
+def _best(
+    old: Mapping[str, Any], trainer: Trainer, tuned: TrainingResult, original: nn.Module, test: Data | None
+) -> dict[str, Any]:
     """The shapes are the search's, and so are the latencies. A floor's promise was for other weights."""
     chosen, before, after = tuned.epochs[tuned.best], dict(old["before"]), dict(old["after"])
-    before["validation_accuracy"] = tuner.score(original).accuracy
+    before["validation_accuracy"] = trainer.score(original).accuracy
     after |= {"validation_accuracy": chosen["accuracy"], "divergence": chosen["divergence"]}
     after |= {"params": count_parameters(tuned.model)} | (
         {"bytes": stored_bytes(tuned.model)} if "bytes" in after else {}
     )
     for figures, model in ((before, original), (after, tuned.model)):
         figures.pop("test_accuracy", None)
-        if test is not None and tuner.exam.samples.y is not None:
-            figures["test_accuracy"] = measure_accuracy(working_copy(model, tuner.device), test)
+        if test is not None and trainer.exam.samples.y is not None:
+            figures["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
     record = {"best_epoch": tuned.best, "stopped": tuned.stopped, "epochs": tuned.epochs}
     kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best}

@@ -19,18 +19,18 @@ from agents.run.layout import BEST, CONFIG, EPISODES, PROGRAM, REPORT, to_json
 from agents.run.reading import read_config, read_run
 from agents.run.report import render_report
 from agents.run.resuming import check_episodes, check_same, fingerprints
-from agents.run.tensorboard_logger import Board
+from agents.run.tensorboard_logger import TensorBoardLogger
 from agents.selection.candidates import Finalist
 from agents.selection.result import Result
 from amc_env.base import event_file as curves
 from amc_env.base.copying import working_copy
-from amc_env.base.files import FORMAT, write_whole
+from amc_env.base.files import FORMAT, atomic_write
 from amc_env.base.folders import check_unused, is_unused, locked
 from amc_env.constraints.budget import Budget
 from amc_env.data.batch import Inputs, sample_shapes
 from amc_env.deploy.pt2 import program_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
-from amc_env.latency.timing import on_threads
+from amc_env.latency.timing import num_threads
 from amc_env.problem.problem import Problem
 
 PREPARATION = ("mean", "std", "resize")
@@ -39,21 +39,21 @@ LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-
 
 
 @dataclass(frozen=True)
-class Place:
+class RunLocation:
     """`source` says where a command got the network and the data, and how it normalised the images."""
 
     path: Path
     source: Mapping[str, Any]
     resume: bool = False
 
-    def point(self, budget: Budget) -> "Place":
+    def point(self, budget: Budget) -> "RunLocation":
         """Of one budget in a sweep."""
         name = "_".join(budget.texts()).replace("=", "-")
         return replace(self, path=self.path / name, source={**self.source, "budget": budget.texts(), "sweep": []})
 
     def threads(self) -> contextlib.AbstractContextManager[None]:
         """Sums on another number of threads differ in their last digits, so a run goes on with its own."""
-        return on_threads((self._stored() or {}).get("threads", torch.get_num_threads()))
+        return num_threads((self._stored() or {}).get("threads", torch.get_num_threads()))
 
     def configs(self, problem: Problem) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """What `config.json` is to hold, and what it held, once the two are known to agree."""
@@ -77,7 +77,7 @@ class Place:
 
 
 @contextlib.contextmanager
-def open_run(place: Place | None, problem: Problem, episodes: int) -> Iterator["RunFolder | None"]:
+def open_run(place: RunLocation | None, problem: Problem, episodes: int) -> Iterator["RunFolder | None"]:
     if place is None:
         yield None
         return
@@ -97,7 +97,7 @@ class RunFolder:
     Once it is extended, `defending` has the widths that it had delivered, and those of the episode that they came from.
     """
 
-    def __init__(self, place: Place, problem: Problem, episodes: int) -> None:
+    def __init__(self, place: RunLocation, problem: Problem, episodes: int) -> None:
         self.path, self._problem = place.path, problem
         self._config, stored = place.configs(problem)
         run, self._is_new = stored and read_run(self.path), stored is None
@@ -114,12 +114,12 @@ class RunFolder:
             widths, origin = [group["width"] for group in self._best["groups"]], self.logged[self._best["episode"]]
             self.defending = self._config["defending"] = {"widths": widths, "origin": origin.widths}
             if "episodes" not in self._best:  # so that a longer log is not mistaken for a finished one
-                write_whole(self.path / BEST, to_json(self._best | {"episodes": len(self.logged)}))
-        write_whole(self.path / CONFIG, to_json(self._config))
+                atomic_write(self.path / BEST, to_json(self._best | {"episodes": len(self.logged)}))
+        atomic_write(self.path / CONFIG, to_json(self._config))
         with (self.path / EPISODES).open("a+b") as log:
             log.seek(0)
             log.truncate(log.read().rfind(b"\n") + 1)
-        self._board = Board(self.path, [group.name for group in problem.analysis.groups])
+        self._board = TensorBoardLogger(self.path, [group.name for group in problem.analysis.groups])
         self._episodes: list[Episode] = []
 
     def remove_if_empty(self) -> None:
@@ -171,7 +171,13 @@ class RunFolder:
 
     def _describe(self, entry: Finalist) -> dict[str, Any]:
         counts = {name: int(cost(entry.widths)) for name, cost in self._problem.analysis.costs.items()}
-        row = {"widths": entry.widths, "merit": entry.merit, "reward": entry.reward, **asdict(entry.score), **counts}
+        row = {
+            "widths": entry.widths,
+            "merit": entry.objective,
+            "reward": entry.reward,
+            **asdict(entry.score),
+            **counts,
+        }
         if entry.timing:
             row |= {"latency": entry.timing.share, "latency_ms": entry.timing.ms}
         return row | ({"within_budget": entry.is_within_budget} if entry.timing or not entry.is_within_budget else {})
@@ -191,9 +197,9 @@ def write_delivery(
     report = render_report(path, config, best, episodes, type(original).__name__)
     (path / BEST).unlink(missing_ok=True)
     save_pruned(path / FILE_NAME, pruned, original, {key: best[key] for key in PLAN if key in best})
-    write_whole(path / PROGRAM, program)
-    write_whole(path / REPORT, report)
-    write_whole(path / BEST, to_json(best))
+    atomic_write(path / PROGRAM, program)
+    atomic_write(path / REPORT, report)
+    atomic_write(path / BEST, to_json(best))
 
 
 def _versions() -> dict[str, str | None]:

@@ -5,26 +5,26 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agents.run.chart import Chart
-from agents.run.folder import Place
+from agents.run.folder import RunLocation
 from agents.run.layout import CONFIG, CURVE, REPORT, to_json
 from agents.run.metric_tables import curve_rows, curve_score
 from agents.run.reading import read_config, read_run
 from agents.run.report import COST_LABELS, cost_of, render
 from agents.run.resuming import check_episodes
 from agents.selection.result import Result
-from amc_env.base.files import FORMAT, write_whole
+from amc_env.base.files import FORMAT, atomic_write
 from amc_env.base.folders import is_unused, locked
 from amc_env.problem.problem import Problem
 
 
 @contextlib.contextmanager
-def open_sweep(place: Place | None, problem: Problem, points: Sequence[Problem], episodes: int) -> Iterator[None]:
+def open_sweep(place: RunLocation | None, problem: Problem, points: Sequence[Problem], episodes: int) -> Iterator[None]:
     with locked(place.path) if place else contextlib.nullcontext():
         if place:
             config = place.configs(problem)[0]
             for path in (place.point(point.budget).path for point in points):
                 check_episodes(path, 0 if is_unused(path) else len(read_run(path).episodes), episodes)
-            write_whole(place.path / CONFIG, to_json(config))
+            atomic_write(place.path / CONFIG, to_json(config))
         yield
 
 
@@ -35,7 +35,7 @@ def write_curve(path: Path, results: Sequence[Result]) -> None:
         {"run": run, "budget": budget, **result.after}
         for run, budget, result in zip(runs, config["sweep"], results, strict=False)
     ]
-    write_whole(path / CURVE, to_json({"format": FORMAT, "before": first.before, "points": points}))
+    atomic_write(path / CURVE, to_json({"format": FORMAT, "before": first.before, "points": points}))
     cost, (key, label, scale) = cost_of(config["sweep"][0]), curve_score(first, bool(config.get("metric")))
 
     def share(result: Result) -> float:
@@ -47,4 +47,4 @@ def write_curve(path: Path, results: Sequence[Result]) -> None:
     whole = (100.0, scale * first.before[key])
     chart = Chart.of((f"{COST_LABELS[cost]}, % of the original's", label), [whole], [*marks, whole], marks)
     rows = curve_rows(results, bool(config.get("metric")))
-    write_whole(path / REPORT, render("sweep", config, "The network", chart=chart, rows=rows))
+    atomic_write(path / REPORT, render("sweep", config, "The network", chart=chart, rows=rows))

@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 from numpy import asarray
 
 from agents.loop.rollout import Episode
-from amc_env.base.event_file import Curves
+from amc_env.base.event_file import EventFile
 
-MOST_LABELS = 60
+MAX_LABELS = 60
 
 
-class Board:
+class TensorBoardLogger:
     def __init__(self, run: Path, group_names: Sequence[str]) -> None:
-        self._curves = Curves(run)
+        self._curves = EventFile(run)
         self._names = group_names
         self._best: Episode | None = None
 
@@ -43,7 +43,7 @@ class Board:
         axes = figure.subplots()
         axes.bar(range(len(action_list)), action_list)
         axes.set(ylim=(0, 1.02), ylabel="preserve ratio")
-        stride = -(-len(self._names) // MOST_LABELS)
+        stride = -(-len(self._names) // MAX_LABELS)
         axes.set_xticks(
             range(0, len(self._names), stride), self._names[::stride], rotation=90, size=8, parse_math=False
         )

@@ -19,28 +19,28 @@ SEMI_FINALISTS = 6
 SEMI_FINAL_FACTOR = 3
 
 
-def merit(problem: Problem, episode: Episode) -> float:
-    return problem.merit(Score(episode.accuracy, episode.divergence), episode.macs, len(problem.episode_exam))
+def objective(problem: Problem, episode: Episode) -> float:
+    return problem.objective(Score(episode.accuracy, episode.divergence), episode.macs, len(problem.episode_exam))
 
 
 def choose_finalists(problem: Problem, episodes: list[Episode], count: int, hurry: bool = False) -> list[list[int]]:
     """The best of the episodes, then the first, which is the prior, then the next best."""
-    ranked = distinct(sorted(episodes, key=lambda episode: (-merit(problem, episode), episode.divergence)))
+    ranked = distinct(sorted(episodes, key=lambda episode: (-objective(problem, episode), episode.divergence)))
     # The user's metric has no other images to be asked about.
     if len(ranked) > count and not hurry and problem.evaluate is None:
         ranked[:SEMI_FINALISTS] = sorted(ranked[:SEMI_FINALISTS], key=lambda episode: -_second_merit(problem, episode))
     plans = [episode.widths for episode in distinct([ranked[0], episodes[0], *ranked])]
     # Episodes are scored on the trace, so the user's own `forward` has yet to be tried at these widths.
-    finalists = list(islice((widths for widths in plans if not problem.analysis.culprits(widths)), count))
+    finalists = list(islice((widths for widths in plans if not problem.analysis.failing(widths)), count))
     if not finalists:
-        name, reason = next(iter(problem.analysis.culprits(plans[0]).items()))
+        name, reason = next(iter(problem.analysis.failing(plans[0]).items()))
         raise InputError(f"forward goes wrong at the width found for {name} ({reason}): exclude it, or bound it")
     return finalists
 
 
 def _second_merit(problem: Problem, episode: Episode) -> float:
     exam = problem.final_exam[: SEMI_FINAL_FACTOR * len(problem.episode_exam)]
-    return problem.merit(problem.score(problem.pruner.quick(episode.widths), exam), episode.macs, len(exam))
+    return problem.objective(problem.score(problem.pruner.quick(episode.widths), exam), episode.macs, len(exam))
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Finalist:
 
     widths: list[int]
     origin: list[int]
-    merit: float
+    objective: float
     reward: float
     score: Score
     timing: Timing | None
@@ -57,7 +57,7 @@ class Finalist:
 
     @property
     def standing(self) -> tuple[bool, float, float]:
-        return self.is_within_budget, self.merit, -self.score.divergence
+        return self.is_within_budget, self.objective, -self.score.divergence
 
 
 class Final:
@@ -72,13 +72,13 @@ class Final:
         problem, latency = self._problem, self._problem.latency
         recovered, macs = problem.pruner.refit(widths), int(problem.analysis.costs["macs"](widths))
         score, model = problem.score(recovered, problem.final_exam), recovered.as_module(problem.model)
-        timing = problem.stopwatch.time_surely(model) if latency else None
+        timing = problem.profiler.time_checked(model) if latency else None
         if timing and list(widths) == problem.analysis.widths:  # the original itself, whatever the noise says
             timing = replace(timing, share=1.0)
         finalist = Finalist(
             list(widths),
             list(origin or widths),
-            problem.merit(score, macs, len(problem.final_exam)),
+            problem.objective(score, macs, len(problem.final_exam)),
             reward_of(problem.settings.reward, score, macs),
             score,
             timing,
@@ -105,7 +105,7 @@ class Final:
             widths = latency.fastest
             if margin is not None:
                 wall = latency.tightened(last.widths, last.timing, margin)
-                widths = sensitivity_widths(wall, problem.harm, last.widths)
+                widths = sensitivity_widths(wall, problem.sensitivity, last.widths)
             last = self.enter(problem.analysis.workable(widths), last.origin)
         if not last.is_within_budget:
             timings = [entry.timing for entry in self.table if entry.timing]

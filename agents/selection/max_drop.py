@@ -24,7 +24,7 @@ from amc_env.surgery.folded import FoldedNetwork
 CONFIDENCE = 0.9
 Z = NormalDist().inv_cdf(CONFIDENCE)
 # With fewer images than this over the drop, the allowance alone would use up most of the drop.
-LEAST_IMAGES_BY_DROP = 12
+MIN_IMAGES_BY_DROP = 12
 # A network that errs on fewer than this share of some images has most likely been trained on them.
 SUSPICIOUS_ERROR = 0.015
 PROBES = 5
@@ -57,7 +57,7 @@ class Check:
     allowance: float
 
 
-class Floor:
+class AccuracyFloor:
     """Construction says what cannot be promised. The cost is the MACs or, with sparse weights, the parameters."""
 
     def __init__(self, problem: Problem, points: float) -> None:
@@ -65,11 +65,9 @@ class Floor:
             raise InputError("max_drop checks the accuracy on labelled images: give such, and no metric, or a budget")
         self._problem, self._points = problem, points
         self._cost = "params" if problem.analysis.pattern else "macs"
-        whole, least = problem.analysis.costs[self._cost](
-            np.array([problem.analysis.widths, problem.wall.least_widths])
-        )
+        whole, least = problem.analysis.costs[self._cost](np.array([problem.analysis.widths, problem.wall.min_levels]))
         self._least = (int(least) + 1) / int(whole)
-        self._needed = math.ceil(100 * LEAST_IMAGES_BY_DROP / points)
+        self._needed = math.ceil(100 * MIN_IMAGES_BY_DROP / points)
         self.caveats = self._caveats()
         self._checks: list[Check] = []
         self._budget = 1.0

@@ -12,7 +12,7 @@ from amc_env.base.copying import copy_module, working_copy
 from amc_env.data.samples import Data, measure_accuracy
 from amc_env.deploy.weights import stored_bytes
 from amc_env.evaluation.evaluator import measure
-from amc_env.latency.profiler import Stopwatch
+from amc_env.latency.profiler import Profiler
 from amc_env.problem.problem import Problem
 from amc_env.settings import LatencySettings
 from amc_env.sparsity.record import count_parameters
@@ -70,19 +70,19 @@ def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
         before["test_accuracy"] = measure_accuracy(lambda *x: original(x), test)
         after["test_accuracy"] = measure_accuracy(working, test)
     before["latencies"], after["latencies"] = [], []
-    for stopwatch in _stopwatches(problem):
-        is_first = stopwatch is problem.stopwatch
-        timing = (final.table[0].timing if is_first else None) or stopwatch.time(pruned, patient=False)
-        before["latencies"].append({**stopwatch.conditions, "ms": timing.reference_ms})
-        after["latencies"].append({**stopwatch.conditions, "ms": timing.ms, "spread": timing.spread})
+    for profiler in _stopwatches(problem):
+        is_first = profiler is problem.profiler
+        timing = (final.table[0].timing if is_first else None) or profiler.time(pruned, patient=False)
+        before["latencies"].append({**profiler.conditions, "ms": timing.reference_ms})
+        after["latencies"].append({**profiler.conditions, "ms": timing.ms, "spread": timing.spread})
     groups, dropped = problem.pruner.plan(widths).describe(analysis.groups, widths), analysis.dropped(widths)
     return Result(pruned, problem.ratios(widths), groups, before, after, dropped=[block.name for block in dropped])
 
 
-def _stopwatches(problem: Problem) -> list[Stopwatch]:
-    own = problem.stopwatch
+def _stopwatches(problem: Problem) -> list[Profiler]:
+    own = problem.profiler
     larger = [size for size in LARGER_BATCHES if size * problem.analysis.macs <= TIMED_MACS][:1]
     if own.conditions["runtime"] != "torch" or own.conditions["threads"] > 1 or problem.settings.latency_batch > 1:
         return [own]
     timed = problem.model, problem.calibration.x
-    return [own, *(Stopwatch(*timed, LatencySettings(latency_batch=size), problem.device) for size in larger)]
+    return [own, *(Profiler(*timed, LatencySettings(latency_batch=size), problem.device) for size in larger)]

@@ -17,13 +17,13 @@ from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
 from amc_env.graph.trace import trace_network
 from amc_env.sparsity.pattern import Pattern
-from amc_env.surgery.dry_run import Trial
+from amc_env.surgery.dry_run import DryRun
 from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 # ResNet-1202 has 600 groups. The count of layers is known before the trace, which would take many minutes.
-MOST_GROUPS = 2000
-MOST_LAYERS = 4000
+MAX_GROUPS = 2000
+MAX_LAYERS = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Analysis:
     params: int
     costs: dict[str, Cost | Table] = field(repr=False)
     program: Program = field(repr=False)
-    trial: Trial = field(repr=False)
+    trial: DryRun = field(repr=False)
     pattern: Pattern | None = None
 
     @property
@@ -48,7 +48,7 @@ class Analysis:
         return [group.width for group in self.groups]
 
     @cached_property
-    def leaders(self) -> np.ndarray:
+    def gates(self) -> np.ndarray:
         """For each group, the index of the first group of its block; for one in no block, its own."""
         index = {group.name: number for number, group in enumerate(self.groups)}
         first = {name: index[block.groups[0]] for block in self.blocks for name in block.groups}
@@ -65,28 +65,28 @@ class Analysis:
         rows = zip(self.groups, widths, self.costs["params"].shares(widths).tolist(), strict=True)
         return Plan({}, (), self.pattern, {group.name: most for group, width, most in rows if width < group.width})
 
-    def stand_in(self, widths: Sequence[int]) -> nn.Module:
-        return self.trial.stand_in(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
+    def dummy_model(self, widths: Sequence[int]) -> nn.Module:
+        return self.trial.dummy_model(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
 
-    def culprits(self, widths: Sequence[int]) -> dict[str, str]:
+    def failing(self, widths: Sequence[int]) -> dict[str, str]:
         """The groups at whose widths `forward` goes wrong, as when `squeeze` meets one channel, with the reasons."""
         if self.pattern:
             return {}
-        return self.trial.culprits(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
+        return self.trial.failing(dict(zip(self.groups, widths, strict=True)), self.dropped(widths))
 
     def workable(self, widths: Sequence[int]) -> list[int]:
         """`widths`, with each culprit a step or two wider or, if that does not help, whole."""
         widths, rounds = list(widths), 0
-        while culprits := self.culprits(widths):
+        while failing := self.failing(widths):
             rounds += 1
             for index, group in enumerate(self.groups):
-                if group.name in culprits:
+                if group.name in failing:
                     widths[index] = widths[index] + group.step if rounds <= 2 else group.width
-            for index, leader in enumerate(self.leaders):  # a block that cannot go after all stays as a whole
-                widths[index] = widths[index] or (self.groups[index].width if widths[leader] else 0)
+            for index, gate in enumerate(self.gates):  # a block that cannot go after all stays as a whole
+                widths[index] = widths[index] or (self.groups[index].width if widths[gate] else 0)
         return widths
 
-    def require_free_batch(self) -> None:
+    def require_dynamic_batch(self) -> None:
         if not self.program.trace.batched:
             raise InputError("the network fixes its batch size: let forward read it as x.shape[0], not len(x)")
 
@@ -114,10 +114,8 @@ class Analysis:
 def analyze(model: nn.Module, example: Example) -> Analysis:
     """Find the groups of `model`. `example` is an input batch, or a tuple of forward's arguments."""
     layers = sum(parameter.ndim > 1 for parameter in without_masks(model).parameters())
-    if layers > MOST_LAYERS:
-        raise InputError(
-            f"the network has {layers:,} layers, and at most {MOST_LAYERS:,} are traced: prune it in parts"
-        )
+    if layers > MAX_LAYERS:
+        raise InputError(f"the network has {layers:,} layers, and at most {MAX_LAYERS:,} are traced: prune it in parts")
     model, arguments = working_copy(model), as_arguments(example)
     try:
         macs = count_macs(model, arguments)
@@ -128,12 +126,12 @@ def analyze(model: nn.Module, example: Example) -> Analysis:
         ) from error
     trace = trace_network(model, arguments)
     found, channels = find_groups(follow_channels(trace))
-    if len(found) > MOST_GROUPS:
+    if len(found) > MAX_GROUPS:
         raise InputError(
-            f"the network has {len(found):,} groups, and at most {MOST_GROUPS:,} can be searched: prune it in parts"
+            f"the network has {len(found):,} groups, and at most {MAX_GROUPS:,} can be searched: prune it in parts"
         )
     program = Program(trace, found, channels)
-    trial = Trial(model, arguments, program)
+    trial = DryRun(model, arguments, program)
     failures = trial.locks()
     found = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in found)
     groups = tuple(group for group in found if group.lock is None)

@@ -151,9 +151,9 @@ def build_costs(
                 terms[left, right, gate] += scale * m * n
         return Cost.from_terms({key: n for key, n in terms.items() if n or key == (ONE, ONE, ONE)}, index.steps)
 
-    places: Counter[str] = Counter()
-    for name, sides in channels.sides.items():
-        operation = trace.writers[name]
+    positions: Counter[str] = Counter()
+    for name, sides in channels.layer_channels.items():
+        operation = trace.producers[name]
         if (weight := operation.argument("weight").name) in channels.cuts:
             # A weight is applied once at each place of the output or, if transposed, of the input.
             value, ids = (
@@ -161,10 +161,10 @@ def build_costs(
                 if operation.kind in TRANSPOSED_CONVOLUTIONS
                 else (name, sides.outputs)
             )
-            places[weight] += math.prod(trace.shapes[value]) // (TRACED_BATCH * len(ids))
+            positions[weight] += math.prod(trace.shapes[value]) // (TRACED_BATCH * len(ids))
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     return {
-        "macs": polynomial(places, lambda name: macs.get(name, 0)),
+        "macs": polynomial(positions, lambda name: macs.get(name, 0)),
         "params": polynomial(
             {name: 1 for name in channels.cuts if name in parameters},
             lambda name: sum(p.numel() for p in model.get_submodule(name).parameters()),

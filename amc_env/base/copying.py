@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from amc_env.base.closures import detach_closures
-from amc_env.base.devices import CPU, moved
+from amc_env.base.devices import CPU, to_device
 from amc_env.data.batch import Inputs, as_tuple, at_least_two, take
 from amc_env.errors import InputError, first_line
 
@@ -37,19 +37,21 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
 
 def working_copy(model: Module, device: torch.device = CPU) -> Module:
     """A copy to run and read: in float32 and evaluation mode, with outputs of plain types."""
-    working = put_on(copy_module(model), CPU).float().eval().requires_grad_(False)
+    working = move_to_device_(copy_module(model), CPU).float().eval().requires_grad_(False)
     if device != CPU:
-        put_on(working, device).register_forward_pre_hook(lambda module, arguments: moved(arguments, device))
+        move_to_device_(working, device).register_forward_pre_hook(
+            lambda module, arguments: to_device(arguments, device)
+        )
     working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
 
 
-def put_on(model: Module, device: torch.device) -> Module:
+def move_to_device_(model: Module, device: torch.device) -> Module:
     """In place. `to` alone leaves behind a tensor that is neither a parameter nor a buffer."""
     for module in model.to(device).modules():
         for name, value in vars(module).items():
             if any(isinstance(leaf, Tensor) and leaf.device.type != device.type for leaf in tree_leaves(value)):
-                vars(module)[name] = moved(value, device)
+                vars(module)[name] = to_device(value, device)
     return model
 
 

@@ -24,18 +24,18 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def moved(value: Value, device: torch.device) -> Value:
+def to_device(value: Value, device: torch.device) -> Value:
     """With every tensor in it on `device`."""
     result: Any = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
     return result
 
 
-def beside(index: Tensor, values: Tensor) -> Tensor:
+def to_device_of(index: Tensor, values: Tensor) -> Tensor:
     """Indices are worked out on the CPU, and follow the values without waiting for the device."""
     return index if values.is_cpu else index.to(values.device, non_blocking=values.device.type != "mps")
 
 
-def halving(attempt: Callable[[int], Value], size: int, least: int = 1) -> Value:
+def retry_on_oom(attempt: Callable[[int], Value], size: int, least: int = 1) -> Value:
     """`attempt(size)`, with the size halved for as long as the device runs out of memory."""
     while True:
         try:

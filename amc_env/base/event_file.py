@@ -14,7 +14,7 @@ FOLDER = "tensorboard"
 PREFIX = "events.out.tfevents."
 
 
-class Curves:
+class EventFile:
     """It replaces the folder's earlier curves: a run that is resumed draws them again, and so has each step once."""
 
     def __init__(self, run: Path) -> None:

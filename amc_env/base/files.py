@@ -15,7 +15,7 @@ FORMAT = 1
 SPARSE_FORMAT = NEWEST_FORMAT = 2
 
 
-def write_whole(path: Path, content: bytes | str) -> None:
+def atomic_write(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -13,14 +13,14 @@ from amc_env.graph.groups import Group
 
 # Kernels like multiples of 8, but a narrow group takes finer steps so that it has this many choices.
 COARSEST_STEP = 8
-LEAST_CHOICES = 16
+MIN_CHOICES = 16
 # Under a latency budget each choice has to be measured, and finer ones are seldom faster.
 COARSEST_TIMED_STEP = 16
-LEAST_TIMED_CHOICES = 8
+MIN_TIMED_CHOICES = 8
 
 
 def default_step(width: int, is_timed: bool = False) -> int:
-    step, choices = (COARSEST_TIMED_STEP, LEAST_TIMED_CHOICES) if is_timed else (COARSEST_STEP, LEAST_CHOICES)
+    step, choices = (COARSEST_TIMED_STEP, MIN_TIMED_CHOICES) if is_timed else (COARSEST_STEP, MIN_CHOICES)
     while step > 1 and width < step * choices:
         step //= 2
     return step

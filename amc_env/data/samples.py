@@ -18,8 +18,8 @@ BATCH = 125
 # Larger samples come in smaller batches: a network's activations are many times its input.
 BATCH_BYTES = 8 * 2**20
 # A draw from a data set ends at this size. One that would then have too few samples to work with is refused.
-MOST_DRAWN_BYTES = 3 * 2**30
-LEAST_DRAWN = 64
+MAX_DRAWN_BYTES = 3 * 2**30
+MIN_DRAWN = 64
 READ_BATCH = 16
 ACCEPTED = "give tensors as x, (x, y) or ((x1, x2), y), or a Dataset or DataLoader of those"
 
@@ -187,14 +187,14 @@ def _gather(stream: Iterator[Samples], most: int) -> Samples:
 
 
 def most_held(like: Samples) -> int:
-    return MOST_DRAWN_BYTES // max(sum(part[0].nbytes for part in as_tuple(like.x)), 1)
+    return MAX_DRAWN_BYTES // max(sum(part[0].nbytes for part in as_tuple(like.x)), 1)
 
 
 def _affordable(batch: Samples, wanted: int) -> int:
     most = most_held(batch)
-    if most < min(wanted, LEAST_DRAWN):
+    if most < min(wanted, MIN_DRAWN):
         raise InputError(
-            f"only {most} samples of shape {sample_shapes(batch.x)[0]} fit in {MOST_DRAWN_BYTES / 2**30:g} GiB: "
+            f"only {most} samples of shape {sample_shapes(batch.x)[0]} fit in {MAX_DRAWN_BYTES / 2**30:g} GiB: "
             "resize them to what the network was trained on (--input-size)"
         )
     return min(wanted, most)

@@ -24,12 +24,12 @@ from amc_env.data.samples import (
 from amc_env.errors import InputError
 
 # Without a validation split, at most this share of the samples is held out.
-MOST_HELD_OUT = 0.2
-MOST_STREAMED = 2**24
+MAX_HELD_OUT = 0.2
+MAX_STREAMED = 2**24
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingSet:
     """Those of `source`'s samples that `indices` names. `collate` is None where it is in memory."""
 
     source: Any
@@ -38,7 +38,7 @@ class Lessons:
     readers: int = 0
 
     @classmethod
-    def of(cls, data: Data, seed: int) -> "Lessons":
+    def of(cls, data: Data, seed: int) -> "TrainingSet":
         """Any first part has the classes in their own shares, so that holding it out starves none."""
         found = None if is_batch(data) else indexed(data) or _sampled(data)
         source, collate = found or (as_samples(data) if is_batch(data) else _streamed(data, seed), None)
@@ -59,10 +59,10 @@ class Lessons:
             torch.default_generator.manual_seed(0)
             return read_samples(self.source, self.indices[:most], self.collate)
 
-    def hold_out(self, most: int) -> tuple["Lessons", Samples]:
+    def hold_out(self, most: int) -> tuple["TrainingSet", Samples]:
         if len(self) < 2:
             raise InputError("the data has one sample: give at least a few hundred, to train and validate on")
-        held = self.first(max(min(most, int(MOST_HELD_OUT * len(self))), 1))
+        held = self.first(max(min(most, int(MAX_HELD_OUT * len(self))), 1))
         return replace(self, indices=self.indices[len(held) :]), held
 
     def shuffled(self, batches: int) -> Iterator[Samples]:
@@ -89,7 +89,7 @@ def _sampled(data: Data) -> tuple[Any, Any] | None:
 
 def _streamed(data: Data, seed: int) -> Samples:
     """A stream is read once, and kept."""
-    samples = draw(data, MOST_STREAMED, seed)
+    samples = draw(data, MAX_STREAMED, seed)
     if len(samples) == most_held(samples):
         message = f"only the stream's first {len(samples):,} samples are held: give a Dataset that can be indexed"
         warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -14,8 +14,8 @@ from amc_env.base.files import FORMAT
 from amc_env.data.batch import Inputs, as_tuple, count, split
 from amc_env.deploy.onnx_file import names, session, to_onnx
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import TRACED_BATCH, as_arguments, output_tensors, quietly, run_example
-from amc_env.surgery.dry_run import agree
+from amc_env.graph.export import TRACED_BATCH, as_arguments, output_tensors, run_example, suppress_output
+from amc_env.surgery.dry_run import outputs_match
 
 METADATA_KEY = "amc_prune"
 QUANTISING_BATCH = 16
@@ -32,11 +32,11 @@ def checked_onnx(model: nn.Module, example: Inputs, opset: int | None, batch: in
             blank = as_arguments(example, size)
             arguments = tuple(noise(x.shape, generator=generator) if x.is_floating_point() else x for x in blank)
             expected = output_tensors(run_example(model, arguments))
-            if agree(expected, expected):
+            if outputs_match(expected, expected):
                 break
         try:
             outputs = [torch.from_numpy(output) for output in run(*(x.numpy() for x in arguments))]
-            cause = None if agree(expected, outputs) else "its outputs differ"
+            cause = None if outputs_match(expected, outputs) else "its outputs differ"
         except Exception as error:  # the runtime's errors share no base class
             cause = first_line(error)[:120]
         if cause:
@@ -83,7 +83,7 @@ def quantise(proto: Any, samples: Inputs, batch: int | None) -> Any:
         def get_next(self) -> Any:
             return next(feeds, None)
 
-    with tempfile.TemporaryDirectory() as scratch, quietly():
+    with tempfile.TemporaryDirectory() as scratch, suppress_output():
         whole, prepared, small = (Path(scratch, f"{name}.onnx") for name in ("whole", "prepared", "small"))
         onnx.save(proto, whole)
         try:

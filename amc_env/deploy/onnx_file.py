@@ -15,11 +15,11 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, quietly, run_example
+from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, run_example, suppress_output
 
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # PyTorch's present exporter writes no opset below this. Its tracing one does, and takes a twentieth of the time.
-LEAST_MODERN_OPSET = 18
+MIN_MODERN_OPSET = 18
 BATCH_AXIS = "batch"
 ONLY_FATAL = 4
 
@@ -41,10 +41,10 @@ def names(kind: str, count: int) -> list[str]:
 def to_onnx(model: nn.Module, arguments: tuple[Tensor, ...], opset: int | None, free_batch: bool) -> Any:
     """The `ModelProto`. With `free_batch`, `arguments` are a batch of `TRACED_BATCH`."""
     try:
-        if opset is not None and opset < LEAST_MODERN_OPSET:
+        if opset is not None and opset < MIN_MODERN_OPSET:
             proto = _traced(model, arguments, opset, free_batch)
         else:
-            with quietly():
+            with suppress_output():
                 program = export_program(model, arguments) if free_batch else torch.export.export(model, arguments)
             proto = _translated(program, _interface(model, arguments), opset, free_batch)
     except InputError:
@@ -60,10 +60,10 @@ def to_onnx(model: nn.Module, arguments: tuple[Tensor, ...], opset: int | None, 
     return proto
 
 
-def to_onnx_quickly(model: nn.Module, arguments: tuple[Tensor, ...]) -> bytes:
+def onnx_for_timing(model: nn.Module, arguments: tuple[Tensor, ...]) -> bytes:
     """A file to be timed, for these very shapes."""
     with contextlib.suppress(Exception):
-        return bytes(_traced(model, arguments, LEAST_MODERN_OPSET - 1, False).SerializeToString())
+        return bytes(_traced(model, arguments, MIN_MODERN_OPSET - 1, False).SerializeToString())
     return bytes(to_onnx(model, arguments, None, False).SerializeToString())
 
 
@@ -73,7 +73,7 @@ def _interface(model: nn.Module, arguments: tuple[Tensor, ...]) -> dict[str, Any
 
 
 def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
-    with quietly():
+    with suppress_output():
         exported = torch.onnx.export(program, opset_version=opset, external_data=False, verbose=False, **interface)
     assert exported is not None
     proto = exported.model_proto
@@ -96,7 +96,7 @@ def _traced(model: nn.Module, arguments: tuple[Tensor, ...], opset: int, free_ba
     named = zip((*interface["input_names"], *interface["output_names"]), values, strict=True)
     axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
     export: Any = torch.onnx.export
-    with quietly(), _silenced(), torch.random.fork_rng(devices=[]):
+    with suppress_output(), _silenced(), torch.random.fork_rng(devices=[]):
         copies = tuple(map(Tensor.clone, arguments))
         export(_traceable(model), copies, buffer, dynamo=False, opset_version=opset, dynamic_axes=axes, **interface)
     return onnx.load_from_string(buffer.getvalue())

@@ -14,7 +14,7 @@ from amc_env.base.copying import working_copy
 from amc_env.base.files import FORMAT, check_format
 from amc_env.data.batch import Inputs
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import as_arguments, export_program, quietly
+from amc_env.graph.export import as_arguments, export_program, suppress_output
 
 DESCRIPTION = "amc_prune.json"
 EXAMPLE = "data/sample_inputs/model.pt"
@@ -29,7 +29,7 @@ def program_bytes(model: nn.Module, example: Inputs, description: dict[str, Any]
     # The file stores its example, so that must not be the user's data.
     program = export_program(working_copy(model), tuple(map(torch.zeros_like, as_arguments(example))))
     buffer = io.BytesIO()
-    with quietly():
+    with suppress_output():
         torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})
     return buffer.getvalue()
 
@@ -39,7 +39,7 @@ def load_program(path: Path) -> tuple[nn.Module, tuple[Tensor, ...], dict[str, A
     try:
         description, plain = _without_pickles(path)
         check_format(description["format"], path)
-        with quietly():
+        with suppress_output():
             program = torch.export.load(plain)
             loaded = program.module(check_guards=False)
             module = fx.GraphModule(loaded, loaded.graph)  # the loaded one raises on `eval`

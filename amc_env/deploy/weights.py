@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from amc_env.base.copying import Module, without_masks
-from amc_env.base.files import FORMAT, SPARSE_FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.files import FORMAT, SPARSE_FORMAT, atomic_write, check_format, read_tensors
 from amc_env.errors import InputError
 from amc_env.sparsity import record
 from amc_env.sparsity.storage import pack, unpack
-from amc_env.surgery.module import bare_norms, with_state
+from amc_env.surgery.module import stateless_norms, with_state
 from amc_env.surgery.origin import changed_shapes, origin_of, state_shapes
 
 METADATA_KEY = "amc_prune"
@@ -43,14 +43,14 @@ def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description:
         **description,
         "original_shapes": changed_shapes(without_masks(original), pruned),
         "origin": origin_of(pruned),
-        "norms": {name: sizes for name, _, sizes in bare_norms(pruned)},
+        "norms": {name: sizes for name, _, sizes in stateless_norms(pruned)},
         "convolution_groups": {
             f"{name}.weight": module.groups
             for name, module in pruned.named_modules()
             if isinstance(module, _ConvNd) and f"{name}.weight" in origin_of(pruned)["shapes"]
         },
     }
-    write_whole(path, save(tensors, {METADATA_KEY: json.dumps(metadata)}))
+    atomic_write(path, save(tensors, {METADATA_KEY: json.dumps(metadata)}))
 
 
 def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
@@ -71,7 +71,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                     f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
                 )
     pruned = with_state(model, tensors, metadata["norms"], metadata.get("convolution_groups"), origin["dropped"])
-    record.remember(pruned, metadata.get("sparsity"))
+    record.set_record_(pruned, metadata.get("sparsity"))
     return pruned
 
 

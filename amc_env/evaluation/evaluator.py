@@ -12,7 +12,7 @@ from torch import nn
 
 from amc_env.errors import MetricError
 from amc_env.evaluation.metrics import Exam, Score
-from amc_env.recovery.proxy_refit import QuickRecovery
+from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.plan import Plan
 
@@ -23,7 +23,7 @@ OwnMetric = tuple[Metric, nn.Module]
 
 @dataclass(frozen=True)
 class Scorer:
-    recover: QuickRecovery
+    recover: ProxyRefit
     exam: Exam
     own: OwnMetric | None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amc_env.base.devices import beside, halving, moved
+from amc_env.base.devices import retry_on_oom, to_device, to_device_of
 from amc_env.data.batch import at_least_two, split
 from amc_env.data.samples import Data, Samples, batches, check_shapes, known_labels
 from amc_env.errors import InputError, NearChanceWarning
@@ -61,7 +61,7 @@ class Exam:
 
     def on(self, device: torch.device) -> "Exam":
         """Only the inputs move: a network's outputs come back in one transfer."""
-        return replace(self, samples=replace(self.samples, x=moved(self.samples.x, device)))
+        return replace(self, samples=replace(self.samples, x=to_device(self.samples.x, device)))
 
     def copy(self) -> "Exam":
         """A slice holds on to the whole, and would be sent with it."""
@@ -159,7 +159,7 @@ def _check_classifier(labels: Tensor | None, output: Tensor) -> None:
 
 
 def _answers(network: Callable[..., Any], samples: Samples, batch: int) -> list[Tensor]:
-    return halving(lambda size: _answers_in_batches(network, samples, size), batch)
+    return retry_on_oom(lambda size: _answers_in_batches(network, samples, size), batch)
 
 
 @torch.no_grad()
@@ -176,6 +176,6 @@ def _answers_in_batches(network: Callable[..., Any], samples: Samples, batch: in
             if output.shape[1] > COMPARED_VALUES and (index or samples.y is None):
                 if index not in picks:
                     picks[index] = torch.randperm(output.shape[1], generator=torch.Generator().manual_seed(0))
-                rows[index] = output[:, beside(picks[index][:COMPARED_VALUES], output)]
+                rows[index] = output[:, to_device_of(picks[index][:COMPARED_VALUES], output)]
         answers.append(rows)
     return [torch.cat(parts).cpu() for parts in zip(*answers, strict=True)]

@@ -70,7 +70,7 @@ def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequenc
     read = {value for operation in operations for value in operation.inputs} - values
 
     def is_read_outside(value: str) -> bool:
-        return value in trace.outputs or any(reader.output not in values for reader in trace.readers[value])
+        return value in trace.outputs or any(consumer.output not in values for consumer in trace.consumers[value])
 
     inputs, outputs = list(read - trace.static), list(filter(is_read_outside, values))
     if len(inputs) != 1 or len(outputs) != 1 or trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):

@@ -57,7 +57,7 @@ def export_program(model: nn.Module, arguments: tuple[Any, ...], sources: bool =
         if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
             shapes[value] = {0: Dim.AUTO}
     try:
-        with quietly(), mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources):
+        with suppress_output(), mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources):
             return torch.export.export(model, arguments, dynamic_shapes=shapes.dynamic_shapes(model, arguments))
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
@@ -75,7 +75,7 @@ def failing_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def suppress_output() -> Iterator[None]:
     """The exporter prints whole graphs when it fails, and warns about its own internals."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from amc_env.graph.tracker import Channels, Producer, Sides, Size, Tracker
+from amc_env.graph.tracker import Channels, LayerChannels, Producer, Size, Tracker
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ChannelMap:
     cuts: dict[str, dict[int, Channels]]
     values: dict[str, Channels]
     sizes: dict[str, list[Size]]
-    sides: dict[str, Sides]
+    layer_channels: dict[str, LayerChannels]
     producers: dict[str, Producer]
     balances: dict[str, list[np.ndarray]]
 
@@ -53,10 +53,10 @@ def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:
     roots = tracker.roots()
     parts = _alike_channels(tracker, roots)
     channels = np.unique(roots)
-    leaders = _join_balanced(tracker, parts[roots], parts.max(initial=0) + 1)[parts[channels]]
+    representatives = _join_balanced(tracker, parts[roots], parts.max(initial=0) + 1)[parts[channels]]
     members: dict[int, list[int]] = defaultdict(list)
-    for channel, leader in zip(channels.tolist(), leaders.tolist(), strict=True):
-        members[leader].append(channel)
+    for channel, representative in zip(channels.tolist(), representatives.tolist(), strict=True):
+        members[representative].append(channel)
     order = np.array([channel for run in members.values() for channel in run], dtype=np.int64)
     widths = [len(run) for run in members.values()]
     numbers = np.zeros(len(roots), dtype=np.int64)
@@ -120,12 +120,12 @@ def _alike_channels(tracker: Tracker, roots: np.ndarray) -> np.ndarray:
 
 def _join_balanced(tracker: Tracker, part_of: np.ndarray, count: int) -> np.ndarray:
     """For each part, one part of its group. Rows stay equal if all their parts keep the same share."""
-    leaders = np.arange(count)
+    representatives = np.arange(count)
     for matrices in tracker.balances.values():
         for rows in matrices:
-            joined = np.unique(leaders[part_of[rows]])
-            leaders[np.isin(leaders, joined)] = joined[0]
-    return leaders
+            joined = np.unique(representatives[part_of[rows]])
+            representatives[np.isin(representatives, joined)] = joined[0]
+    return representatives
 
 
 def _renumber(tracker: Tracker, numbers: np.ndarray, parts: np.ndarray) -> ChannelMap:
@@ -139,7 +139,10 @@ def _renumber(tracker: Tracker, numbers: np.ndarray, parts: np.ndarray) -> Chann
         {n: {a: replace(c, ids=numbers[c.ids]) for a, c in cuts.items()} for n, cuts in tracker.cuts.items() if cuts},
         {name: replace(channels, ids=numbers[channels.ids]) for name, channels in tracker.values.items()},
         {name: [replace(size, ids=numbers[size.ids]) for size in sizes] for name, sizes in tracker.sizes.items()},
-        {name: Sides(numbers[s.inputs], numbers[s.outputs], s.groups) for name, s in tracker.sides.items()},
+        {
+            name: LayerChannels(numbers[s.inputs], numbers[s.outputs], s.groups)
+            for name, s in tracker.layer_channels.items()
+        },
         {name: replace(producer, ids=numbers[producer.ids]) for name, producer in tracker.producers.items()},
         {name: [numbers[rows] for rows in matrices] for name, matrices in tracker.balances.items()},
     )

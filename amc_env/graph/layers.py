@@ -43,7 +43,7 @@ class Norm:
 class Layer:
     """output = norm(weight * input + bias) + shortcut. A Linear has no `window`.
 
-    `origin` is the convolution's or Linear's own operation, and `places` counts its outputs a channel and sample.
+    `origin` is the convolution's or Linear's own operation, and `positions` counts its outputs a channel and sample.
     """
 
     name: str
@@ -54,7 +54,7 @@ class Layer:
     bias: str | None
     window: Window | None
     groups: int
-    places: int
+    positions: int
     norm: Norm | None = None
     shortcut: str | None = None
 
@@ -79,11 +79,11 @@ def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
     # Where two layers meet in a sum, the larger takes it: it has more freedom to repair the other's error.
     for operation in sorted(candidates, key=lambda op: -math.prod(trace.shapes[op.argument("weight").name])):
         layer = _bare_layer(operation, trace)
-        follower = trace.sole_reader(layer.output)
+        follower = trace.sole_consumer(layer.output)
         if follower and (norm := _norm(follower, layer, trace)):
             absorbed.add(layer.output)
             layer = replace(layer, norm=norm, output=follower.output)
-            follower = trace.sole_reader(layer.output)
+            follower = trace.sole_consumer(layer.output)
         if with_sums and follower and follower.output not in layers and (shortcut := _shortcut(follower, layer, trace)):
             absorbed.add(layer.output)
             layer = replace(layer, shortcut=shortcut, output=follower.output)

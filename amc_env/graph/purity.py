@@ -6,18 +6,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from amc_env.graph.export import quietly
+from amc_env.graph.export import suppress_output
 
 # In evaluation mode these return their input itself, though their schemas do not say so.
 UNDECLARED_ALIASES = ("aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")
 
 
-def without_mutation(program: ExportedProgram) -> ExportedProgram:
+def functionalize_(program: ExportedProgram) -> ExportedProgram:
     """Most writes, such as `relu_`, only need renaming. PyTorch's general pass takes three times the export."""
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     writes = [node for node in order if hasattr(node.target, "_schema") and node.target._schema.is_mutable]
     if not all(_pure_twin(node) and not _write_is_seen(node, order) for node in writes):
-        with quietly():
+        with suppress_output():
             return program.run_decompositions({})
     for node in writes:
         node.target = _pure_twin(node)

@@ -75,7 +75,7 @@ def follow_channels(trace: Trace) -> Tracker:
             origin = next((tracker.origins[name] for name in operation.inputs if name in tracker.origins), origin)
         except Unsupported as reason:
             tracker.lock(operation.inputs, f"{operation} {reason}")
-            tracker.consent.pop(operation.output, None)
+            tracker.prunable_axes.pop(operation.output, None)
             channels = None
         if channels and len(channels.ids) < 2:  # it broadcasts, so no rule could tell its axis
             tracker.locks.append((channels.ids, "it has one channel"))
@@ -105,6 +105,6 @@ def _lock_what_others_read(tracker: Tracker) -> None:
         for axis, cut in cuts.items():
             if name in tracker.trace.outputs:
                 tracker.locks.append((cut.ids, f"{name} is an output of the network"))
-            for reader in tracker.trace.readers[name]:
-                if (name, axis) not in tracker.consent[reader.output]:
-                    tracker.locks.append((cut.ids, f"{reader} needs all of {name.lstrip('%')}"))
+            for consumer in tracker.trace.consumers[name]:
+                if (name, axis) not in tracker.prunable_axes[consumer.output]:
+                    tracker.locks.append((cut.ids, f"{consumer} needs all of {name.lstrip('%')}"))

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from amc_env.graph.export import LIBRARY_FOLDERS, export_program
-from amc_env.graph.purity import without_mutation
+from amc_env.graph.purity import functionalize_
 
 aten = torch.ops.aten
 FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -82,15 +82,15 @@ class Trace:
     batched: frozenset[str]
 
     @cached_property
-    def readers(self) -> dict[str, list[Operation]]:
-        readers = defaultdict(list)
+    def consumers(self) -> dict[str, list[Operation]]:
+        consumers = defaultdict(list)
         for operation in self.operations:
             for name in operation.inputs:
-                readers[name].append(operation)
-        return readers
+                consumers[name].append(operation)
+        return consumers
 
     @cached_property
-    def writers(self) -> dict[str, Operation]:
+    def producers(self) -> dict[str, Operation]:
         return {operation.output: operation for operation in self.operations}
 
     @cached_property
@@ -102,18 +102,18 @@ class Trace:
                 static.add(operation.output)
         return static
 
-    def sole_reader(self, name: str) -> Operation | None:
-        readers = self.readers[name]
-        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+    def sole_consumer(self, name: str) -> Operation | None:
+        consumers = self.consumers[name]
+        return consumers[0] if len(consumers) == 1 and name not in self.outputs else None
 
     def owns(self, operation: Operation, *arguments: str) -> bool:
         """Whether each of these arguments is absent, or is stored state that nothing else reads."""
         given = [value for value in map(operation.argument, arguments) if value is not None]
-        return all(ref.name in self.state and self.sole_reader(ref.name) is operation for ref in given)
+        return all(ref.name in self.state and self.sole_consumer(ref.name) is operation for ref in given)
 
 
 def trace_network(model: nn.Module, arguments: tuple[Any, ...]) -> Trace:
-    program = without_mutation(export_program(model, arguments, sources=True))
+    program = functionalize_(export_program(model, arguments, sources=True))
     graph = program.graph
     stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     first_name = {id(tensor): name for name, tensor in reversed(stored.items())}

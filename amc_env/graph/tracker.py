@@ -33,7 +33,7 @@ class Size:
 
 
 @dataclass(frozen=True, eq=False)
-class Sides:
+class LayerChannels:
     """What a convolution or Linear reads and writes, in `groups` separate runs."""
 
     inputs: np.ndarray
@@ -62,7 +62,7 @@ class Tracker:
         # The axes that narrow in the stored tensors, and in what is computed from those alone.
         self.cuts: dict[str, dict[int, Channels]] = defaultdict(dict)
         self.sizes: dict[str, list[Size]] = defaultdict(list)
-        self.sides: dict[str, Sides] = {}
+        self.layer_channels: dict[str, LayerChannels] = {}
         self.producers: dict[str, Producer] = {}
         self.locks: list[tuple[np.ndarray, str]] = []
         # By operation: matrices whose rows must keep equal numbers of channels.
@@ -72,7 +72,7 @@ class Tracker:
         # Why a value has no channels that could be cut.
         self.origins = dict.fromkeys(trace.inputs, "the network's input")
         # By operation: the (tensor, axis) pairs of `cuts` that it can do with less of.
-        self.consent: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        self.prunable_axes: dict[str, set[tuple[str, int]]] = defaultdict(set)
         self._parents: list[int] = []
 
     def of(self, argument: object) -> Channels | None:
@@ -81,28 +81,28 @@ class Tracker:
     def shape(self, value: Ref | Operation) -> tuple[int, ...]:
         return self.trace.shapes.get(value.name if isinstance(value, Ref) else value.output, ())
 
-    def along(self, reader: Operation, value: Ref, axis: int) -> np.ndarray:
+    def along(self, consumer: Operation, value: Ref, axis: int) -> np.ndarray:
         """The channels along one axis of an operand: its own, a stored tensor's, or else locked ones."""
         count = self.shape(value)[axis]
         if channels := self.of(value):
             if channels.axis == axis:
                 return channels.ids
-            self.lock([value.name], f"{reader} works along another axis")
+            self.lock([value.name], f"{consumer} works along another axis")
         elif value.name in self.trace.static:
             cut = self.cuts[value.name].get(axis) or self._narrow_stored(value, axis)
             if cut and cut.blocks == 1:
                 self.cuts[value.name][axis] = cut
-                self.consent[reader.output].add((value.name, axis))
+                self.prunable_axes[consumer.output].add((value.name, axis))
                 return cut.ids
         origin = self.origins.get(value.name, f"the tensor {value.name.lstrip('%')}")
         ids = self.create(count)
-        self.locks.append((ids, f"{reader} combines it with {origin}, whose width is fixed"))
+        self.locks.append((ids, f"{consumer} combines it with {origin}, whose width is fixed"))
         return ids
 
-    def join(self, reader: Operation, ids: np.ndarray, operands: Iterable[Ref | None], axis: int) -> None:
+    def join(self, consumer: Operation, ids: np.ndarray, operands: Iterable[Ref | None], axis: int) -> None:
         """Tie `ids` to one axis of each operand that is given."""
         for operand in filter(None, operands):
-            self.tie(ids, self.along(reader, operand, axis))
+            self.tie(ids, self.along(consumer, operand, axis))
 
     def join_broadcast(self, operation: Operation, ids: np.ndarray, axis: int) -> None:
         """Tie `ids`, along `axis` of the result, to every operand that is not broadcast along it."""
@@ -145,21 +145,21 @@ class Tracker:
         shape = self.shape(value)
         if value.name in self.trace.state:
             return Channels(axis, self.create(shape[axis]))
-        writer = self.trace.writers.get(value.name)
-        if writer is None or writer.kind not in (*ELEMENTWISE, *RESHAPES, "expand") or writer.kind == "unflatten":
+        producer = self.trace.producers.get(value.name)
+        if producer is None or producer.kind not in (*ELEMENTWISE, *RESHAPES, "expand") or producer.kind == "unflatten":
             return None
         ids = self.create(shape[axis])
-        if writer.kind in RESHAPES:
-            source = self.shape(writer.args[0])
+        if producer.kind in RESHAPES:
+            source = self.shape(producer.args[0])
             same = (a for a, size in enumerate(source) if size == shape[axis])
             source_axis = next((a for a in same if math.prod(source[:a]) == math.prod(shape[:axis])), None)
             if source_axis is None:
                 return None
-            self.join(writer, ids, writer.args[:1], source_axis)
+            self.join(producer, ids, producer.args[:1], source_axis)
         else:
-            self.join_broadcast(writer, ids, axis)
-        if writer.kind in (*SIZED_RESHAPES, "expand"):
-            self.resize(writer, 1, axis, ids)
+            self.join_broadcast(producer, ids, axis)
+        if producer.kind in (*SIZED_RESHAPES, "expand"):
+            self.resize(producer, 1, axis, ids)
         return Channels(axis, ids)
 
     def _root(self, channel: int) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 
 from amc_env.graph.operators import NORM_STATE, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation, Ref, Trace
-from amc_env.graph.tracker import Channels, Producer, Sides, Tracker, Unsupported
+from amc_env.graph.tracker import Channels, LayerChannels, Producer, Tracker, Unsupported
 
 
 def layer_name(operation: Operation, trace: Trace) -> str:
@@ -35,7 +35,7 @@ def dense(operation: Operation, tracker: Tracker) -> Channels | None:
             tracker.balance(operation, ids, groups)
         tracker.producers.setdefault(layer_name(operation, tracker.trace), Producer(weight.name, out_axis, outputs))
     tracker.join(operation, outputs, [operation.argument("bias")], 0)
-    tracker.sides[operation.output] = Sides(inputs, outputs, groups)
+    tracker.layer_channels[operation.output] = LayerChannels(inputs, outputs, groups)
     return Channels(axis, outputs)
 
 
@@ -93,4 +93,4 @@ def _cut_in_blocks(operation: Operation, tracker: Tracker, weight: Ref, cut: Cha
     if earlier.blocks != cut.blocks:
         raise Unsupported("shares its weight with a layer that has other groups")
     tracker.tie(earlier.ids, cut.ids)
-    tracker.consent[operation.output].add((weight.name, cut.axis))
+    tracker.prunable_axes[operation.output].add((weight.name, cut.axis))

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from amc_env.base.files import FORMAT, write_whole
+from amc_env.base.files import FORMAT, atomic_write
 
 FOLDER_VARIABLE = "AMC_CACHE"
 
@@ -42,7 +42,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or usual)
 
 
-class Memory:
+class LatencyCache:
     """Positive numbers by name. Without a `context`, or where its file cannot be written, they last for this run.
 
     What is damaged is forgotten, and so measured again. `added` counts what this run has measured.
@@ -59,7 +59,9 @@ class Memory:
         if self._file:
             with contextlib.suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(self._file, json.dumps({"format": FORMAT, "context": self._context, "values": self.values}))
+                atomic_write(
+                    self._file, json.dumps({"format": FORMAT, "context": self._context, "values": self.values})
+                )
 
     def _read(self) -> dict[str, float]:
         try:

@@ -10,7 +10,7 @@ from amc_env.analysis.analyze import Analysis
 from amc_env.constraints.budget import Budget
 from amc_env.errors import InputError
 from amc_env.latency.model import ANCHORS, LatencyModel
-from amc_env.latency.profiler import FIRST_TIMER_CALLS, OwnTimer, Stopwatch, describe_conditions
+from amc_env.latency.profiler import FIRST_TIMER_CALLS, Profiler, UserTimerProfiler, describe_conditions
 from amc_env.latency.timing import Timing
 from amc_env.wall import Limit, Wall
 
@@ -19,10 +19,10 @@ FIRST_MARGIN = 0.02
 LATER_MARGINS = (0.02, 0.05, 0.15)
 
 
-def timing_plan(stopwatch: Stopwatch, budget: Budget, finalists: int) -> str | None:
+def describe_timing(profiler: Profiler, budget: Budget, finalists: int) -> str | None:
     """How the latency will be measured, to be said beforehand."""
-    conditions, is_budgeted = stopwatch.conditions, budget.latency is not None
-    if not isinstance(stopwatch, OwnTimer):
+    conditions, is_budgeted = profiler.conditions, budget.latency is not None
+    if not isinstance(profiler, UserTimerProfiler):
         return describe_conditions(conditions) if is_budgeted else None
     if not is_budgeted:
         return "your timer is called 2 times"
@@ -33,24 +33,24 @@ def timing_plan(stopwatch: Stopwatch, budget: Budget, finalists: int) -> str | N
     )
 
 
-class LatencyLimit:
+class LatencyConstraint:
     """Building it measures whatever is not remembered. `counted` is the wall of the other budgets, if any.
 
     `fastest` has the widths that measured fastest among those that meet the other budgets.
     """
 
-    def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, stopwatch: Stopwatch) -> None:
-        self._budget, self._leaders = budget, analysis.leaders
-        self.model = model = LatencyModel(analysis, counted.choices, stopwatch)
-        if isinstance(budget.latency, str) and not model.memory.added:
+    def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, profiler: Profiler) -> None:
+        self._budget, self._gates = budget, analysis.gates
+        self.model = model = LatencyModel(analysis, counted.choices, profiler)
+        if isinstance(budget.latency, str) and not model.cache.added:
             model.refresh()
         allowed = budget.latency_share(model.original_ms)
         self._others = counted.limits if len(budget.given()) > 1 else []
-        self._choices = model.worthwhile(counted.choices)
+        self._choices = model.undominated(counted.choices)
         self._least = np.array([options[0] for options in self._choices])
         # A width that is no faster than a wider one may still help another budget.
-        if self._others and (model(counted.least_widths) <= allowed or not counted.fits(self._least)):
-            self._choices, self._least = counted.choices, counted.least_widths
+        if self._others and (model(counted.min_levels) <= allowed or not counted.fits(self._least)):
+            self._choices, self._least = counted.choices, counted.min_levels
         plans = [counted.follow(self._least).tolist(), *model.anchors]
         self.fastest = min((plan for plan in plans if counted.fits(np.array(plan))), key=model.measure)
         fastest = Timing(model.measure(self.fastest), model.original_ms, 0.0)
@@ -77,4 +77,4 @@ class LatencyLimit:
         limit = Limit(self.model, share, 1.0, is_measured=True)
         # Sums in another order differ in their last digits, and the least plan must fit in any.
         least = float(self.model(self._least)) * (1 + 1e-9)
-        return Wall(self._choices, [*self._others, replace(limit, most=max(share, least))], self._leaders)
+        return Wall(self._choices, [*self._others, replace(limit, most=max(share, least))], self._gates)

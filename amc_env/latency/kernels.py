@@ -14,10 +14,10 @@ from amc_env.graph.trace import Trace
 from amc_env.latency.timing import Timed, timed, timed_on
 
 # A heavy layer is timed on fewer samples than the batch, and its time scaled.
-MOST_MACS = 2 * 10**8
+MAX_MACS = 2 * 10**8
 # ONNX Runtime changes the layout of what enters and leaves a graph. Copies of a light layer share that cost.
 COPIES = 4
-MOST_COPIED_WEIGHTS = 2**18
+MAX_COPIED_WEIGHTS = 2**18
 OPSET, IR_VERSION = 17, 8
 
 
@@ -42,10 +42,10 @@ class Kernel:
         """The layer's kernel, and how many of it make the batch."""
         window, shape = layer.window, trace.shapes[layer.input]
         weights, outputs = math.prod(trace.shapes[layer.weight]), trace.shapes[layer.output][1 if window else -1]
-        samples = min(batch, max(MOST_MACS // (weights * layer.places), 1))
-        copies = COPIES if weights <= MOST_COPIED_WEIGHTS else 1
+        samples = min(batch, max(MAX_MACS // (weights * layer.positions), 1))
+        copies = COPIES if weights <= MAX_COPIED_WEIGHTS else 1
         if window is None:
-            return cls(shape[-1], outputs, samples * layer.places, copies=copies), batch / samples
+            return cls(shape[-1], outputs, samples * layer.positions, copies=copies), batch / samples
         padding = (0,) * len(window.kernel) if window.transposed else tuple(map(max, window.padding))
         geometry = window.kernel, window.stride, padding, window.dilation, layer.groups, window.transposed
         return cls(
@@ -78,7 +78,7 @@ class Kernel:
 
 
 # Every kernel is timed beside this one, and kept as a multiple of it: a machine's speed changes from hour to hour.
-YARDSTICK = Kernel(32, 32, 1, (24, 24), (3, 3), (1, 1), (1, 1), (1, 1))
+REFERENCE_KERNEL = Kernel(32, 32, 1, (24, 24), (3, 3), (1, 1), (1, 1), (1, 1))
 
 
 def in_torch(kernel: Kernel, device: torch.device) -> Timed:

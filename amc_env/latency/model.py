@@ -13,8 +13,8 @@ from amc_env.analysis.analyze import Analysis
 from amc_env.analysis.costs import ONE, Cost, GroupIndex
 from amc_env.constraints.widths import nearest
 from amc_env.graph.trace import Trace
-from amc_env.latency.cache import Memory, digest
-from amc_env.latency.profiler import OwnTimer, Stopwatch
+from amc_env.latency.cache import LatencyCache, digest
+from amc_env.latency.profiler import Profiler, UserTimerProfiler
 from amc_env.latency.tables import LayerTimes
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
@@ -39,7 +39,7 @@ TIMER_RIDGE = 0.02
 ALIGNMENT = 8
 STALE = 0.1
 # Errors count relative to the latency, but no more below this share.
-LEAST_SCALE = 0.3
+MIN_SCALE = 0.3
 
 
 class LatencyModel:
@@ -49,35 +49,35 @@ class LatencyModel:
     that are not aligned take their place.
     """
 
-    def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], stopwatch: Stopwatch) -> None:
-        self._analysis, self._stopwatch = analysis, stopwatch
-        self.memory = Memory(stopwatch.context)
+    def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], profiler: Profiler) -> None:
+        self._analysis, self._profiler = analysis, profiler
+        self.cache = LatencyCache(profiler.context)
         self._network = _fingerprint(analysis.program.trace)
         self._terms: list[Callable[[np.ndarray], Any]] = [*_operation_costs(analysis), *analysis.costs.values()]
-        if isinstance(stopwatch, OwnTimer):
+        if isinstance(profiler, UserTimerProfiler):
             self._terms += _alignment_costs(analysis)
             ridge = [0.0] + [TIMER_RIDGE] * len(self._terms)
         else:
             ridge = [0.0] + [RIDGE] * len(self._terms) + [0.0]
-            self._terms.append(LayerTimes(analysis, choices, stopwatch, self.memory))
+            self._terms.append(LayerTimes(analysis, choices, profiler, self.cache))
 
         self.anchors = _anchors(analysis, choices)
         shares, plans = np.array([self.measure(widths) for widths in self.anchors]), np.array(self.anchors)
         terms = np.stack([np.ones(len(plans)), *(term(plans) for term in self._terms)], 1)
-        largest, scales = np.maximum(terms.max(0), 1e-9), np.maximum(shares, LEAST_SCALE)
+        largest, scales = np.maximum(terms.max(0), 1e-9), np.maximum(shares, MIN_SCALE)
         rows = np.concatenate([terms / largest / scales[:, None], np.diag(ridge)])
         self._weights = nnls(rows, np.pad(shares / scales, (0, len(ridge))))[0] / largest
 
     def refresh(self) -> None:
         """Shares last, but the milliseconds remembered may be those of a busier or an idler hour."""
-        if not isinstance(self._stopwatch, OwnTimer):
-            now = self._stopwatch.time(self._analysis.stand_in(self._analysis.widths), patient=False).reference_ms
+        if not isinstance(self._profiler, UserTimerProfiler):
+            now = self._profiler.time(self._analysis.dummy_model(self._analysis.widths), patient=False).reference_ms
             if abs(now / self.original_ms - 1) > STALE:
-                self.memory.add({self._network: now})
+                self.cache.add({self._network: now})
 
     @property
     def original_ms(self) -> float:
-        return self.memory.values[self._network]
+        return self.cache.values[self._network]
 
     def __call__(self, widths: Sequence[int] | np.ndarray) -> Any:
         widths, (constant, *weights) = np.asarray(widths), self._weights
@@ -87,18 +87,18 @@ class LatencyModel:
     def measure(self, widths: Sequence[int]) -> float:
         """The share that a network of these widths takes when it is timed whole."""
         name = digest((self._network, [(g.name, int(w)) for g, w in zip(self._analysis.groups, widths, strict=True)]))
-        if not self.memory.values.keys() >= {name, self._network}:
-            model = self._analysis.stand_in(self._analysis.workable(widths))
+        if not self.cache.values.keys() >= {name, self._network}:
+            model = self._analysis.dummy_model(self._analysis.workable(widths))
             for tensor in filter(torch.is_floating_point, model.state_dict().values()):
                 tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as a refit does, for subnormals are slow
-            timing = self._stopwatch.time_roughly(model)
-            self.memory.add(
+            timing = self._profiler.time_anchor(model)
+            self.cache.add(
                 {name: timing.share}
-                | ({} if self._network in self.memory.values else {self._network: timing.reference_ms})
+                | ({} if self._network in self.cache.values else {self._network: timing.reference_ms})
             )
-        return self.memory.values[name]
+        return self.cache.values[name]
 
-    def worthwhile(self, choices: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def undominated(self, choices: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The choices less each that some wider one is as fast as."""
         widest, kept = np.array([options[-1] for options in choices]), []
         for index, options in enumerate(choices):
@@ -119,10 +119,10 @@ def _fingerprint(trace: Trace) -> str:
 
 def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
     """The MACs with every width padded to the alignment, and the number of widths that need padding."""
-    original, leaders = np.array(analysis.widths), analysis.leaders
+    original, gates = np.array(analysis.widths), analysis.gates
     return [
         lambda widths: analysis.costs["macs"](np.minimum(widths + -widths % ALIGNMENT, original)),
-        lambda widths: ((widths % ALIGNMENT > 0) & (widths[..., leaders] > 0)).sum(-1),
+        lambda widths: ((widths % ALIGNMENT > 0) & (widths[..., gates] > 0)).sum(-1),
     ]
 
 
@@ -152,5 +152,5 @@ def _anchors(analysis: Analysis, choices: Sequence[np.ndarray]) -> list[list[int
         allowed = (c[(c > 0) & ((c % multiple == 0) | (c == c[-1]))] for c in choices)
         widths = np.array([nearest(c, r * c[-1]) for c, r in zip(allowed, ratios, strict=True)])
         widths[generator.permutation(optional)[: math.ceil(dropped * len(optional))]] = 0
-        plans.append((widths * (widths[analysis.leaders] > 0)).tolist())
+        plans.append((widths * (widths[analysis.gates] > 0)).tolist())
     return plans

@@ -14,31 +14,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from amc_env.base.copying import put_on, working_copy
+from amc_env.base.copying import move_to_device_, working_copy
 from amc_env.base.devices import CPU
 from amc_env.data.batch import Inputs
-from amc_env.deploy.onnx_file import require_onnx, session, to_onnx_quickly
+from amc_env.deploy.onnx_file import onnx_for_timing, require_onnx, session
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import as_arguments, failing_line, run_example
 from amc_env.latency import kernels
 from amc_env.latency.cache import digest, machine
-from amc_env.latency.timing import Timed, Timing, compare, on_threads, take_turns, timed, timed_on
+from amc_env.latency.timing import Timed, Timing, compare, num_threads, time_interleaved, timed, timed_on
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
 SECONDS = 1.0
 SECONDS_A_KERNEL = 0.01
 # Beyond this spread, a measurement cannot tell whether a budget is met.
-MOST_SPREAD = 0.15
+MAX_SPREAD = 0.15
 # The user's timer is asked about the original this often at first, to learn its spread.
 FIRST_TIMER_CALLS = 3
 
 
 def check_spread(spread: float, what: str, remedy: str) -> None:
-    if spread > MOST_SPREAD:
+    if spread > MAX_SPREAD:
         raise InputError(
             f"{what} is too noisy to measure on: repeated timings have a spread of {spread:.0%}, and a latency budget "
-            f"needs {MOST_SPREAD:.0%} or less; {remedy}, or give the budget in MACs"
+            f"needs {MAX_SPREAD:.0%} or less; {remedy}, or give the budget in MACs"
         )
 
 
@@ -50,7 +50,7 @@ def describe_conditions(conditions: Mapping[str, Any]) -> str:
     return f"{runtime}batch {conditions['batch']}{threads}"
 
 
-class Stopwatch:
+class Profiler:
     """This machine's clock. `conditions` go into a run's files beside each latency."""
 
     def __init__(
@@ -85,31 +85,31 @@ class Stopwatch:
         return self._prepare(self._original)
 
     def time(self, model: nn.Module, patient: bool = True) -> Timing:
-        with on_threads(self._threads):
+        with num_threads(self._threads):
             return compare(self._reference, self._prepare(working_copy(model)), SECONDS, patient)
 
-    def time_surely(self, model: nn.Module) -> Timing:
+    def time_checked(self, model: nn.Module) -> Timing:
         """As `time`, for a figure that a budget rests on."""
         timing = self.time(model)
-        if timing.spread > MOST_SPREAD:  # another program may have had its moment
+        if timing.spread > MAX_SPREAD:  # another program may have had its moment
             timing = self.time(model)
         check_spread(timing.spread, "this machine", "close other programs")
         return timing
 
-    def time_roughly(self, model: nn.Module) -> Timing:
+    def time_anchor(self, model: nn.Module) -> Timing:
         """For one of the networks that the cost model is fitted to."""
-        return self.time_surely(model)
+        return self.time_checked(model)
 
     def time_kernels(self, some: Sequence[kernels.Kernel]) -> list[float]:
         """Each as a multiple of the yardstick's time."""
-        with on_threads(self._threads):
+        with num_threads(self._threads):
             subjects = [
                 kernels.in_onnx(kernel, self._threads)
                 if self._runtime == "onnx"
                 else kernels.in_torch(kernel, self._device)
-                for kernel in (kernels.YARDSTICK, *some)
+                for kernel in (kernels.REFERENCE_KERNEL, *some)
             ]
-            rounds = take_turns(subjects, SECONDS_A_KERNEL * len(subjects))
+            rounds = time_interleaved(subjects, SECONDS_A_KERNEL * len(subjects))
         # Each round is first put on one scale, by all that ran in it.
         rounds /= np.median(rounds / np.median(rounds, 0), 1, keepdims=True)
         times = np.median(rounds, 0)
@@ -117,12 +117,12 @@ class Stopwatch:
 
     def _prepare(self, model: nn.Module) -> Timed:
         if self._runtime == "torch":
-            return timed_on(self._device, put_on(model, self._device), *self._arguments)
-        run = session(to_onnx_quickly(model, self._arguments), self._threads)
+            return timed_on(self._device, move_to_device_(model, self._device), *self._arguments)
+        run = session(onnx_for_timing(model, self._arguments), self._threads)
         return timed(run, *(argument.numpy() for argument in self._arguments))
 
 
-class OwnTimer(Stopwatch):
+class UserTimerProfiler(Profiler):
     """The user's function of an ONNX file in place of the clock. A call may take minutes, so there are few."""
 
     def __init__(self, original: nn.Module, example: Inputs, settings: LatencySettings, timer: Timer) -> None:
@@ -158,12 +158,12 @@ class OwnTimer(Stopwatch):
         reference, subject = self._reference(), self._prepare(working_copy(model))()
         return Timing(subject / reference, reference, 0.0)
 
-    def time_roughly(self, model: nn.Module) -> Timing:
+    def time_anchor(self, model: nn.Module) -> Timing:
         reference = float(np.median(self._first_calls))
         return Timing(self._prepare(working_copy(model))() / reference, reference, 0.0)
 
     def _prepare(self, model: nn.Module) -> Timed:
-        content = to_onnx_quickly(model, self._arguments)
+        content = onnx_for_timing(model, self._arguments)
         return lambda: self._ask(content)
 
     def _ask(self, content: bytes) -> float:

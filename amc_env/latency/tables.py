@@ -8,12 +8,12 @@ import numpy as np
 
 from amc_env.analysis.analyze import Analysis
 from amc_env.analysis.costs import ONE, GroupIndex, with_one
-from amc_env.latency.cache import Memory
+from amc_env.latency.cache import LatencyCache
 from amc_env.latency.kernels import Kernel
-from amc_env.latency.profiler import Stopwatch
+from amc_env.latency.profiler import Profiler
 
 # Of a group's choices, at most about this many are measured. Those between are interpolated.
-MOST_POINTS = 12
+MAX_POINTS = 12
 # Kernels take their turns in company up to this size.
 COMPANY_BYTES = 2**29
 Points = tuple[int, ...]
@@ -52,10 +52,12 @@ class Table:
 class LayerTimes:
     """The sum over the layers, in yardsticks, as a function of the widths."""
 
-    def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], stopwatch: Stopwatch, memory: Memory) -> None:
+    def __init__(
+        self, analysis: Analysis, choices: Sequence[np.ndarray], profiler: Profiler, cache: LatencyCache
+    ) -> None:
         program = analysis.program
         index = GroupIndex(program.channels, analysis.groups, analysis.blocks)
-        layers = [layer for layer in program.layers if layer.origin.output in program.channels.sides]
+        layers = [layer for layer in program.layers if layer.origin.output in program.channels.layer_channels]
         self._steps, self._gates = np.array(index.steps), np.array([index.gate(k.output) for k in layers], dtype=int)
         grids = {group: _grid(options) // index.steps[group] for group, options in enumerate(choices)}
         grids[ONE] = np.ones(1, dtype=int)
@@ -63,17 +65,20 @@ class LayerTimes:
         self._counts = np.zeros((2, len(choices) + 1, len(layers)))
         self._scales, tables = np.zeros(len(layers)), []
         for number, layer in enumerate(layers):
-            lengths = [index.length(ids) for ids in (program.sides(layer).inputs, program.sides(layer).outputs)]
+            lengths = [
+                index.length(ids)
+                for ids in (program.layer_channels(layer).inputs, program.layer_channels(layer).outputs)
+            ]
             for side, length in enumerate(lengths):
                 self._counts[side, list(length), number] = list(length.values())
-            kernel, self._scales[number] = Kernel.of(layer, program.trace, stopwatch.batch)
+            kernel, self._scales[number] = Kernel.of(layer, program.trace, profiler.batch)
             tables.append(Table(kernel, *(_points(length, grids) for length in lengths)))
 
         distinct = list(dict.fromkeys(tables))
         for table in distinct:
-            for some in _companies([kernel for kernel in table.shapes() if repr(kernel) not in memory.values]):
-                memory.add(dict(zip(map(repr, some), stopwatch.time_kernels(some), strict=True)))
-        curves = [curve for table in distinct for curve in table.curves(memory.values)]
+            for some in _companies([kernel for kernel in table.shapes() if repr(kernel) not in cache.values]):
+                cache.add(dict(zip(map(repr, some), profiler.time_kernels(some), strict=True)))
+        curves = [curve for table in distinct for curve in table.curves(cache.values)]
         starts = np.cumsum([0, *map(len, curves)])[:-1].reshape(-1, 3)
         self._curves, self._starts = np.concatenate([*curves, []]), starts[[distinct.index(t) for t in tables]].T
 
@@ -87,7 +92,7 @@ class LayerTimes:
 def _grid(options: np.ndarray) -> np.ndarray:
     """The ends, and between them the roundest."""
     options, multiple = options[options > 0], 1
-    while np.count_nonzero(options % multiple == 0) > MOST_POINTS:
+    while np.count_nonzero(options % multiple == 0) > MAX_POINTS:
         multiple *= 2
     return np.unique([options[0], *options[options % multiple == 0], options[-1]])
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from amc_env.base.devices import moved
+from amc_env.base.devices import to_device
 
 # Runs its subject once, and returns the milliseconds.
 Timed = Callable[[], float]
 WARM_UP = 2
-LEAST_ROUNDS = 5
-MOST_ROUNDS = 400
+MIN_ROUNDS = 5
+MAX_ROUNDS = 400
 # A call shorter than this is made twice in its turn, and the first only refills the caches.
 SHORT_MS = 20.0
 # The rounds are cut into this many spells, whose disagreement is the spread.
 SPELLS = 5
 WANTED_SPREAD = 0.02
-MOST_STRETCHES = 4
+MAX_STRETCHES = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def timed_on(device: torch.device, function: Callable[..., Any], *inputs: Any) -
     """On a GPU, between two of its events: a call returns long before its work is done."""
     if device.type == "cpu":
         return timed(function, *inputs)
-    inputs = moved(inputs, device)
+    inputs = to_device(inputs, device)
 
     def run() -> float:
         arguments = [value.clone() if torch.is_tensor(value) else value for value in inputs]
@@ -78,12 +78,12 @@ def timed_on(device: torch.device, function: Callable[..., Any], *inputs: Any) -
 
 
 @torch.no_grad()
-def take_turns(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
+def time_interleaved(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
     """Milliseconds, as rounds x subjects."""
     is_short = [min(subject() for _ in range(WARM_UP)) < SHORT_MS for subject in subjects]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < LEAST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < MOST_ROUNDS):
+    while len(rounds) < MIN_ROUNDS or (time.perf_counter() < deadline and len(rounds) < MAX_ROUNDS):
         rounds.append(
             [[subject() for _ in range(1 + short)][-1] for subject, short in zip(subjects, is_short, strict=True)]
         )
@@ -93,8 +93,8 @@ def take_turns(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
 def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = True) -> Timing:
     """Measure for `seconds`, and if `patient` again while the spells disagree."""
     rounds = np.zeros((0, 2))
-    for _ in range(MOST_STRETCHES if patient else 1):
-        rounds = np.concatenate([rounds, take_turns([reference, subject], seconds)])
+    for _ in range(MAX_STRETCHES if patient else 1):
+        rounds = np.concatenate([rounds, time_interleaved([reference, subject], seconds)])
         timing = Timing.of(*rounds.T)
         if timing.spread <= WANTED_SPREAD:
             break
@@ -102,7 +102,7 @@ def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = Tr
 
 
 @contextlib.contextmanager
-def on_threads(count: int) -> Iterator[None]:
+def num_threads(count: int) -> Iterator[None]:
     """The caller's thread count and random generator are as before afterwards."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)

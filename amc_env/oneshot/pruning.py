@@ -48,7 +48,7 @@ def prune(
     analysis = by_layer(analyze(model, example), pattern)
     widths, program = analysis.workable(widths_for(analysis, keep)), analysis.program
     if data is not None:
-        analysis.require_free_batch()
+        analysis.require_dynamic_batch()
         samples = draw(data, calibration_images, seed).x
         if sample_shapes(samples) != [program.trace.shapes.get(name, ())[1:] for name in program.trace.inputs]:
             raise InputError("the data's inputs have another shape than the example: give both at one size")
@@ -71,16 +71,16 @@ def widths_for(analysis: Analysis, keep: Any) -> list[int]:
             "give one for each, or name them; `amc inspect` or analyze() lists them"
         )
     in_blocks = {name for block in analysis.blocks for name in block.groups}
-    for name, ratio, leader in zip(names, ratios, analysis.leaders, strict=True):
+    for name, ratio, gate in zip(names, ratios, analysis.gates, strict=True):
         if not isinstance(ratio, Real) or not 0 <= float(ratio) <= 1 or (ratio == 0 and name not in in_blocks):
             raise InputError(
                 f"the preserve ratio of {name} is {ratio!r}: give the share to keep, above 0 and at most 1"
             )
-        if ratio == 0 and ratios[leader] != 0:
-            raise InputError(f"the preserve ratio of {name} is 0: to drop its block, give 0 for {names[leader]}")
+        if ratio == 0 and ratios[gate] != 0:
+            raise InputError(f"the preserve ratio of {name} is 0: to drop its block, give 0 for {names[gate]}")
     return [
-        group.step * max(int(ratio * group.width / group.step + 0.5), 1) * (ratios[leader] != 0)
-        for ratio, group, leader in zip(ratios, analysis.groups, analysis.leaders, strict=True)
+        group.step * max(int(ratio * group.width / group.step + 0.5), 1) * (ratios[gate] != 0)
+        for ratio, group, gate in zip(ratios, analysis.groups, analysis.gates, strict=True)
     ]
 
 

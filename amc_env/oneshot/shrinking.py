@@ -15,11 +15,11 @@ from amc_env.graph.export import Example, output_tensors, run_example
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
-from amc_env.surgery.dead_channels import Reading, find_readings
-from amc_env.surgery.dry_run import agree, find_culprits
+from amc_env.surgery.dead_channels import Connectivity, find_connectivity
+from amc_env.surgery.dry_run import find_failing, outputs_match
 from amc_env.surgery.explicit_masks import masked_state
 from amc_env.surgery.module import cut_module
-from amc_env.surgery.optimizer import check_optimizer, move_optimizer
+from amc_env.surgery.optimizer import check_optimizer, move_optimizer_
 from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
 
@@ -39,7 +39,7 @@ def shrink(
         check_optimizer(optimizer, model)
     smaller, selection = _shrink(unmasked, example, masks)
     if optimizer is not None:
-        move_optimizer(optimizer, model, smaller, selection)
+        move_optimizer_(optimizer, model, smaller, selection)
     return smaller
 
 
@@ -50,7 +50,7 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
         model = copy_module(model, masked_state(model, masks, program.layers), share=True)
         program = Program(_with_weights(program.trace, working_copy(model)), program.groups, program.channels)
     arguments, channels = analysis.trial.arguments, program.channels
-    readings = find_readings(program, arguments, _fixed_channels(channels, analysis.groups))
+    readings = find_connectivity(program, arguments, _fixed_channels(channels, analysis.groups))
     expected = output_tensors(run_example(working_copy(model), arguments))
 
     def cut(groups: Sequence[Group], drop_groups: bool) -> tuple[Module, Selection]:
@@ -61,17 +61,17 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
 
     def failure(smaller: Module) -> str | None:
         try:
-            alike = agree(expected, output_tensors(run_example(working_copy(smaller), arguments)))
+            alike = outputs_match(expected, output_tensors(run_example(working_copy(smaller), arguments)))
         except Exception:  # the user's forward can raise anything
             alike = False
         return None if alike else "its outputs change"
 
     # The analysis has tried neither these very widths nor fewer groups, and `forward` may depend on either.
     smaller, selection = cut(analysis.groups, drop_groups=True)
-    if not failure(smaller) or not agree(expected, expected):  # NaN outputs prove nothing
+    if not failure(smaller) or not outputs_match(expected, expected):  # NaN outputs prove nothing
         return smaller, selection
-    culprits = find_culprits(analysis.groups, lambda some: failure(cut(some, drop_groups=False)[0]))
-    return cut([group for group in analysis.groups if group.name not in culprits], drop_groups=False)
+    failing = find_failing(analysis.groups, lambda some: failure(cut(some, drop_groups=False)[0]))
+    return cut([group for group in analysis.groups if group.name not in failing], drop_groups=False)
 
 
 def _with_weights(trace: Trace, model: torch.nn.Module) -> Trace:
@@ -86,13 +86,13 @@ def _fixed_channels(channels: ChannelMap, cuttable: Sequence[Group]) -> np.ndarr
     return np.asarray(~free | channels.mixed)
 
 
-def _needed(readings: list[Reading], channels: ChannelMap, fixed: np.ndarray, drop_groups: bool) -> np.ndarray:
+def _needed(readings: list[Connectivity], channels: ChannelMap, fixed: np.ndarray, drop_groups: bool) -> np.ndarray:
     """Start from the fixed channels alone, and add what those read and what keeps the layers whole, until stable."""
     keeps = fixed.copy()
 
     def grow_by_reading() -> None:
         for reading in reversed(readings):
-            sides = reading.sides
+            sides = reading.layer_channels
             read = (reading.links & keeps[sides.outputs].reshape(sides.groups, -1, 1)).any(1).flatten()
             replaceable = ~np.isnan(reading.constants) if _absorbs(reading) else reading.constants == 0
             keeps[sides.inputs[read & ~replaceable]] = True
@@ -100,7 +100,7 @@ def _needed(readings: list[Reading], channels: ChannelMap, fixed: np.ndarray, dr
     def grow_by_shape() -> None:
         for name, matrices in channels.balances.items():
             alive = np.any([keeps[rows].any(1) for rows in matrices], axis=0)
-            alive |= not (drop_groups and name in channels.sides)
+            alive |= not (drop_groups and name in channels.layer_channels)
             for rows in matrices:
                 wanted = max(keeps[rows].sum(1).max(), 1)
                 for row in rows[alive]:
@@ -117,7 +117,7 @@ def _needed(readings: list[Reading], channels: ChannelMap, fixed: np.ndarray, dr
             return keeps
 
 
-def _absorbs(reading: Reading) -> bool:
+def _absorbs(reading: Connectivity) -> bool:
     """Whether a constant input adds the same at every place, so that the layer's offset can stand in for it."""
     layer = reading.step
     if not isinstance(layer, Layer) or not layer.has_offset or layer.groups > 1:
@@ -125,10 +125,12 @@ def _absorbs(reading: Reading) -> bool:
     return layer.window is None or not (layer.window.transposed or any(layer.window.pad_argument()))
 
 
-def _absorb_constants(state: Mapping[str, Tensor], readings: list[Reading], keeps: np.ndarray) -> dict[str, Tensor]:
+def _absorb_constants(
+    state: Mapping[str, Tensor], readings: list[Connectivity], keeps: np.ndarray
+) -> dict[str, Tensor]:
     changed = {}
     for reading in filter(_absorbs, readings):
-        layer, lost = reading.step, np.nan_to_num(reading.constants) * ~keeps[reading.sides.inputs]
+        layer, lost = reading.step, np.nan_to_num(reading.constants) * ~keeps[reading.layer_channels.inputs]
         if isinstance(layer, Layer) and lost.any():
             weight = state[layer.weight]
             offset = weight.reshape(*weight.shape[:2], -1).sum(2) @ torch.from_numpy(lost).to(weight)

@@ -15,7 +15,7 @@ def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
 
     A block is dropped only when nothing else is left.
     """
-    widths = wall.most_widths.copy()
+    widths = wall.max_levels.copy()
     while not wall.fits(widths):
         ratios = [
             (width + below) / full * bool(below) if (below := _below(options, width)) < width else -1
@@ -26,14 +26,14 @@ def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
     return wall.admit(widths.tolist())
 
 
-def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[int] | None = None) -> list[int]:
+def sensitivity_widths(wall: Wall, sensitivity: Sequence[np.ndarray], start: Sequence[int] | None = None) -> list[int]:
     """From `start`, greedily make the move that harms least for what it saves.
 
     `harm[g][w]` is group g's at width w. At 0 it is that of dropping the block, and its first group bears it all.
     """
-    widths = wall.most_widths.copy() if start is None else np.maximum(start, wall.least_widths)
-    whole = np.maximum(wall.costs(wall.most_widths), 1e-9)
-    curves, firsts = np.concatenate(harm), np.cumsum([0, *map(len, harm[:-1])])
+    widths = wall.max_levels.copy() if start is None else np.maximum(start, wall.min_levels)
+    whole = np.maximum(wall.costs(wall.max_levels), 1e-9)
+    curves, firsts = np.concatenate(sensitivity), np.cumsum([0, *map(len, sensitivity[:-1])])
     # A measured cost has plateaus, which single steps would never cross.
     reach = max(map(len, wall.choices)) if wall.is_measured else 1
 
@@ -42,7 +42,7 @@ def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[i
         changes = [
             (index, width)
             for index in indices
-            if widths[wall.leaders[index]] or wall.leaders[index] == index
+            if widths[wall.gates[index]] or wall.gates[index] == index
             for width in _moves(wall.choices[index].tolist(), widths[index], direction, reach)
         ]
         groups, values = np.array(changes, dtype=np.int64).reshape(-1, 2).T
@@ -59,10 +59,10 @@ def sensitivity_widths(wall: Wall, harm: Sequence[np.ndarray], start: Sequence[i
         bounds[listed] = np.inf
         np.minimum.at(bounds, groups, prices)
         if bounds.min() == np.inf:
-            widths = wall.least_widths.copy()
+            widths = wall.min_levels.copy()
         elif bounds[listed].min() == bounds.min():
             widths, moved = plans[prices.argmin()], groups[prices.argmin()]
-            bounds[wall.leaders == wall.leaders[moved]] = -np.inf
+            bounds[wall.gates == wall.gates[moved]] = -np.inf
     while True:  # the last move may have saved more than was needed
         plans, _, added, spent = moves(range(len(widths)), 1, 1 / whole)
         if not (fits := wall.fits(plans)).any():

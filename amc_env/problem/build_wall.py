@@ -19,9 +19,9 @@ def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = Fa
     rules = settings.bounds, settings.exclude, step, () if settings.keep_blocks else analysis.blocks
     choices = allowed_widths(analysis.groups, analysis.locked, *rules, is_timed)
     singles = [1 if 1 in options else group.width for group, options in zip(analysis.groups, choices, strict=True)]
-    culprits = analysis.culprits(singles)
+    failing = analysis.failing(singles)
     return [
-        options[options != 1] if group.name in culprits and options[-1] > 1 else options
+        options[options != 1] if group.name in failing and options[-1] > 1 else options
         for group, options in zip(analysis.groups, choices, strict=True)
     ]
 
@@ -47,4 +47,4 @@ def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget
                 f"{least_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
         limits.append(Limit(analysis.costs[cost], most, original[cost]))
-    return Wall(choices, limits, analysis.leaders)
+    return Wall(choices, limits, analysis.gates)

@@ -19,12 +19,12 @@ from amc_env.data.samples import Data, check_shapes, draw_split
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluator import Metric, Scorer, measure, score_recovered
 from amc_env.evaluation.metrics import Exam, Score, reward_of, warn_if_classes_are_missing, warn_if_near_chance
-from amc_env.latency.constraint import LatencyLimit
-from amc_env.latency.profiler import OwnTimer, Stopwatch, Timer
+from amc_env.latency.constraint import LatencyConstraint
+from amc_env.latency.profiler import Profiler, Timer, UserTimerProfiler
 from amc_env.prior.allocation import uniform_widths
 from amc_env.prior.sensitivity import measure_harm, settle_blocks
 from amc_env.problem.build_wall import build_wall, choices_for
-from amc_env.problem.defaults import Effort
+from amc_env.problem.defaults import Defaults
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.settings import ProblemSettings
@@ -61,10 +61,10 @@ class Problem:
         self.data_digest = digest_samples(self.calibration, samples)
         analysis = by_layer(analyze(model, self.calibration.x), settings.pattern)
         self.analysis = analysis = replace(analysis, program=analysis.program.on(self.device))
-        analysis.require_free_batch()
+        analysis.require_dynamic_batch()
         self._set_budget(settings.budget)
         timed = model, self.calibration.x, settings
-        self.stopwatch = Stopwatch(*timed, self.device) if timer is None else OwnTimer(*timed, timer)
+        self.profiler = Profiler(*timed, self.device) if timer is None else UserTimerProfiler(*timed, timer)
 
         check_shapes(samples, self.calibration, "validation")
         if self.device != CPU:
@@ -83,7 +83,7 @@ class Problem:
                 f"the flops reward takes 1 minus the metric for an error, and it is {self.original_metric:.4g}: "
                 "scale it to [0, 1], or use the default reward"
             )
-        self.effort = Effort.for_network(analysis.macs, len(analysis.groups))
+        self.effort = Defaults.for_network(analysis.macs, len(analysis.groups))
         seen = max(min(settings.episode_images or min(self.effort.episode_images, images // 2), images), 1)
         self.episode_exam = self.exam[:seen]
         self.final_exam = self.exam[seen:] if images > seen else self.exam
@@ -104,10 +104,10 @@ class Problem:
         return other
 
     @cached_property
-    def latency(self) -> LatencyLimit | None:
+    def latency(self) -> LatencyConstraint | None:
         if self.budget.latency is None:
             return None
-        return LatencyLimit(self.analysis, self._counted_wall, self.budget, self.stopwatch)
+        return LatencyConstraint(self.analysis, self._counted_wall, self.budget, self.profiler)
 
     @property
     def wall(self) -> Wall:
@@ -137,11 +137,11 @@ class Problem:
             measured["harm"] = measure_harm(
                 self.analysis, wall, self.pruner.losses, partial(probe, exam=self.exam[:images])
             )
-        harm = [curve.copy() for curve in measured["harm"]]
-        return harm, settle_blocks(wall, harm, partial(probe, exam=self.exam[: 2 * images]))
+        sensitivity = [curve.copy() for curve in measured["harm"]]
+        return sensitivity, settle_blocks(wall, sensitivity, partial(probe, exam=self.exam[: 2 * images]))
 
     @property
-    def harm(self) -> list[np.ndarray]:
+    def sensitivity(self) -> list[np.ndarray]:
         return self._sensitivity[0]
 
     @property
@@ -171,7 +171,7 @@ class Problem:
             "pruning_ratio": 1 - macs / self.analysis.macs,
         } | ({"latency": round(float(self.latency.model(widths)), 6)} if self.latency else {})
 
-    def merit(self, score: Score, macs: int, images: int) -> float:
+    def objective(self, score: Score, macs: int, images: int) -> float:
         """The reward, steadied. Accuracy on a few images is mostly luck, so the fewer, the more divergence counts."""
         if self.evaluate is None and score.accuracy is not None:
             score = Score(score.accuracy - score.divergence * EVEN_IMAGES / images, score.divergence)

@@ -39,10 +39,10 @@ class Equations:
 
 
 def activation_after(layer: Layer, trace: Trace) -> Activation | None:
-    reader = trace.sole_reader(layer.output)
-    if reader is None or reader.kind not in ACTIVATIONS or len(reader.inputs) > 1:
+    consumer = trace.sole_consumer(layer.output)
+    if consumer is None or consumer.kind not in ACTIVATIONS or len(consumer.inputs) > 1:
         return None
-    return lambda values: reader.target(values, *reader.args[1:], **reader.kwargs)
+    return lambda values: consumer.target(values, *consumer.args[1:], **consumer.kwargs)
 
 
 def refine(

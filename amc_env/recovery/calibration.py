@@ -8,9 +8,9 @@ from torch import Tensor
 
 from amc_env.data.batch import Inputs, count, take
 from amc_env.graph.layers import Layer
-from amc_env.recovery.least_squares import MAX_UNKNOWNS, RunningSums, Statistics
+from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
-from amc_env.recovery.patches import by_group, choose_places, patches_at, rows_at
+from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
 from amc_env.surgery.program import Program
@@ -18,9 +18,9 @@ from amc_env.surgery.program import Program
 # A sweep holds every sample's live activations, and a refit holds two sweeps.
 SWEEP_BYTES = 3 * 2**29
 MATCHING_SAMPLES = 64
-LEAST_SAMPLES = 8
+MIN_SAMPLES = 8
 # A layer that reads no group only needs a rough X'X, to steer its one step.
-ROUGH_ROWS_PER_UNKNOWN = 24
+ROUGH_ROWS_PER_WEIGHT = 24
 
 
 @dataclass(frozen=True)
@@ -39,29 +39,29 @@ class Calibration:
     targets: dict[str, tuple[Tensor, Tensor]]
 
 
-def unknowns(layer: Layer, network: FoldedNetwork) -> int:
+def fan_in(layer: Layer, network: FoldedNetwork) -> int:
     return network.weights[layer.name].weight[0].numel()
 
 
 @torch.no_grad()
 def calibrate(
-    program: Program, samples: Inputs, readers: Collection[str], matching: int = MATCHING_SAMPLES
+    program: Program, samples: Inputs, consumers: Collection[str], matching: int = MATCHING_SAMPLES
 ) -> Calibration:
-    """`readers` names the layers that can lose inputs."""
-    samples = take(samples, slice(max(SWEEP_BYTES // program.peak_sample_bytes(), LEAST_SAMPLES)))
+    """`consumers` names the layers that can lose inputs."""
+    samples = take(samples, slice(max(SWEEP_BYTES // program.peak_sample_bytes(), MIN_SAMPLES)))
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
 
     inputs = {}
     chunks = original.chunks(samples)
     for layer in original.sweep(chunks):
-        if layer.groups == 1 and unknowns(layer, original) <= MAX_UNKNOWNS:
+        if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN:
             sums = RunningSums(layer.has_offset)
-            places = choose_places(layer, unknowns(layer, original), count(samples), generator)
-            if layer.name not in readers:
-                needed = ROUGH_ROWS_PER_UNKNOWN * unknowns(layer, original) // (places.shape[1] * program.chunk) + 1
-                places = places[: needed * program.chunk]
-            for values, here in zip(chunks, places.split(program.chunk), strict=False):
+            positions = sample_positions(layer, fan_in(layer, original), count(samples), generator)
+            if layer.name not in consumers:
+                needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
+                positions = positions[: needed * program.chunk]
+            for values, here in zip(chunks, positions.split(program.chunk), strict=False):
                 x = by_group(patches_at(layer, values[layer.input], here), 1)
                 sums.add(x, x[:, :, :0])
             inputs[layer.name] = sums.statistics()
@@ -72,12 +72,12 @@ def calibrate(
     matching_samples = take(samples, slice(matching))
     chunks = original.chunks(matching_samples)
     for layer in original.sweep(chunks):
-        if layer.name in readers:
+        if layer.name in consumers:
             input_variances[layer.name] = measure_moments(layer, [values[layer.input] for values in chunks]).variance
         branches = [original.branch(layer, values) for values in chunks]
         moments[layer.name] = measure_moments(layer, branches)
         sums_after = [original.advance(layer, values, branch) for values, branch in zip(chunks, branches, strict=True)]
         if layer.name in inputs:
-            places = choose_places(layer, unknowns(layer, original) // 4, count(matching_samples), generator)
-            targets[layer.name] = places, rows_at(layer, torch.cat(sums_after), places)
+            positions = sample_positions(layer, fan_in(layer, original) // 4, count(matching_samples), generator)
+            targets[layer.name] = positions, rows_at(layer, torch.cat(sums_after), positions)
     return Calibration(samples, matching_samples, inputs, input_variances, moments, targets)

@@ -13,7 +13,7 @@ MAX_ROUNDS = 64
 
 
 @dataclass
-class Reader:
+class Consumer:
     """A layer that reads the group, as a least-squares problem that `eliminate` uses up.
 
     `inverse` is H, the inverse of its inputs' Gram matrix; `matrix` is W, unknowns x outputs; and
@@ -45,7 +45,7 @@ class Reader:
 
 
 @dataclass
-class PlainReader:
+class DiagonalConsumer:
     """A reader whose Gram matrix is not at hand, so that no channel is taken to stand in for another."""
 
     energies: Tensor
@@ -58,7 +58,7 @@ class PlainReader:
 
 
 def eliminate(
-    readers: Sequence[Reader | PlainReader],
+    consumers: Sequence[Consumer | DiagonalConsumer],
     width: int,
     scores: Tensor | None = None,
     parts: Tensor | None = None,
@@ -73,12 +73,12 @@ def eliminate(
     removed, increments = [], []
     per_round = step * -(-width // (step * MAX_ROUNDS))
     while len(left):
-        values = torch.stack([r.losses(left) for r in readers]).sum(0) if scores is None else scores[left]
+        values = torch.stack([r.losses(left) for r in consumers]).sum(0) if scores is None else scores[left]
         ranked = left[values.argsort(stable=True)]
         if parts is not None:
             ranked = interleave(ranked, parts, len(left) // step)
         going, left = ranked[:per_round], ranked[per_round:]
-        loss = sum(reader.remove(going) for reader in readers)
+        loss = sum(consumer.remove(going) for consumer in consumers)
         removed.append(going)
         increments += [loss / len(going)] * len(going)
     losses = torch.tensor([0.0, *increments], dtype=torch.float64).cumsum(0).flip(0)

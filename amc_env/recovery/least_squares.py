@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 # Beyond this many unknowns an output, X'X takes too much memory and time, and a layer is only rescaled.
-MAX_UNKNOWNS = 4608
-LEAST_DAMPING = 1e-4
+MAX_FAN_IN = 4608
+MIN_DAMPING = 1e-4
 # More damping for each unknown per row, so that a fit on few samples stays near the original weights.
 SCARCITY_DAMPING = 0.5
 # With fewer rows than this for each unknown, a fit that is not held back learns their noise.
-AMPLE_ROWS_PER_UNKNOWN = 4
+AMPLE_ROWS_PER_WEIGHT = 4
 GRAM_BLOCK = 192
 ATTEMPTS = 3
 
@@ -37,15 +37,15 @@ class RunningSums:
 
     def add(self, x: Tensor, y: Tensor) -> None:
         """`x` is groups x rows x unknowns; `y` is groups x rows x outputs."""
-        groups, rows, unknowns = x.shape
+        groups, rows, fan_in = x.shape
         if not self._rows:
             self._origin = x.mean(1, keepdim=True) * self._centred
-            self._xx = x.new_zeros(groups, unknowns, unknowns)
-            self._xy = x.new_zeros(groups, unknowns, y.shape[2])
-            self._x, self._y = x.new_zeros(groups, 1, unknowns), x.new_zeros(groups, 1, y.shape[2])
+            self._xx = x.new_zeros(groups, fan_in, fan_in)
+            self._xy = x.new_zeros(groups, fan_in, y.shape[2])
+            self._x, self._y = x.new_zeros(groups, 1, fan_in), x.new_zeros(groups, 1, y.shape[2])
         x = x - self._origin
         # X'X is symmetric, so only the blocks on and above the diagonal are computed.
-        for start in range(0, unknowns, GRAM_BLOCK):
+        for start in range(0, fan_in, GRAM_BLOCK):
             stop = start + GRAM_BLOCK
             self._xx[:, start:stop, start:] += x[:, :, start:stop].mT @ x[:, :, start:]
         self._xy += x.mT @ y
@@ -67,7 +67,7 @@ def damping_for(gram: Tensor, rows: int) -> Tensor:
     """In proportion to G's mean diagonal, for each group."""
     level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)[..., None]
     level = torch.where(level > 1e-20, level, 1.0)  # a constant input: any damping keeps the old weights
-    return (LEAST_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * level
+    return (MIN_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * level
 
 
 def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:

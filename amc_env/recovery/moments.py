@@ -26,7 +26,8 @@ def match_moments(network: FoldedNetwork, layer: Layer, chunks: list[Values], or
     branches = [network.branch(layer, values) for values in chunks]
     now = measure_moments(layer, branches)
     mean, variance = (
-        network.selection.take(network.program.sides(layer).outputs, t) for t in (original.mean, original.variance)
+        network.selection.take(network.program.layer_channels(layer).outputs, t)
+        for t in (original.mean, original.variance)
     )
     gain = ((variance + 1e-12) / (now.variance + 1e-12)).sqrt().clamp(max=MAX_GAIN)
     shift = mean - gain * now.mean

@@ -6,21 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.base.devices import beside
+from amc_env.base.devices import to_device_of
 from amc_env.graph.layers import Layer
 
 # Neighbouring places say much the same, so a few dozen an image are enough ...
-PLACES_PER_SAMPLE = 48
+POSITIONS_PER_SAMPLE = 48
 # ... unless the samples are so few that the fit would lack rows.
-ROWS_PER_UNKNOWN = 16
+ROWS_PER_WEIGHT = 16
 
 
-def choose_places(layer: Layer, unknowns: int, samples: int, generator: torch.Generator) -> Tensor:
+def sample_positions(layer: Layer, fan_in: int, samples: int, generator: torch.Generator) -> Tensor:
     """For each sample, some of the layer's output places: a shared shuffle, entered at a random point."""
-    count = min(layer.places, max(PLACES_PER_SAMPLE, math.ceil(ROWS_PER_UNKNOWN * unknowns / samples)))
-    shuffled = torch.randperm(layer.places, generator=generator)
-    entries = torch.randint(layer.places, (samples, 1), generator=generator)
-    return shuffled[(entries + torch.arange(count)) % layer.places]
+    count = min(layer.positions, max(POSITIONS_PER_SAMPLE, math.ceil(ROWS_PER_WEIGHT * fan_in / samples)))
+    shuffled = torch.randperm(layer.positions, generator=generator)
+    entries = torch.randint(layer.positions, (samples, 1), generator=generator)
+    return shuffled[(entries + torch.arange(count)) % layer.positions]
 
 
 def all_rows(layer: Layer, activation: Tensor) -> Tensor:
@@ -29,19 +29,21 @@ def all_rows(layer: Layer, activation: Tensor) -> Tensor:
     return channels_last.reshape(-1, channels_last.shape[-1])
 
 
-def rows_at(layer: Layer, activation: Tensor, places: Tensor) -> Tensor:
-    """The rows of a tensor shaped like the layer's output, at `places`."""
+def rows_at(layer: Layer, activation: Tensor, positions: Tensor) -> Tensor:
+    """The rows of a tensor shaped like the layer's output, at `positions`."""
     rows = all_rows(layer, activation)
-    if places.shape[1] == layer.places:
+    if positions.shape[1] == layer.positions:
         return rows.clone()
-    return rows.index_select(0, beside((places + layer.places * torch.arange(len(places))[:, None]).flatten(), rows))
+    return rows.index_select(
+        0, to_device_of((positions + layer.positions * torch.arange(len(positions))[:, None]).flatten(), rows)
+    )
 
 
-def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
+def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
     """What the layer reads to compute `rows_at`, as rows x kernel taps x channels."""
     window = layer.window
     if window is None:
-        return rows_at(layer, x, places)[:, None]
+        return rows_at(layer, x, positions)[:, None]
     strides = window.stride
     if window.transposed:
         spread = x.new_zeros(*x.shape[:2], *((size - 1) * s + 1 for size, s in zip(x.shape[2:], strides, strict=True)))
@@ -54,9 +56,9 @@ def patches_at(layer: Layer, x: Tensor, places: Tensor) -> Tensor:
         corners = (corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)).flatten()
         taps = (taps[:, None] * size + dilation * torch.arange(kernel)).flatten()
     corners = corners + math.prod(x.shape[2:]) * torch.arange(len(x))[:, None]
-    if places.shape[1] < layer.places:
-        corners = corners.view(len(places), -1).gather(1, places)
-    index = (beside(corners, x)[..., None] + beside(taps, x)).flatten()
+    if positions.shape[1] < layer.positions:
+        corners = corners.view(len(positions), -1).gather(1, positions)
+    index = (to_device_of(corners, x)[..., None] + to_device_of(taps, x)).flatten()
     return all_rows(layer, x).index_select(0, index).view(-1, len(taps), x.shape[1])
 
 
@@ -75,6 +77,6 @@ def as_weight(matrix: Tensor, shape: torch.Size) -> Tensor:
     return matrix.mT.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1).float()
 
 
-def columns_of(positions: Tensor, channels: int, unknowns: int) -> Tensor:
+def columns_of(positions: Tensor, channels: int, fan_in: int) -> Tensor:
     """The unknowns that read the input `positions`, with the taps on a new first axis."""
-    return torch.arange(0, unknowns, channels).view(-1, *[1] * positions.ndim) + positions
+    return torch.arange(0, fan_in, channels).view(-1, *[1] * positions.ndim) + positions

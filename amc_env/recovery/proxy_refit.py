@@ -8,16 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from amc_env.base.devices import beside
+from amc_env.base.devices import to_device_of
 from amc_env.graph.layers import Layer
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import Calibration
-from amc_env.recovery.least_squares import AMPLE_ROWS_PER_UNKNOWN, damped_cholesky, damping_for, solve_factored
+from amc_env.recovery.least_squares import AMPLE_ROWS_PER_WEIGHT, damped_cholesky, damping_for, solve_factored
 from amc_env.recovery.moments import match_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
-from amc_env.recovery.sparse import masked_solver, thin
-from amc_env.recovery.targets import find_aims
+from amc_env.recovery.sparse import masked_solver, sparsify
+from amc_env.recovery.targets import find_targets
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
@@ -43,7 +43,7 @@ class Solution:
         return cls(matrix, partial(solve_factored, factor), damping, matrix.nbytes + factor.nbytes)
 
 
-class QuickRecovery:
+class ProxyRefit:
     def __init__(self, program: Program, calibration: Calibration) -> None:
         self._program, self._calibration = program, calibration
         self._solved: OrderedDict[tuple[str, bytes, int | None], Solution] = OrderedDict()
@@ -54,7 +54,9 @@ class QuickRecovery:
         network = FoldedNetwork(self._program, plan)
         moments = {}
         targets = self._calibration.targets
-        aims = {name: aim.name for name, aim in find_aims(self._program, plan.dropped).items() if aim.name in targets}
+        aims = {
+            name: aim.name for name, aim in find_targets(self._program, plan.dropped).items() if aim.name in targets
+        }
         changed = network.changed_layers(aims)
         chunks = network.chunks(self._calibration.matching_samples)
         for layer in network.sweep(chunks):
@@ -69,7 +71,7 @@ class QuickRecovery:
 
     def __reduce__(self) -> tuple[type, tuple[Program, Calibration]]:
         """A worker fills a cache of its own."""
-        return QuickRecovery, (self._program, self._calibration)
+        return ProxyRefit, (self._program, self._calibration)
 
     def forget(self) -> None:
         self._solved.clear()
@@ -77,10 +79,10 @@ class QuickRecovery:
 
     def _fit(self, network: FoldedNetwork, layer: Layer, chunks: list[Values], aim: str | None) -> Moments:
         """From the remembered solution, one round towards the original's values on what the network now feeds it."""
-        sides, take = self._program.sides(layer), network.selection.take
+        sides, take = self._program.layer_channels(layer), network.selection.take
         solution = self._solution(layer, network.selection.positions(sides.inputs), network.plan)
-        places, target = self._calibration.targets[aim or layer.name]
-        parts = list(zip(chunks, places.split(self._program.chunk), strict=True))
+        positions, target = self._calibration.targets[aim or layer.name]
+        parts = list(zip(chunks, positions.split(self._program.chunk), strict=True))
         x = by_group(_join([patches_at(layer, values[layer.input], here) for values, here in parts]), 1)
         target, shortcut = take(sides.outputs, target, 1)[None], None
         if layer.shortcut:
@@ -89,7 +91,7 @@ class QuickRecovery:
         mean = (target if shortcut is None else target - shortcut).mean(1, keepdim=True) * layer.has_offset
         x -= centre
         matrix = take(sides.outputs, solution.matrix, 2)
-        is_scarce = x.shape[1] < AMPLE_ROWS_PER_UNKNOWN * x.shape[2]
+        is_scarce = x.shape[1] < AMPLE_ROWS_PER_WEIGHT * x.shape[2]
         equations = Equations(solution.solve, solution.damping * is_scarce, matrix, layer.has_offset)
         activation = activation_after(layer, self._program.trace)
         matrix, mean = refine(
@@ -116,7 +118,7 @@ class QuickRecovery:
     def _thin(self, layer: Layer, pattern: Pattern, most: int) -> Solution:
         weight, statistics = self._program.folded[layer.name].weight, self._calibration.inputs[layer.name]
         light = damping_for(statistics.gram, statistics.rows)
-        matrix, mask = thin(statistics.gram, light, as_matrix(weight), weight, pattern, most)
+        matrix, mask = sparsify(statistics.gram, light, as_matrix(weight), weight, pattern, most)
         damping = damping_for(statistics.gram, len(self._calibration.targets[layer.name][1]))
         return Solution(matrix, masked_solver(statistics.gram, damping, mask), damping, matrix.nbytes + mask.nbytes)
 
@@ -129,12 +131,12 @@ class QuickRecovery:
             return Solution.dense(whole, *damped_cholesky(statistics.gram, rows, torch.float32))
         columns = columns_of(kept, weight.shape[1], whole.shape[1]).flatten()
         lost = torch.ones(whole.shape[1], dtype=torch.bool).index_fill_(0, columns, False).nonzero()[:, 0]
-        columns, lost = beside(columns, whole), beside(lost, whole)
+        columns, lost = to_device_of(columns, whole), to_device_of(lost, whole)
         band = statistics.gram[0].index_select(0, columns)
         gram = band.index_select(1, columns)[None]
         factor, damping = damped_cholesky(gram, rows, torch.float32)
         lighter = factor
-        if rows < AMPLE_ROWS_PER_UNKNOWN * len(columns):  # that damping would waste the many calibration samples
+        if rows < AMPLE_ROWS_PER_WEIGHT * len(columns):  # that damping would waste the many calibration samples
             lighter = damped_cholesky(gram, statistics.rows, torch.float32)[0]
         regained = solve_factored(lighter, band.index_select(1, lost) @ whole[:, lost])
         return Solution.dense(whole[:, columns] + regained, factor, damping)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.base.devices import halving, moved
+from amc_env.base.devices import retry_on_oom, to_device
 from amc_env.data.batch import Inputs, as_tuple, count, take
 from amc_env.errors import InputError
-from amc_env.recovery.calibration import LEAST_SAMPLES, MATCHING_SAMPLES, Calibration, calibrate
-from amc_env.recovery.proxy_refit import QuickRecovery
-from amc_env.recovery.ranking import Ranker, reading_layers, sparse_losses
+from amc_env.recovery.calibration import MATCHING_SAMPLES, MIN_SAMPLES, Calibration, calibrate
+from amc_env.recovery.proxy_refit import ProxyRefit
+from amc_env.recovery.ranking import Ranker, consumers_of, sparse_losses
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
 from amc_env.surgery.plan import Plan
@@ -31,15 +31,15 @@ class Pruner:
             calibration = self._calibrate(samples, [group.name for group in analysis.groups], matching)
             self.losses: list[np.ndarray] = sparse_losses(analysis, calibration)
         else:
-            readers = {layer.name for group in analysis.groups for layer in reading_layers(program, group)}
-            calibration = self._calibrate(samples, readers, matching)
+            consumers = {layer.name for group in analysis.groups for layer in consumers_of(program, group)}
+            calibration = self._calibrate(samples, consumers, matching)
             rankings = list(map(Ranker(program, calibration, criterion), analysis.groups))
             self._orders = {group.name: ranking.order for group, ranking in zip(analysis.groups, rankings, strict=True)}
             self.losses = [ranking.losses.numpy() for ranking in rankings]
         self._samples = calibration.samples
         # A copy, since a slice would be sent to a worker with all that it is a slice of.
         matched = take(self._samples, torch.arange(count(calibration.matching_samples)))
-        self.quick_recovery = QuickRecovery(program, replace(calibration, samples=matched, matching_samples=matched))
+        self.quick_recovery = ProxyRefit(program, replace(calibration, samples=matched, matching_samples=matched))
 
     def plan(self, widths: Sequence[int]) -> Plan:
         return self._analysis.plan(widths, self._orders)
@@ -49,16 +49,16 @@ class Pruner:
 
     def refit(self, widths: Sequence[int], rounds: int = ROUNDS, images: int | None = None) -> Recovered:
         self.quick_recovery.forget()  # the refit is the peak of memory, and comes after the episodes
-        return halving(
+        return retry_on_oom(
             lambda size: refit(self._analysis.program, self.plan(widths), take(self._samples, slice(size)), rounds),
             images or count(self._samples),
-            LEAST_SAMPLES,
+            MIN_SAMPLES,
         )
 
-    def _calibrate(self, samples: Inputs, readers: Collection[str], matching: int) -> Calibration:
+    def _calibrate(self, samples: Inputs, consumers: Collection[str], matching: int) -> Calibration:
         program = self._analysis.program
-        return halving(
-            lambda size: calibrate(program, moved(take(samples, slice(size)), program.device), readers, matching),
+        return retry_on_oom(
+            lambda size: calibrate(program, to_device(take(samples, slice(size)), program.device), consumers, matching),
             count(samples),
-            LEAST_SAMPLES,
+            MIN_SAMPLES,
         )

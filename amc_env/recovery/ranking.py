@@ -12,10 +12,10 @@ from amc_env.analysis.analyze import Analysis
 from amc_env.graph.groups import Group
 from amc_env.graph.layers import Layer
 from amc_env.recovery.calibration import Calibration
-from amc_env.recovery.elimination import PlainReader, Reader, eliminate
+from amc_env.recovery.elimination import Consumer, DiagonalConsumer, eliminate
 from amc_env.recovery.least_squares import damped_cholesky, damping_for
 from amc_env.recovery.patches import as_matrix, columns_of
-from amc_env.recovery.sparse import thin
+from amc_env.recovery.sparse import sparsify
 from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.plan import interleave
 from amc_env.surgery.program import Program
@@ -45,11 +45,11 @@ def positions_in(program: Program, group: Group, ids: np.ndarray) -> tuple[Tenso
     return torch.from_numpy(channels - span.start), torch.from_numpy(rows)
 
 
-def reading_layers(program: Program, group: Group) -> Iterator[Layer]:
+def consumers_of(program: Program, group: Group) -> Iterator[Layer]:
     """The layers that mix the group's channels into others. A depthwise layer only passes them on."""
     span = program.channels.span(group)
     for layer in program.layers:
-        inputs = program.sides(layer).inputs
+        inputs = program.layer_channels(layer).inputs
         if layer.groups < len(inputs) and ((inputs >= span.start) & (inputs < span.stop)).any():
             yield layer
 
@@ -89,23 +89,23 @@ class Ranker:
 
     def __call__(self, group: Group) -> Ranking:
         program = self._program
-        readers = [self._reader(group, layer) for layer in reading_layers(program, group)]
-        if not readers:
+        consumers = [self._reader(group, layer) for layer in consumers_of(program, group)]
+        if not consumers:
             return rank_by_magnitude(program, group, self._criterion)
         scores = None if self._criterion == "elimination" else magnitudes(program, group, self._criterion)
-        order, losses = eliminate(readers, group.width, scores, _parts(program, group), group.step)
-        return Ranking(order, losses / len(readers))
+        order, losses = eliminate(consumers, group.width, scores, _parts(program, group), group.step)
+        return Ranking(order, losses / len(consumers))
 
-    def _reader(self, group: Group, layer: Layer) -> Reader | PlainReader:
+    def _reader(self, group: Group, layer: Layer) -> Consumer | DiagonalConsumer:
         """Each reader counts by the share of its own output that is lost."""
-        inputs, weight = self._program.sides(layer).inputs, self._program.folded[layer.name].weight.cpu()
+        inputs, weight = self._program.layer_channels(layer).inputs, self._program.folded[layer.name].weight.cpu()
         channels, positions = positions_in(self._program, group, inputs)
         statistics = self._calibration.inputs.get(layer.name)
         if statistics is None or len(channels) < group.width or positions.numel() > len(positions.unique()):
             squares = weight.square().unflatten(0, (layer.groups, -1)).transpose(1, 2).reshape(len(inputs), -1)
             energies = (squares.sum(1) * self._calibration.input_variances[layer.name].cpu()).double()
             totals = energies.new_zeros(self._program.channels.count).index_add_(0, torch.from_numpy(inputs), energies)
-            return PlainReader(totals[self._program.channels.span(group)] / energies.sum().clamp_min(1e-30))
+            return DiagonalConsumer(totals[self._program.channels.span(group)] / energies.sum().clamp_min(1e-30))
 
         gram, matrix = statistics.gram[0].cpu(), as_matrix(weight)[0]
         inverse = self._inverses.get(layer.name)
@@ -116,7 +116,7 @@ class Ranker:
             self._inverses[layer.name] = inverse
         energy = (matrix * (gram @ matrix)).sum().clamp_min(1e-30)
         own = torch.arange(len(columns)).view(group.width, -1)
-        return Reader(inverse[columns][:, columns], matrix[columns].double() / energy.sqrt(), own)
+        return Consumer(inverse[columns][:, columns], matrix[columns].double() / energy.sqrt(), own)
 
 
 def sparse_losses(analysis: Analysis, calibration: Calibration) -> list[np.ndarray]:
@@ -135,7 +135,9 @@ def sparse_losses(analysis: Analysis, calibration: Calibration) -> list[np.ndarr
                 lost, whole = (weight * ~best_blocks(weight, analysis.pattern, most)).square(), weight.square()
             else:
                 gram = statistics.gram
-                error = dense - thin(gram, damping_for(gram, statistics.rows), dense, weight, analysis.pattern, most)[0]
+                error = (
+                    dense - sparsify(gram, damping_for(gram, statistics.rows), dense, weight, analysis.pattern, most)[0]
+                )
                 lost, whole = error * (gram @ error), dense * (gram @ dense)
             losses.append(float(lost.sum() / whole.sum().clamp_min(1e-30)))
         # The loss falls steeply at first, so its root is the smoother curve.

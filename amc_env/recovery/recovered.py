@@ -6,7 +6,7 @@ from amc_env.base.copying import Module
 from amc_env.sparsity import record
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments, swap_layout, unfold
-from amc_env.surgery.module import bare_norm_sizes, narrow_state, with_state
+from amc_env.surgery.module import narrow_state, stateless_norm_sizes, with_state
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Recovered:
             if layer.name in self.moments:
                 state |= unfold(layer, self.network.weights[layer.name], self.moments[layer.name], state)
                 state[layer.weight] = swap_layout(layer, state[layer.weight], self.network.groups(layer))
-        norms = bare_norm_sizes(original, program, selection)
+        norms = stateless_norm_sizes(original, program, selection)
         module = with_state(original, state, norms, dropped=[block.name for block in selection.dropped])
         plan = self.network.plan
         sparse = (layer.weight for layer in program.layers if layer.name in plan.nonzero)
-        record.remember(module, record.describe(plan.pattern, sparse))
+        record.set_record_(module, record.describe(plan.pattern, sparse))
         return module

@@ -9,20 +9,20 @@ from torch import Tensor
 from amc_env.data.batch import Inputs, count
 from amc_env.graph.layers import Layer
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
-from amc_env.recovery.calibration import unknowns
+from amc_env.recovery.calibration import fan_in
 from amc_env.recovery.least_squares import (
-    AMPLE_ROWS_PER_UNKNOWN,
-    MAX_UNKNOWNS,
+    AMPLE_ROWS_PER_WEIGHT,
+    MAX_FAN_IN,
     RunningSums,
     damped_cholesky,
     solve,
     solve_factored,
 )
 from amc_env.recovery.moments import match_moments, measure_moments
-from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
+from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
 from amc_env.recovery.recovered import Recovered
-from amc_env.recovery.sparse import masked_solver, thin
-from amc_env.recovery.targets import find_aims
+from amc_env.recovery.sparse import masked_solver, sparsify
+from amc_env.recovery.targets import find_targets
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.plan import Plan
@@ -38,7 +38,7 @@ def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -
     """With no `rounds`, the activations are left out of account."""
     original, pruned = FoldedNetwork(program), FoldedNetwork(program, plan)
     moments = {}
-    aims = find_aims(program, plan.dropped)
+    aims = find_targets(program, plan.dropped)
     changed = pruned.changed_layers(aims)
     generator = torch.Generator().manual_seed(0)
     teacher, student = original.chunks(samples), pruned.chunks(samples)
@@ -53,14 +53,14 @@ def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -
                 original.advance(layer, theirs)
                 pruned.advance(layer, ours)
             continue
-        if unknowns(layer, pruned) > MAX_UNKNOWNS:
+        if fan_in(layer, pruned) > MAX_FAN_IN:
             branches = [original.branch(layer, values) for values in teacher]
             moments[layer.name] = match_moments(pruned, layer, student, measure_moments(layer, branches))
             for values, branch in zip(teacher, branches, strict=True):
                 original.advance(layer, values, branch)
         else:
-            places = choose_places(layer, unknowns(layer, pruned), count(samples), generator)
-            moments[layer.name] = _fit(layer, aim, original, pruned, teacher, student, places, rounds)
+            positions = sample_positions(layer, fan_in(layer, pruned), count(samples), generator)
+            moments[layer.name] = _fit(layer, aim, original, pruned, teacher, student, positions, rounds)
     return Recovered(pruned, moments)
 
 
@@ -71,7 +71,7 @@ def _fit(
     pruned: FoldedNetwork,
     teacher: list[Values],
     student: list[Values],
-    places: Tensor,
+    positions: Tensor,
     rounds: int,
 ) -> Moments:
     """Fit the layer, and run it in the pruned network and its `aim` in the original.
@@ -80,15 +80,15 @@ def _fit(
     so that a block also repairs the errors made before it.
     """
     weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
-    outputs = pruned.program.sides(layer).outputs
-    is_ample = places.numel() >= AMPLE_ROWS_PER_UNKNOWN * unknowns(layer, pruned)
+    outputs = pruned.program.layer_channels(layer).outputs
+    is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
     activation = activation_after(layer, pruned.program.trace) if rounds and is_ample else None
 
     def patches(values: Values, here: Tensor) -> Tensor:
         return by_group(patches_at(layer, values[layer.input], here), groups)
 
     sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
-    for ours, theirs, here in zip(student, teacher, places.split(pruned.program.chunk), strict=True):
+    for ours, theirs, here in zip(student, teacher, positions.split(pruned.program.chunk), strict=True):
         rows = pruned.selection.take(outputs, rows_at(layer, original.advance(aim, theirs), here), 1)
         x, target = patches(ours, here), by_group(rows[:, None], groups)
         shortcut = by_group(rows_at(layer, ours[layer.shortcut], here)[:, None], groups) if layer.shortcut else None
@@ -103,7 +103,7 @@ def _fit(
     mean, centre, plan = statistics.y_mean, statistics.x_mean * layer.has_offset, pruned.plan
     solver: Callable[[Tensor], Tensor] = partial(solve_factored, factor)
     if plan.pattern and layer.name in plan.nonzero:
-        matrix, mask = thin(statistics.gram, damping, matrix, weight, plan.pattern, plan.nonzero[layer.name])
+        matrix, mask = sparsify(statistics.gram, damping, matrix, weight, plan.pattern, plan.nonzero[layer.name])
         solver = masked_solver(statistics.gram, damping, mask)
         bias = (mean * layer.has_offset - centre @ matrix).flatten()
     if activation:

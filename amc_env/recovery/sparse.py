@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from amc_env.recovery.patches import as_matrix, as_weight
-from amc_env.sparsity.admm import SOLVING_STEPS, choose_by_fit, solve_masked
+from amc_env.sparsity.admm import SOLVING_STEPS, admm_mask, solve_masked
 from amc_env.sparsity.masks import best_blocks
 from amc_env.sparsity.pattern import Pattern
 
 
-def thin(
+def sparsify(
     gram: Tensor, damping: Tensor, dense: Tensor, original: Tensor, pattern: Pattern, most: int
 ) -> tuple[Tensor, Tensor]:
     """The matrix of `most` weights that is nearest to the `dense` solution, and its mask.
@@ -25,7 +25,7 @@ def thin(
 
     if pattern.pooling == "fit":
         damped = gram + damping * torch.eye(gram.shape[1], device=gram.device)
-        mask, matrix = choose_by_fit(damped, dense, choose, most)
+        mask, matrix = admm_mask(damped, dense, choose, most)
     else:
         mask = as_matrix(best_blocks(original, pattern, most), len(gram))
         matrix = dense * mask

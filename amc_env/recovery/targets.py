@@ -6,31 +6,31 @@ from typing import Any
 from amc_env.graph.blocks import Block
 from amc_env.graph.layers import Layer
 from amc_env.graph.operators import ACTIVATIONS
-from amc_env.recovery.least_squares import MAX_UNKNOWNS
+from amc_env.recovery.least_squares import MAX_FAN_IN
 from amc_env.surgery.program import Program
 
 
-def find_aims(program: Program, dropped: Sequence[Block]) -> dict[str, Layer]:
+def find_targets(program: Program, dropped: Sequence[Block]) -> dict[str, Layer]:
     """By a layer's name, the later one whose output it should give. Only dropped layers run between the two."""
     trace, order = program.trace, {layer.output: index for index, layer in enumerate(program.layers)}
 
     def source(value: str) -> tuple[int, Any]:
         """The index of the layer that gives `value`, or -1, and the activation between."""
-        writer = trace.writers.get(value)
-        if writer and writer.kind in ACTIVATIONS and trace.sole_reader(writer.inputs[0]):
-            return order.get(writer.inputs[0], -1), (writer.target, writer.args[1:], writer.kwargs)
+        producer = trace.producers.get(value)
+        if producer and producer.kind in ACTIVATIONS and trace.sole_consumer(producer.inputs[0]):
+            return order.get(producer.inputs[0], -1), (producer.target, producer.args[1:], producer.kwargs)
         return order.get(value, -1), None
 
     aims: dict[str, Layer] = {}
     for block in reversed(dropped):
         (first, before), (last, after) = source(block.input), source(block.output)
         is_private = block.input not in trace.outputs and all(
-            r.output in block.values for r in trace.readers[block.input]
+            r.output in block.values for r in trace.consumers[block.input]
         )
         if 0 <= first < last and before == after and is_private:
             layer, *between = program.layers[first : last + 1]
             is_alike = (layer.window is None) == (between[-1].window is None)
-            is_solvable = program.folded[layer.name].weight[0].numel() <= MAX_UNKNOWNS
+            is_solvable = program.folded[layer.name].weight[0].numel() <= MAX_FAN_IN
             if is_alike and is_solvable and all(inner.output in block.values for inner in between):
                 aims[layer.name] = aims.get(between[-1].name, between[-1])
     return aims

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-MOST_LANES = 4
+MAX_LANES = 4
 
 
 class Lanes(nn.ModuleList):
@@ -35,12 +35,12 @@ def _run(lane: nn.Module, arguments: Sequence[Any], is_inference: bool, has_grad
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """A forked process needs its own."""
-    return ThreadPoolExecutor(MOST_LANES - 1, "amc-lane")
+    return ThreadPoolExecutor(MAX_LANES - 1, "amc-lane")
 
 
 @cache
 def _streams(device: torch.device) -> list[Any]:
-    return [torch.cuda.Stream(device) for _ in range(MOST_LANES)]
+    return [torch.cuda.Stream(device) for _ in range(MAX_LANES)]
 
 
 def _on_streams(calls: list[tuple[nn.Module, Sequence[Any]]], device: torch.device) -> list[Any]:

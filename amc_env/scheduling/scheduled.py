@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from amc_env.base.copying import plain_output
 from amc_env.graph.export import output_tensors, run_example
-from amc_env.surgery.dry_run import agree
+from amc_env.surgery.dry_run import outputs_match
 
 
 class Scheduled(nn.Module):
@@ -64,7 +64,7 @@ class Scheduled(nn.Module):
             outputs = run_example(self._original[0], arguments), run_example(self._run, tuple(tree_leaves(arguments)))
         except Exception:  # a size that the stages hold, or an operator without this type
             return False
-        return agree(*(output_tensors(plain_output(output)) for output in outputs))
+        return outputs_match(*(output_tensors(plain_output(output)) for output in outputs))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._original[0]._apply(fn)

@@ -16,10 +16,10 @@ from amc_env.errors import InputError, first_line
 from amc_env.graph.export import Example, as_arguments, failing_line, run_example
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
-from amc_env.latency.cache import Memory, digest, machine
-from amc_env.latency.timing import Timed, compare, take_turns, timed
+from amc_env.latency.cache import LatencyCache, digest, machine
+from amc_env.latency.timing import Timed, compare, time_interleaved, timed
 from amc_env.scheduling.building import Staged, Target
-from amc_env.scheduling.lanes import MOST_LANES
+from amc_env.scheduling.lanes import MAX_LANES
 from amc_env.scheduling.scheduled import Scheduled
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
 from amc_env.scheduling.units import Unit, find_units, merges, windows
@@ -27,10 +27,10 @@ from amc_env.scheduling.units import Unit, find_units, merges, windows
 SECONDS_A_STAGE = 0.015
 SECONDS_WHOLE = 1.0
 # Of a window's concurrent stages, this many are measured: those that could save most, and at least a hand-over.
-MOST_CONCURRENT = 16
+MAX_CONCURRENT = 16
 HAND_OVER_MS = 0.05
 # A stage, or a whole network, replaces the simpler one only if it is faster by this share.
-LEAST_GAIN = 0.03
+MIN_GAIN = 0.03
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ class Scheduler:
             trace = trace_network(working_copy(model), as_arguments(example, batch))
         self._target = Target(trace, like.device, like.dtype)
         threads = torch.get_num_threads()
-        self._lanes = 1 if for_export else MOST_LANES if like.is_cuda else min(threads, MOST_LANES)
+        self._lanes = 1 if for_export else MAX_LANES if like.is_cuda else min(threads, MAX_LANES)
         self._wait = partial(torch.accelerator.synchronize, like.device) if like.device.type != "cpu" else lambda: None
         device = torch.cuda.get_device_name(like.device) if like.is_cuda else like.device.type
         conditions = {"runtime": "stages", "version": str(torch.__version__), "threads": threads, "lanes": self._lanes}
-        self.memory = Memory({"processor": machine(), "device": device, "type": str(like.dtype), **conditions})
+        self.cache = LatencyCache({"processor": machine(), "device": device, "type": str(like.dtype), **conditions})
 
     @torch.no_grad()
     def schedule(self) -> Schedule:
@@ -116,7 +116,7 @@ class Scheduler:
 
     def _beats(self, rival: nn.Module, holder: nn.Module) -> bool:
         timing = compare(self._timed(holder, self._arguments), self._timed(rival, self._arguments), SECONDS_WHOLE)
-        return timing.share < 1 - max(LEAST_GAIN, timing.spread)
+        return timing.share < 1 - max(MIN_GAIN, timing.spread)
 
     def _stage_all(self, parts: Sequence[list[Unit]]) -> Iterator[tuple[list[Unit], Stage]]:
         """Runs the example through, so that each window is measured on its own values."""
@@ -144,19 +144,19 @@ class Scheduler:
         is_chain = all(needs[number] >> (number - 1) for number in range(1, len(window)))
         if self._lanes > 1 and not is_chain:
             hopes = concurrent_stages(needs, self._measure(window, singles, values), self._lanes)
-            best = sorted(hopes, key=lambda hope: (-hope[0], len(hope[1].units)))[:MOST_CONCURRENT]
+            best = sorted(hopes, key=lambda hope: (-hope[0], len(hope[1].units)))[:MAX_CONCURRENT]
             rivals += [stage for saving, stage in best if saving > HAND_OVER_MS]
         if not rivals:
             return [self._in_order(window)]
         costs = np.array(self._measure(window, singles + rivals, values))
-        costs[len(singles) :] /= 1 - LEAST_GAIN
+        costs[len(singles) :] /= 1 - MIN_GAIN
         return cheapest_order(needs, singles + rivals, costs.tolist())
 
     def _measure(self, window: Sequence[Unit], stages: Sequence[Stage], values: dict[str, Any]) -> list[float]:
         """Milliseconds. They are compared with each other, so they are measured, and remembered, all together."""
         together = digest((self._describe(window, values), stages, self._target.layout))
         names = [f"{together} {number}" for number in range(len(stages))]
-        if not self.memory.values.keys() >= set(names):
+        if not self.cache.values.keys() >= set(names):
             subjects = []
             for stage in stages:
                 units = [window[number] for number in stage.units]
@@ -164,9 +164,9 @@ class Scheduler:
                 module = self._target.build([(window, stage)], inputs, [unit.output for unit in units])
                 subjects.append(self._timed(module, [values[name] for name in inputs]))
             nothing = self._timed(self._target.build([], [], []), [])
-            call, *times = np.median(take_turns([nothing, *subjects], SECONDS_A_STAGE * len(subjects)), 0)
-            self.memory.add({name: max(float(ms - call), 1e-4) for name, ms in zip(names, times, strict=True)})
-        return [self.memory.values[name] for name in names]
+            call, *times = np.median(time_interleaved([nothing, *subjects], SECONDS_A_STAGE * len(subjects)), 0)
+            self.cache.add({name: max(float(ms - call), 1e-4) for name, ms in zip(names, times, strict=True)})
+        return [self.cache.values[name] for name in names]
 
     def _describe(self, window: Sequence[Unit], values: dict[str, Any]) -> list[Any]:
         """All that the window's times depend on, with no names, so that equal blocks are measured once."""

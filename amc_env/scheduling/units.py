@@ -10,9 +10,9 @@ from amc_env.graph.operators import ACTIVATIONS
 from amc_env.graph.trace import Operation, Trace
 
 # The search is exact within a window of this many units. A larger block is cut into windows, by depth.
-MOST_UNITS = 12
+MAX_UNITS = 12
 # Of up to this many siblings, every subset is tried as a merge. Of more, all of them, and those of each kernel size.
-MOST_SIBLINGS = 5
+MAX_SIBLINGS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +28,10 @@ class Unit:
 def find_units(trace: Trace) -> list[Unit]:
     units, absorbed = [], set()
     for step in fuse_layers(trace, with_sums=False):
-        reader = trace.sole_reader(step.output) if isinstance(step, Layer) else None
-        if reader and reader.kind in ACTIVATIONS and len(reader.inputs) == 1:
-            absorbed.add(reader.output)
-            units.append(Unit(step, reader))
+        consumer = trace.sole_consumer(step.output) if isinstance(step, Layer) else None
+        if consumer and consumer.kind in ACTIVATIONS and len(consumer.inputs) == 1:
+            absorbed.add(consumer.output)
+            units.append(Unit(step, consumer))
         elif step.output not in absorbed:
             units.append(Unit(step))
     return units
@@ -54,7 +54,7 @@ def _cut(block: list[Unit]) -> Iterator[list[Unit]]:
     for unit in block:
         depths[unit.output] = 1 + max((depths.get(name, 0) for name in unit.step.inputs), default=0)
     ordered = sorted(block, key=lambda unit: depths[unit.output])
-    yield from (ordered[start : start + MOST_UNITS] for start in range(0, len(ordered), MOST_UNITS))
+    yield from (ordered[start : start + MAX_UNITS] for start in range(0, len(ordered), MAX_UNITS))
 
 
 def merges(window: Sequence[Unit]) -> list[tuple[int, ...]]:
@@ -65,7 +65,7 @@ def merges(window: Sequence[Unit]) -> list[tuple[int, ...]]:
             families[key][index] = unit.step
     found: list[tuple[int, ...]] = []
     for family in families.values():
-        if len(family) <= MOST_SIBLINGS:
+        if len(family) <= MAX_SIBLINGS:
             found += [some for count in range(len(family) + 1) for some in combinations(family, count)]
         else:
             alike = (tuple(i for i in family if family[i].window == layer.window) for layer in family.values())

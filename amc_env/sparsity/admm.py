@@ -19,7 +19,7 @@ GROWING_STEPS = 12
 SOLVING_STEPS = 12
 
 
-def choose_by_fit(gram: Tensor, dense: Tensor, choose: Choice, most: int) -> tuple[Tensor, Tensor]:
+def admm_mask(gram: Tensor, dense: Tensor, choose: Choice, most: int) -> tuple[Tensor, Tensor]:
     """A mask of `most` entries that loses little fit, and a matrix within it, by ADMM (Boža, 2024).
 
     With the inputs scaled to one variance, each step sets Z to the largest entries of W + U, U to U + W - Z, and W to

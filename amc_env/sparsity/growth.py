@@ -12,7 +12,7 @@ UPDATES = 40
 LAST_UPDATE = 0.5
 
 
-class Masks:
+class MaskSchedule:
     """Those of `student`, which ends with no more weights than `sparse` has. `updates` counts the ones made."""
 
     def __init__(self, student: nn.Module, sparse: nn.Module, growing: bool) -> None:

@@ -15,7 +15,7 @@ def describe(pattern: Pattern | None, weights: Iterable[str]) -> dict[str, Any] 
     return {"granularity": str(pattern), "pooling": pattern.pooling, "weights": list(weights)} if pattern else None
 
 
-def remember(model: nn.Module, record: dict[str, Any] | None) -> None:
+def set_record_(model: nn.Module, record: dict[str, Any] | None) -> None:
     for module in model.modules():
         vars(module).pop(ATTRIBUTE, None)
     if record:
@@ -30,12 +30,12 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
     return records[0] | {"weights": list(sparse_weights(model))} if records else None
 
 
-def with_masks_recorded(model: Module) -> Module:
+def with_masks_as_sparsity(model: Module) -> Module:
     """`without_masks`, but the weights that `torch.nn.utils.prune` had masked count as sparse ones."""
     plain, masks = without_masks(model), dict(model.named_buffers())
     masked = [name for name, weight in plain.named_parameters() if f"{name}_mask" in masks and weight.ndim > 1]
     if masked and plain is not model:
-        remember(plain, describe(Pattern(), dict.fromkeys([*sparse_weights(plain), *masked])))
+        set_record_(plain, describe(Pattern(), dict.fromkeys([*sparse_weights(plain), *masked])))
     return plain
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.operators import CHANNEL_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation
-from amc_env.graph.tracker import Sides
+from amc_env.graph.tracker import LayerChannels
 from amc_env.surgery.folded import FoldedNetwork, Values
 from amc_env.surgery.program import Program
 
@@ -23,20 +23,20 @@ ACCUMULATING = ("sum", "cumsum", "linalg_vector_norm", "pad")
 
 
 @dataclass(frozen=True)
-class Reading:
+class Connectivity:
     """A convolution or Linear. `links` is groups x outputs x inputs, true where any weight is not zero.
 
     `constants` has each input's value where that is the same everywhere and for every sample, and NaN elsewhere.
     """
 
     step: Step
-    sides: Sides
+    layer_channels: LayerChannels
     links: np.ndarray
     constants: np.ndarray
 
 
 @torch.no_grad()
-def find_readings(program: Program, arguments: tuple[Any, ...], fixed: np.ndarray) -> list[Reading]:
+def find_connectivity(program: Program, arguments: tuple[Any, ...], fixed: np.ndarray) -> list[Connectivity]:
     """Follow which channels vary with the input, and read the others' values off one run. `fixed` ones all vary."""
     network, channels = FoldedNetwork(program), program.channels
     values = network.start(*arguments)
@@ -53,11 +53,11 @@ def find_readings(program: Program, arguments: tuple[Any, ...], fixed: np.ndarra
             read = channels.values[step.inputs[0]]
             is_zero = ~_rows(values[step.inputs[0]], read.axis).any(1).numpy() & (operation.kind not in NORMALISING)
             varying[step.inputs[0]][read.ids[~is_zero]] = True
-        if sides := channels.sides.get(operation.output):
-            reading = _reading(step, sides, network, values, varies(step.inputs[0])[sides.inputs])
+        if layer_channels := channels.layer_channels.get(operation.output):
+            reading = _reading(step, layer_channels, network, values, varies(step.inputs[0])[layer_channels.inputs])
             readings.append(reading)
-            fed = reading.links & varies(step.inputs[0])[sides.inputs].reshape(sides.groups, 1, -1)
-            flags[sides.outputs[fed.any(2).flatten()]] = True
+            fed = reading.links & varies(step.inputs[0])[layer_channels.inputs].reshape(layer_channels.groups, 1, -1)
+            flags[layer_channels.outputs[fed.any(2).flatten()]] = True
             for name in step.inputs[1:]:
                 flags |= varies(name)
         elif step.output in channels.values:
@@ -88,16 +88,20 @@ def _depends_on_size(step: Step) -> bool:
     return padding == "same" or (padding != "valid" and any(padding))
 
 
-def _reading(step: Step, sides: Sides, network: FoldedNetwork, values: Values, varying: np.ndarray) -> Reading:
+def _reading(
+    step: Step, layer_channels: LayerChannels, network: FoldedNetwork, values: Values, varying: np.ndarray
+) -> Connectivity:
     if isinstance(step, Layer):
         weight, transposed = network.weights[step.name].weight, False
     else:
         weight, transposed = network.look_up(step.argument("weight").name, values), step.kind in TRANSPOSED_CONVOLUTIONS
-    links = (weight != 0).reshape(sides.groups, len(weight) // sides.groups, weight.shape[1], -1).any(3)
+    links = (
+        (weight != 0).reshape(layer_channels.groups, len(weight) // layer_channels.groups, weight.shape[1], -1).any(3)
+    )
     x = network.look_up(step.inputs[0], values)
     low, high = _rows(x, x.ndim - weight.ndim + 1).aminmax(dim=1)
     constants = np.where(varying | (low != high).numpy(), np.nan, low.numpy())
-    return Reading(step, sides, (links.mT if transposed else links).numpy(), constants)
+    return Connectivity(step, layer_channels, (links.mT if transposed else links).numpy(), constants)
 
 
 def _zeroed(operation: Operation, network: FoldedNetwork, values: Values, varying: list[np.ndarray]) -> np.ndarray:

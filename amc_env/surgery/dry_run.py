@@ -24,7 +24,7 @@ LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor
 Part = TypeVar("Part", bound=Group | Block)
 
 
-class Trial:
+class DryRun:
     """Whether the module, once narrower, still runs and computes what its trace does."""
 
     def __init__(self, model: nn.Module, arguments: tuple[Any, ...], program: Program) -> None:
@@ -32,7 +32,7 @@ class Trial:
         self.arguments = _varied(arguments, program)
         original = output_tensors(run_example(model, self.arguments))
         self._shapes = [output.shape for output in original]
-        self._repeatable = agree(original, FoldedNetwork(program).outputs(*self.arguments))
+        self._repeatable = outputs_match(original, FoldedNetwork(program).outputs(*self.arguments))
         self._trains = _training_error(copy_module(model), self.arguments) is None
 
     def locks(self) -> dict[str, str]:
@@ -45,21 +45,21 @@ class Trial:
         for index, group in enumerate(group for group in self._program.groups if group.lock is None):
             units = group.width // group.step
             widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
-        return self.culprits(widths)
+        return self.failing(widths)
 
     def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
         """Not one that has two names, nor one that `forward` gives more than an identity takes, or reads from."""
         names = Counter(id(module) for _, module in self._model.named_modules(remove_duplicate=False))
         blocks = [block for block in blocks if names[id(self._model.get_submodule(block.name))] == 1]
-        culprits = find_culprits(blocks, lambda some: self._failure(Plan({}, tuple(some))))
-        return tuple(block for block in blocks if block.name not in culprits)
+        failing = find_failing(blocks, lambda some: self._failure(Plan({}, tuple(some))))
+        return tuple(block for block in blocks if block.name not in failing)
 
-    def culprits(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
+    def failing(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
         """The groups that keep the module from working at these widths, with the reasons."""
         cut = [group for group, width in widths.items() if width < group.width]
-        return find_culprits(cut, lambda some: self._failure(self._plan({g: widths[g] for g in some}, dropped)))
+        return find_failing(cut, lambda some: self._failure(self._plan({g: widths[g] for g in some}, dropped)))
 
-    def stand_in(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> nn.Module:
+    def dummy_model(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> nn.Module:
         """A module of this size, whose channels are not chosen and not refitted."""
         return cut_module(self._model, self._program, self._program.select(self._plan(widths, dropped)))
 
@@ -81,7 +81,7 @@ class Trial:
             return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
         if [output.shape for output in outputs] != self._shapes:
             return f"a trial cut changes the output's shape: {LITERAL}"
-        if self._repeatable and not agree(outputs, expected):
+        if self._repeatable and not outputs_match(outputs, expected):
             return "a trial cut changes what forward computes: it calculates with this width, or branches on it"
         if self._trains and (failure := _training_error(narrower, self.arguments)):
             return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
@@ -95,7 +95,7 @@ class Trial:
         return _back_propagates(copy_module(self._model), self.arguments)
 
 
-def find_culprits(
+def find_failing(
     parts: Sequence[Part], attempt: Callable[[Sequence[Part]], str | None], safe: Sequence[Part] = ()
 ) -> dict[str, str]:
     """By bisection, those of `parts` that fail the `attempt` along with the `safe` ones, and their reasons."""
@@ -105,11 +105,11 @@ def find_culprits(
     if len(parts) == 1:
         return {parts[0].name: reason}
     first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    found = find_culprits(first, attempt, safe)
-    return found | find_culprits(second, attempt, [*safe, *(part for part in first if part.name not in found)])
+    found = find_failing(first, attempt, safe)
+    return found | find_failing(second, attempt, [*safe, *(part for part in first if part.name not in found)])
 
 
-def agree(first: list[Tensor], second: list[Any]) -> bool:
+def outputs_match(first: list[Tensor], second: list[Any]) -> bool:
     """Infinite entries, such as masked scores, must be equal."""
 
     def is_near(a: Tensor, b: Tensor) -> bool:

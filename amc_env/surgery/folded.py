@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from amc_env.base.devices import CPU, moved
+from amc_env.base.devices import CPU, to_device
 from amc_env.data.batch import Inputs, split
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.trace import Operation, Ref
@@ -53,7 +53,7 @@ class FoldedNetwork:
         """The convolution's groups, which fall with a depthwise layer's width."""
         if layer.groups == 1:
             return 1
-        inputs = self.program.sides(layer).inputs
+        inputs = self.program.layer_channels(layer).inputs
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
     def changed_layers(self, refitted: Collection[str] = ()) -> set[str]:
@@ -61,7 +61,7 @@ class FoldedNetwork:
         channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
-            sides = channels.sides.get(step.origin.output if isinstance(step, Layer) else step.output)
+            sides = channels.layer_channels.get(step.origin.output if isinstance(step, Layer) else step.output)
             if sides:
                 lost = sides.inputs if sides.groups < len(sides.inputs) else sides.inputs[:0]
             elif value := channels.values.get(step.inputs[0] if step.inputs else ""):
@@ -73,7 +73,7 @@ class FoldedNetwork:
         return {layer.name for layer in self.layers if layer.output in changed}
 
     def start(self, *arguments: Any) -> Values:
-        leaves = tree_leaves(arguments if self.program.device == CPU else moved(arguments, self.program.device))
+        leaves = tree_leaves(arguments if self.program.device == CPU else to_device(arguments, self.program.device))
         return dict(zip(self.program.trace.inputs, map(_channels_last, leaves), strict=True))
 
     def chunks(self, x: Inputs) -> list[Values]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from amc_env.base.copying import Module, copy_module, without_masks
-from amc_env.surgery.origin import remember_origin
+from amc_env.surgery.origin import record_origin_
 from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
 
@@ -25,11 +25,11 @@ def cut_module(model: Module, program: Program, selection: Selection) -> Module:
     model = without_masks(model)
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
-    norms, dropped = bare_norm_sizes(model, program, selection), [block.name for block in selection.dropped]
+    norms, dropped = stateless_norm_sizes(model, program, selection), [block.name for block in selection.dropped]
     return with_state(model, narrowed, norms, selection.convolution_groups(), dropped)
 
 
-def bare_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
+def stateless_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
     """The norms that have no tensor to tell their width by, and their size attributes."""
     for name, module in model.named_modules():
         sizes = {key: value for key, value in vars(module).items() if key in SIZE_ATTRIBUTES}
@@ -37,11 +37,11 @@ def bare_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
             yield name, module, sizes
 
 
-def bare_norm_sizes(model: nn.Module, program: Program, selection: Selection) -> dict[str, Sizes]:
+def stateless_norm_sizes(model: nn.Module, program: Program, selection: Selection) -> dict[str, Sizes]:
     """By name, what their size attributes become."""
     norms = {op.module: op.output for op in program.trace.operations if op.kind.endswith("_norm")}
     changed = {}
-    for name, _, sizes in bare_norms(model):
+    for name, _, sizes in stateless_norms(model):
         if channels := program.channels.values.get(norms.get(name, "")):
             old, kept = len(channels.ids), selection.size(channels.ids)
             from_end = channels.axis - len(program.trace.shapes[norms[name]])
@@ -58,7 +58,7 @@ def with_state(
 ) -> Module:
     """A copy of `model` that holds `state`, whose tensors may be narrower, and knows its new sizes.
 
-    `norms` has the sizes of the `bare_norms`. `groups` has, by the name of its weight, the groups of any grouped
+    `norms` has the sizes of the `stateless_norms`. `groups` has, by the name of its weight, the groups of any grouped
     convolution that loses whole ones. An identity replaces each of the `dropped` submodules.
     """
     model = without_masks(model)
@@ -68,12 +68,12 @@ def with_state(
     for original, module in zip(model.modules(), narrower.modules(), strict=True):
         if (shape := _main_shape(module)) != (old_shape := _main_shape(original)):
             _update_sizes(module, shape, old_shape, groups_of)
-    for name, module, sizes in bare_norms(narrower):
+    for name, module, sizes in stateless_norms(narrower):
         for key in sizes.keys() & norms.get(name, {}).keys():
             setattr(module, key, tuple(new) if isinstance(new := norms[name][key], list) else new)
     for name in dropped:
         narrower.set_submodule(name, nn.Identity().train(narrower.get_submodule(name).training))
-    remember_origin(model, narrower, dropped)
+    record_origin_(model, narrower, dropped)
     return narrower
 
 

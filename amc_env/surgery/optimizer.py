@@ -27,7 +27,7 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
                 )
 
 
-def move_optimizer(optimizer: Optimizer, model: nn.Module, narrower: nn.Module, selection: Selection) -> None:
+def move_optimizer_(optimizer: Optimizer, model: nn.Module, narrower: nn.Module, selection: Selection) -> None:
     """In place, so that its schedulers go on working. Parameters that are not the model's stay as they are."""
     theirs, moved = dict(narrower.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor | None]()
     for name, old in model.named_parameters():

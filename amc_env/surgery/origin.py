@@ -27,7 +27,7 @@ def origin_of(model: nn.Module) -> dict[str, Any]:
     return dict(vars(model).get(ATTRIBUTE, {"shapes": {}, "dropped": []}))
 
 
-def remember_origin(before: nn.Module, after: nn.Module, dropped: Iterable[str]) -> None:
+def record_origin_(before: nn.Module, after: nn.Module, dropped: Iterable[str]) -> None:
     earlier, dropped = origin_of(before), list(dropped)
     still = [old for old in earlier["dropped"] if not any(is_within(old, new) for new in dropped)]
     vars(after)[ATTRIBUTE] = {"shapes": changed_shapes(before, after) | earlier["shapes"], "dropped": still + dropped}

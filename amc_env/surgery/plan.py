@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amc_env.base.devices import beside
+from amc_env.base.devices import to_device_of
 from amc_env.graph.blocks import Block
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.sparsity.pattern import Pattern
@@ -82,7 +82,7 @@ class Selection:
     def take(self, ids: np.ndarray, values: Tensor, axis: int = 0) -> Tensor:
         """`values`, which have `ids` along `axis`, without what goes."""
         positions = self.positions(ids)
-        return values if positions is None else values.index_select(axis, beside(positions, values))
+        return values if positions is None else values.index_select(axis, to_device_of(positions, values))
 
     def narrow(self, tensor: str, values: Tensor) -> Tensor:
         """A parameter or buffer without what goes."""

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from amc_env.base.devices import CPU, moved
+from amc_env.base.devices import CPU, to_device
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer, Step, fuse_layers
 from amc_env.graph.trace import Operation, Ref, Trace
-from amc_env.graph.tracker import Sides
+from amc_env.graph.tracker import LayerChannels
 from amc_env.surgery.folding import Affine, fold
 from amc_env.surgery.plan import Plan, Selection
 
@@ -24,7 +24,7 @@ IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.h
 # Samples go through in chunks whose largest activation stays in the processor's cache, but in enough of them
 # that the weights are not fetched for each.
 CHUNK_BYTES = 4 * 2**20
-LEAST_CHUNK = 8
+MIN_CHUNK = 8
 DEVICE_CHUNK_BYTES = 64 * 2**20
 
 
@@ -35,11 +35,11 @@ class Program:
         self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
         steps = fuse_layers(trace)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
-        fresh = {layer.output for layer in self.layers if trace.sole_reader(layer.output)}
+        fresh = {layer.output for layer in self.layers if trace.sole_consumer(layer.output)}
         self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
         self.released = self.releases(self.steps)
         room = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
-        self.chunk = max(LEAST_CHUNK, room // max([1, *map(self._sample_bytes, trace.batched)]))
+        self.chunk = max(MIN_CHUNK, room // max([1, *map(self._sample_bytes, trace.batched)]))
 
     def on(self, device: torch.device) -> "Program":
         """With its weights there, and whatever its operations create."""
@@ -51,7 +51,7 @@ class Program:
 
         trace = self.trace
         operations = tuple(replace(op, args=redirect(op.args), kwargs=redirect(op.kwargs)) for op in trace.operations)
-        state, constants = moved((trace.state, trace.constants), device)
+        state, constants = to_device((trace.state, trace.constants), device)
         trace = replace(trace, operations=operations, state=state, constants=constants)
         return Program(trace, self.groups, self.channels, device)
 
@@ -69,15 +69,15 @@ class Program:
 
     def releases(self, steps: Sequence[Step]) -> dict[str, list[str]]:
         """By each step's output, the values that no later step reads."""
-        last_reader = {name: step.output for step in steps for name in (*step.inputs, step.output)}
+        last_consumer = {name: step.output for step in steps for name in (*step.inputs, step.output)}
         released: dict[str, list[str]] = {step.output: [] for step in steps}
-        for name, reader in last_reader.items():
+        for name, consumer in last_consumer.items():
             if name not in self.trace.outputs:
-                released[reader].append(name)
+                released[consumer].append(name)
         return released
 
-    def sides(self, layer: Layer) -> Sides:
-        return self.channels.sides[layer.origin.output]
+    def layer_channels(self, layer: Layer) -> LayerChannels:
+        return self.channels.layer_channels[layer.origin.output]
 
     def select(self, plan: Plan) -> Selection:
         return Selection.of(plan, self.groups, self.channels)

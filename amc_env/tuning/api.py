@@ -17,7 +17,7 @@ from amc_env.errors import InputError
 from amc_env.evaluation.evaluator import Metric
 from amc_env.settings import TuningSettings
 from amc_env.tuning.checkpoint import EPOCHS
-from amc_env.tuning.trainer import Tuner
+from amc_env.tuning.trainer import Trainer
 
 
 def finetune(
@@ -46,9 +46,9 @@ def finetune(
     folder = Path(place) if (place := out if resume is None else resume) is not None else None
     if folder and (resume is None or not (folder / EPOCHS).exists() or (folder / "config.json").exists()):
         check_unused(folder)
-    tuner = Tuner(pruned, data, teacher, checked, validation, evaluate)
+    trainer = Trainer(pruned, data, teacher, checked, validation, evaluate)
     with locked(folder) if folder else nullcontext():
-        tuned = tuner.run(Progress(quiet), tuner.journal(folder) if folder else None)
+        tuned = trainer.run(Progress(quiet), trainer.checkpoint(folder) if folder else None)
         if folder:
             save_pruned(folder / FILE_NAME, tuned.model, pruned, {})
     if tuned.stopped:

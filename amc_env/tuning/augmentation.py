@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.base.devices import beside
+from amc_env.base.devices import to_device_of
 from amc_env.data.batch import Inputs
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import Exam
 
 # The largest shift is this share of the image's side: 3 pixels at 28, 4 at 32.
 SHIFT = 1 / 8
-LEAST_SIDE = 8
+MIN_SIDE = 8
 TRIED_SAMPLES = 256
 # A change suits the data if the original keeps this share of its answers: digits and signs cannot be mirrored.
-LEAST_AGREEMENT = 0.85
+MIN_AGREEMENT = 0.85
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Augmentation:
         count, _, height, width = x.shape
         reach = int(min(height, width) * self.shift)
         if self.mirror:
-            x = torch.where(beside(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
-        top, left = beside(torch.randint(2 * reach + 1, (2, count)), x)
+            x = torch.where(to_device_of(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
+        top, left = to_device_of(torch.randint(2 * reach + 1, (2, count)), x)
         windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-        x = windows[beside(torch.arange(count), x), :, top, left]
-        return torch.lerp(x, x.roll(1, 0), beside(torch.rand(count, 1, 1, 1) / 2, x)) if self.blend else x
+        x = windows[to_device_of(torch.arange(count), x), :, top, left]
+        return torch.lerp(x, x.roll(1, 0), to_device_of(torch.rand(count, 1, 1, 1) / 2, x)) if self.blend else x
 
     def __str__(self) -> str:
         changes = {"shifted": self.shift, "mirrored": self.mirror, "blended": self.blend}
@@ -53,7 +53,7 @@ class Augmentation:
 
 def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam, may_blend: bool) -> Augmentation:
     x = exam.samples.x
-    is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= LEAST_SIDE
+    is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= MIN_SIDE
     if name == "none" or (name == "auto" and not is_image):
         return Augmentation()
     if not is_image:
@@ -69,7 +69,7 @@ def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam, may_
             torch.default_generator.manual_seed(0)
             changed = replace(exam, samples=replace(exam.samples, x=change(exam.samples.x)))
         answers = changed.answers(teacher)[0].argmax(1)
-        return float(answers.eq(exam.reference[0].argmax(1)).float().mean()) >= LEAST_AGREEMENT
+        return float(answers.eq(exam.reference[0].argmax(1)).float().mean()) >= MIN_AGREEMENT
 
     shift = next((shift for shift in (SHIFT, SHIFT / 2) if suits(Augmentation(shift))), 0.0)
     return Augmentation(shift, suits(lambda images: images.flip(3)), may_blend)

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
 
-from amc_env.base.event_file import Curves
-from amc_env.base.files import FORMAT, check_format, read_tensors, write_whole
+from amc_env.base.event_file import EventFile
+from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
 from amc_env.errors import InputError
 
 EPOCHS, STATE = "epochs.jsonl", "training.safetensors"
@@ -18,12 +18,12 @@ METADATA_KEY = "amc_training"
 CURVES = {"loss": "train/loss", "accuracy": "score/accuracy", "divergence": "score/divergence", "params": "size/params"}
 
 
-class Journal:
+class TrainingCheckpoint:
     """`identity` has everything that must be the same for a stopped fine-tuning to go on."""
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
         self._folder, self._identity = folder, dict(identity)
-        self._curves: Curves | None = None
+        self._curves: EventFile | None = None
         self._drawn = 0
 
     def read(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
@@ -44,12 +44,12 @@ class Journal:
 
     def write(self, tensors: dict[str, Tensor], record: Mapping[str, Any]) -> None:
         whole = json.dumps({"format": FORMAT, "identity": self._identity, **record})
-        write_whole(self._folder / STATE, save(tensors, {METADATA_KEY: whole}))
+        atomic_write(self._folder / STATE, save(tensors, {METADATA_KEY: whole}))
         self.show(record["epochs"])
 
     def show(self, epochs: Sequence[Mapping[str, Any]]) -> None:
-        write_whole(self._folder / EPOCHS, "".join(json.dumps({"format": FORMAT, **row}) + "\n" for row in epochs))
-        self._curves = self._curves or Curves(self._folder)
+        atomic_write(self._folder / EPOCHS, "".join(json.dumps({"format": FORMAT, **row}) + "\n" for row in epochs))
+        self._curves = self._curves or EventFile(self._folder)
         for row in epochs[self._drawn :]:
             self._curves.add({tag: row[key] for key, tag in CURVES.items()}, row["epoch"])
         self._drawn = len(epochs)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc_env.base.copying import Module, copy_module, plain_output, put_on
+from amc_env.base.copying import Module, copy_module, move_to_device_, plain_output
 from amc_env.graph.export import output_tensors
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
 # On fewer samples, a batch's statistics are worse than the stored ones.
-LEAST_NORM_BATCH = 8
+MIN_NORM_BATCH = 8
 # A bias or a norm's scale may be zero throughout, and must still be able to move.
-LEAST_VECTOR_SIZE = 0.1
+MIN_VECTOR_SIZE = 0.1
 # As a share of its mean square. An output that is nearly constant would otherwise drown the others.
-LEAST_VARIANCE = 1e-4
+MIN_VARIANCE = 1e-4
 
 
 def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_classes: bool) -> Tensor:
@@ -25,7 +25,7 @@ def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_clas
     for index, (own, target) in enumerate(zip(ours, theirs, strict=True)):
         if index == 0 and has_classes:
             own, target = own - own.mean(1, keepdim=True), target - target.mean(1, keepdim=True)
-        scale = target.var(correction=0) + LEAST_VARIANCE * target.square().mean()
+        scale = target.var(correction=0) + MIN_VARIANCE * target.square().mean()
         terms.append((own - target).square().mean() / scale.clamp_min(1e-12))
     return torch.stack(terms).mean()
 
@@ -37,9 +37,9 @@ def float_outputs(output: Any, batch_size: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def learning_copy(model: Module, device: torch.device) -> Module:
+def trainable_copy(model: Module, device: torch.device) -> Module:
     """In float32, and without the leftovers of weight decay, which some processors compute very slowly."""
-    copy = put_on(copy_module(model).float(), device).eval().requires_grad_(False)
+    copy = move_to_device_(copy_module(model).float(), device).eval().requires_grad_(False)
     for module in copy.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN has their gradients in training mode only
             module.dropout = 0.0
@@ -50,10 +50,10 @@ def learning_copy(model: Module, device: torch.device) -> Module:
     return copy
 
 
-def set_learning(model: nn.Module, batch_size: int) -> None:
+def set_training_mode_(model: nn.Module, batch_size: int) -> None:
     """Only the norms behave as in training. Dropout would blur the copy, and auxiliary heads have no teacher."""
     for module in model.eval().modules():
-        if isinstance(module, nn.RNNBase) or (isinstance(module, _BatchNorm) and batch_size >= LEAST_NORM_BATCH):
+        if isinstance(module, nn.RNNBase) or (isinstance(module, _BatchNorm) and batch_size >= MIN_NORM_BATCH):
             module.train()
 
 
@@ -62,6 +62,6 @@ def relative_adam(model: nn.Module, learning_rate: float) -> torch.optim.Adam:
     groups = []
     for parameter in filter(torch.is_floating_point, model.parameters()):
         size = float((parameter.detach().square().sum() / parameter.count_nonzero().clamp_min(1)).sqrt())
-        least = LEAST_VECTOR_SIZE if parameter.ndim < 2 else 0
+        least = MIN_VECTOR_SIZE if parameter.ndim < 2 else 0
         groups.append({"params": [parameter.requires_grad_()], "peak": learning_rate * max(size, least)})
     return torch.optim.Adam(groups, betas=(0.9, 0.99))

@@ -20,12 +20,12 @@ CUTS = 4
 LAST_CUT = 0.3
 
 
-class Narrowing:
+class GradualPruning:
     """`cuts` counts those made, and `kept` has each group's channels among the original's."""
 
     def __init__(self, original: nn.Module, pruned: nn.Module, samples: Inputs) -> None:
         self._first, self._samples = analyze(original, samples), samples
-        self._first.require_free_batch()
+        self._first.require_dynamic_batch()
         self._last = _widths_of(self._first, state_shapes(pruned))
         self.cuts = 0
         self.kept = {group.name: list(range(group.width)) for group in self._first.groups}
@@ -69,7 +69,7 @@ def _widths_of(analysis: Analysis, shapes: dict[str, list[int]]) -> list[int]:
     table = np.array(rows, dtype=np.float64).reshape(-1, len(columns) + 1)
     units = np.linalg.lstsq(table[:, :-2], table[:, -1] - table[:, -2])[0].round()
     widths = [int(np.clip(n * group.step, 0, group.width)) for n, group in zip(units, analysis.groups, strict=True)]
-    if not analysis.groups or state_shapes(analysis.stand_in(widths)) != shapes:
+    if not analysis.groups or state_shapes(analysis.dummy_model(widths)) != shapes:
         raise InputError(
             "the network is no cut of this teacher: give its original as the teacher, or leave gradual out"
         )

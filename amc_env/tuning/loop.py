@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amc_env.base.devices import halving
+from amc_env.base.devices import retry_on_oom
 from amc_env.base.progress import Progress
 from amc_env.data.samples import Samples
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 
 
 class DivergenceError(ArithmeticError):
@@ -24,7 +24,7 @@ def one_cycle(progress: float, warm_up: float) -> float:
     return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
 
 
-class Loop(ABC):
+class TrainingLoop(ABC):
     """An epoch depends only on the seed, its number, the weights and the optimizer, so a resumed one is the same.
 
     Each of the optimizer's groups has its `peak` learning rate.
@@ -33,9 +33,9 @@ class Loop(ABC):
     optimizer: Optimizer
     warm_up: float
 
-    def __init__(self, lessons: Lessons, epochs: int, batch_size: int, seed: int) -> None:
-        self.lessons, self.epochs, self.seed = lessons, epochs, seed
-        self._steps, self._at_once = math.ceil(len(lessons) / batch_size), batch_size
+    def __init__(self, training_set: TrainingSet, epochs: int, batch_size: int, seed: int) -> None:
+        self.training_set, self.epochs, self.seed = training_set, epochs, seed
+        self._steps, self._at_once = math.ceil(len(training_set) / batch_size), batch_size
 
     @abstractmethod
     def loss(self, batch: Samples) -> Tensor:
@@ -49,9 +49,9 @@ class Loop(ABC):
         total, steps = 0.0, self.epochs * self._steps
         with torch.random.fork_rng(devices=[]), progress.bar(f"Epoch {epoch} of {self.epochs}", self._steps) as bar:
             torch.default_generator.manual_seed(self.seed * 100_003 + epoch)
-            for done, batch in enumerate(self.lessons.shuffled(self._steps), 1):
+            for done, batch in enumerate(self.training_set.shuffled(self._steps), 1):
                 step = (epoch - 1) * self._steps + done
-                loss = halving(lambda size: self._backward(batch, size), self._at_once)  # noqa: B023
+                loss = retry_on_oom(lambda size: self._backward(batch, size), self._at_once)  # noqa: B023
                 if not math.isfinite(loss):
                     raise DivergenceError(f"the loss became {loss} in epoch {epoch}")
                 for group in self.optimizer.param_groups:

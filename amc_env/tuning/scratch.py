@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amc_env.base.devices import moved
+from amc_env.base.devices import to_device
 from amc_env.data.samples import Samples
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 from amc_env.tuning.augmentation import Augmentation
-from amc_env.tuning.loop import Loop
+from amc_env.tuning.loop import TrainingLoop
 
 WEIGHT_DECAY = 5e-4
 AUGMENTATION = Augmentation(shift=1 / 16, mirror=True)
 
 
-class FromScratch(Loop):
+class SupervisedTraining(TrainingLoop):
     """Trains `model` in place."""
 
     warm_up = 0.2
@@ -22,20 +22,20 @@ class FromScratch(Loop):
     def __init__(
         self,
         model: nn.Module,
-        lessons: Lessons,
+        training_set: TrainingSet,
         epochs: int,
         batch_size: int,
         seed: int,
         rate: float,
         device: torch.device,
     ) -> None:
-        super().__init__(lessons, epochs, batch_size, seed)
+        super().__init__(training_set, epochs, batch_size, seed)
         self._model, self._device = model.train().to(device, memory_format=torch.channels_last), device  # type: ignore[call-overload]
         group = {"params": list(model.parameters()), "peak": rate}
         self.optimizer = torch.optim.SGD([group], momentum=0.9, nesterov=True, weight_decay=WEIGHT_DECAY)
 
     def loss(self, batch: Samples) -> Tensor:
-        images, labels = moved((batch.x, batch.y), self._device)
+        images, labels = to_device((batch.x, batch.y), self._device)
         images = AUGMENTATION(images)
         assert isinstance(images, Tensor) and labels is not None
         return F.cross_entropy(self._model(images.to(memory_format=torch.channels_last)), labels)

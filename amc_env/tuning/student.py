@@ -9,23 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amc_env.base.copying import copy_module
-from amc_env.base.devices import moved
+from amc_env.base.devices import to_device
 from amc_env.data.batch import as_tuple, at_least_two
 from amc_env.data.samples import Samples
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 from amc_env.deploy.weights import stored_state
 from amc_env.settings import TuningSettings
 from amc_env.sparsity import record
-from amc_env.sparsity.growth import Masks
-from amc_env.surgery.optimizer import move_optimizer
+from amc_env.sparsity.growth import MaskSchedule
+from amc_env.surgery.optimizer import move_optimizer_
 from amc_env.surgery.plan import Selection
 from amc_env.tuning.augmentation import Augmentation
-from amc_env.tuning.distillation import distillation_loss, float_outputs, learning_copy, relative_adam, set_learning
-from amc_env.tuning.gradual import CUTS, Narrowing
-from amc_env.tuning.loop import Loop
+from amc_env.tuning.distillation import (
+    distillation_loss,
+    float_outputs,
+    relative_adam,
+    set_training_mode_,
+    trainable_copy,
+)
+from amc_env.tuning.gradual import CUTS, GradualPruning
+from amc_env.tuning.loop import TrainingLoop
 
 
-class Student(Loop):
+class Student(TrainingLoop):
     """It starts as `pruned` or, if the settings say gradual, as the `teacher`. `trial` is a batch to try layouts on."""
 
     warm_up = 0.05
@@ -34,18 +40,18 @@ class Student(Loop):
         self,
         pruned: nn.Module,
         teacher: nn.Module | None,
-        lessons: Lessons,
+        training_set: TrainingSet,
         settings: TuningSettings,
         device: torch.device,
         trial: Samples,
         augmentation: Augmentation,
-        narrowing: Narrowing | None,
+        gradual: GradualPruning | None,
     ) -> None:
-        super().__init__(lessons, settings.epochs, settings.batch_size, settings.seed)
-        self._device, self._augmentation, self.narrowing = device, augmentation, narrowing
+        super().__init__(training_set, settings.epochs, settings.batch_size, settings.seed)
+        self._device, self._augmentation, self.gradual = device, augmentation, gradual
         self._has_labels, self._is_bfloat16 = trial.y is not None, settings.precision == "bfloat16"
-        self._teacher = None if teacher is None else learning_copy(teacher, device)
-        self.model = learning_copy(teacher if teacher is not None and settings.gradual else pruned, device)
+        self._teacher = None if teacher is None else trainable_copy(teacher, device)
+        self.model = trainable_copy(teacher if teacher is not None and settings.gradual else pruned, device)
         self._layout = torch.channels_last
         if not self._works(trial):  # `view` refuses channels last
             self._layout = torch.contiguous_format
@@ -53,17 +59,17 @@ class Student(Loop):
         for network in (self.model, self._teacher or self.model):
             self._lay_out(network)
         self.optimizer = relative_adam(self.model, settings.learning_rate)
-        record.remember(self.model, record.record_of(pruned))
-        self._masks = Masks(self.model, pruned, settings.gradual)
+        record.set_record_(self.model, record.record_of(pruned))
+        self._masks = MaskSchedule(self.model, pruned, settings.gradual)
 
     @property
     def is_final(self) -> bool:
         """Whether it is as small as the pruned network by now."""
-        return self._masks.are_final and (self.narrowing is None or self.narrowing.cuts == CUTS)
+        return self._masks.are_final and (self.gradual is None or self.gradual.cuts == CUTS)
 
     def loss(self, batch: Samples) -> Tensor:
-        batch = replace(batch, x=self._augmentation(moved(batch.x, self._device)))
-        set_learning(self.model, len(batch))
+        batch = replace(batch, x=self._augmentation(to_device(batch.x, self._device)))
+        set_training_mode_(self.model, len(batch))
         if self._teacher is None:
             assert batch.y is not None
             return F.cross_entropy(self._outputs(self.model, batch)[0][: len(batch)], batch.y.to(self._device))
@@ -73,8 +79,8 @@ class Student(Loop):
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)
-        while self.narrowing and self.narrowing.is_due(progress):
-            self._become(*self.narrowing.cut(self.model, self._device))
+        while self.gradual and self.gradual.is_due(progress):
+            self._become(*self.gradual.cut(self.model, self._device))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {f"now/{name}": tensor for name, tensor in stored_state(self.model).items()}
@@ -82,12 +88,12 @@ class Student(Loop):
             held = self.optimizer.state.get(parameter, {})
             tensors |= {f"adam/{name}/{key}": value.cpu().contiguous() for key, value in held.items()}
         tensors |= {f"threshold/{name}": value.cpu() for name, value in self._masks.thresholds.items()}
-        cuts = {"cuts": self.narrowing.cuts, "kept": self.narrowing.kept} if self.narrowing else {}
+        cuts = {"cuts": self.gradual.cuts, "kept": self.gradual.kept} if self.gradual else {}
         return tensors, {"updates": self._masks.updates, **cuts}
 
     def restore(self, tensors: Mapping[str, Tensor], counts: Mapping[str, Any]) -> None:
-        if self.narrowing:
-            self._become(*self.narrowing.restore(self.model, counts["cuts"], counts["kept"]))
+        if self.gradual:
+            self._become(*self.gradual.restore(self.model, counts["cuts"], counts["kept"]))
         self.model.load_state_dict(under("now", tensors), strict=False)
         for name, parameter in self.model.named_parameters():
             for key, value in under(f"adam/{name}", tensors).items():
@@ -95,12 +101,12 @@ class Student(Loop):
                 self.optimizer.state[parameter][key] = held
         self._masks.updates, self._masks.thresholds = (
             counts["updates"],
-            moved(under("threshold", tensors), self._device),
+            to_device(under("threshold", tensors), self._device),
         )
         self._masks.read()
 
     def _become(self, narrower: nn.Module, selection: Selection) -> None:
-        move_optimizer(self.optimizer, self.model, self._lay_out(narrower), selection)
+        move_optimizer_(self.optimizer, self.model, self._lay_out(narrower), selection)
         self.model = narrower
 
     def _lay_out(self, model: nn.Module) -> nn.Module:
@@ -116,7 +122,7 @@ class Student(Loop):
             return float_outputs(model(*arguments), len(arguments[0]))
 
     def _works(self, trial: Samples) -> bool:
-        model, trial = self._lay_out(copy_module(self.model)), replace(trial, x=moved(trial.x, self._device))
+        model, trial = self._lay_out(copy_module(self.model)), replace(trial, x=to_device(trial.x, self._device))
         for parameter in filter(torch.is_floating_point, model.parameters()):
             parameter.requires_grad_()
         try:

@@ -13,20 +13,20 @@ from amc_env.base.devices import CPU, find_device, has_fast_bfloat16
 from amc_env.base.folders import digest_samples, digest_tensors, digest_weights, has_changed
 from amc_env.base.progress import Progress
 from amc_env.data.samples import Data, check_shapes, draw, known_labels
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 from amc_env.deploy.weights import stored_state
 from amc_env.errors import InputError, MetricError, UnusedLabelsWarning, first_line
 from amc_env.evaluation.evaluator import Metric, measure
 from amc_env.evaluation.metrics import Exam, Score, check_labels
 from amc_env.graph.export import as_arguments, failing_line, run_example
-from amc_env.latency.timing import on_threads
+from amc_env.latency.timing import num_threads
 from amc_env.settings import RecoverySettings, TuningSettings
-from amc_env.sparsity.record import count_parameters, record_of, with_masks_recorded
+from amc_env.sparsity.record import count_parameters, record_of, with_masks_as_sparsity
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
-from amc_env.tuning.checkpoint import Journal
+from amc_env.tuning.checkpoint import TrainingCheckpoint
 from amc_env.tuning.distillation import float_outputs
-from amc_env.tuning.gradual import Narrowing
+from amc_env.tuning.gradual import GradualPruning
 from amc_env.tuning.loop import DivergenceError
 from amc_env.tuning.student import Student, under
 
@@ -36,7 +36,7 @@ DIGESTED_SAMPLES = 512
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TrainingResult:
     """`epochs` are the lines of `epochs.jsonl`; the first is the network as it came, and `model` is from `best`.
 
     `kept` has each group's channels if they were chosen anew, and `stopped` says why the training ended early.
@@ -49,7 +49,7 @@ class Tuned:
     stopped: str | None
 
 
-class Tuner:
+class Trainer:
     """Construction makes every check of the input."""
 
     def __init__(
@@ -61,74 +61,77 @@ class Tuner:
         validation: Data | None = None,
         evaluate: Metric | None = None,
     ) -> None:
-        self._pruned, self._teacher, self._evaluate = with_masks_recorded(pruned), teacher, evaluate
+        self._pruned, self._teacher, self._evaluate = with_masks_as_sparsity(pruned), teacher, evaluate
         self.device = device = find_device(settings.device)
         if settings.precision == "auto":
             settings = replace(settings, precision="bfloat16" if has_fast_bfloat16(device) else "float32")
-        self.settings, self.lessons = settings, Lessons.of(data, settings.seed)
+        self.settings, self.training_set = settings, TrainingSet.of(data, settings.seed)
         if validation is None:
-            self.lessons, samples = self.lessons.hold_out(settings.validation_images)
+            self.training_set, samples = self.training_set.hold_out(settings.validation_images)
         else:
             samples = draw(validation, settings.validation_images, settings.seed)
-        self._trial = self.lessons.first(2)
+        self._trial = self.training_set.first(2)
         check_shapes(samples, self._trial, "validation")
         self._check_outputs()
         reference = working_copy(pruned if teacher is None else teacher, device)
         self.exam = Exam.set_by(reference, samples, settings.batch_size, needs_accuracy=False).on(device)
         self._check_labels(data, samples.y)
         self.augmentation = choose_augmentation(settings.augment, reference, self.exam, teacher is not None)
-        self._narrowing = self._check_gradual() if settings.gradual else None
+        self._gradual = self._check_gradual() if settings.gradual else None
 
     def score(self, model: nn.Module) -> Score:
         score = self.exam.score(working_copy(model, self.device))
         return score if self._evaluate is None else replace(score, accuracy=measure(self._evaluate, copy_module(model)))
 
-    def journal(self, folder: Path) -> Journal:
+    def checkpoint(self, folder: Path) -> TrainingCheckpoint:
         """One that began with other weights, data, settings or code is refused."""
-        labels = known_labels(self.lessons.source)
+        labels = known_labels(self.training_set.source)
         identity = {
             "weights": [digest_weights(model) for model in (self._pruned, self._teacher) if model is not None],
             **self.settings.describe() | {"device": None, "precision": None},
-            "data": [len(self.lessons), digest_samples(self.lessons.first(DIGESTED_SAMPLES), self.exam.samples)],
+            "data": [
+                len(self.training_set),
+                digest_samples(self.training_set.first(DIGESTED_SAMPLES), self.exam.samples),
+            ],
             "labels": [] if labels is None else [digest_tensors([labels])],
         }
-        journal = Journal(folder, identity)
-        if stored := journal.read():
+        checkpoint = TrainingCheckpoint(folder, identity)
+        if stored := checkpoint.read():
             first = stored[1]["epochs"][0]
             if has_changed(_figures(first), lambda: _figures(self._row(0, None, self._pruned, True))):
                 raise InputError(
                     f"the network's code, or the metric, is not what {folder} began with: give the same again, or a "
                     "new folder"
                 )
-        return journal
+        return checkpoint
 
-    def run(self, progress: Progress, journal: Journal | None = None) -> Tuned:
+    def run(self, progress: Progress, checkpoint: TrainingCheckpoint | None = None) -> TrainingResult:
         """A journal that has epochs goes on from the last, with the precision and the threads that it began with."""
-        tensors, record = (journal and journal.read()) or ({}, {})
+        tensors, record = (checkpoint and checkpoint.read()) or ({}, {})
         how = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
         settings, best = replace(self.settings, precision=how["precision"]), under("best", tensors)
-        with on_threads(how["threads"]):
-            given = self._pruned, self._teacher, self.lessons, settings, self.device, self._trial
-            student = Student(*given, self.augmentation, self._narrowing)
+        with num_threads(how["threads"]):
+            given = self._pruned, self._teacher, self.training_set, settings, self.device, self._trial
+            student = Student(*given, self.augmentation, self._gradual)
             epochs = record.get("epochs") or [self._row(0, None, self._pruned, True)]
             if record:
                 student.restore(tensors, record)
-            if journal:
-                journal.show(epochs)
+            if checkpoint:
+                checkpoint.show(epochs)
             progress.say(f"As given: {_describe(epochs[0])}")
             try:
                 student.after_step((len(epochs) - 1) / settings.epochs)
                 while len(epochs) <= settings.epochs:
                     best, epochs = self._epoch(student, best, epochs, progress)
-                    if journal:
+                    if checkpoint:
                         state, counts = student.state()
                         state |= {f"best/{name}": tensor for name, tensor in best.items()}
-                        journal.write(state, {"epochs": epochs, "how": how, **counts})
+                        checkpoint.write(state, {"epochs": epochs, "how": how, **counts})
                 stopped = None
             except (DivergenceError, MetricError, KeyboardInterrupt) as error:
                 stopped = str(error) or INTERRUPTED
-        kept = self._narrowing.kept if self._narrowing and best else None
-        return Tuned(copy_module(self._pruned, best), epochs, _best(epochs)["epoch"], kept, stopped)
+        kept = self._gradual.kept if self._gradual and best else None
+        return TrainingResult(copy_module(self._pruned, best), epochs, _best(epochs)["epoch"], kept, stopped)
 
     def _epoch(
         self, student: Student, best: dict[str, Tensor], epochs: list[dict[str, Any]], progress: Progress
@@ -185,14 +188,16 @@ class Tuner:
                 raise
             warnings.warn(f"the labels are left aside, since {error}", UnusedLabelsWarning, stacklevel=1)
 
-    def _check_gradual(self) -> Narrowing | None:
+    def _check_gradual(self) -> GradualPruning | None:
         if self._teacher is None:
             raise InputError("gradual starts from the original: give it as teacher=")
         if record_of(self._pruned) and state_shapes(self._teacher) == state_shapes(self._pruned):
             return None
         if record_of(self._pruned):
             raise InputError("the network is both narrower and sparser than its teacher: leave gradual out")
-        return Narrowing(self._teacher, self._pruned, self.lessons.first(RecoverySettings.calibration_images).x)
+        return GradualPruning(
+            self._teacher, self._pruned, self.training_set.first(RecoverySettings.calibration_images).x
+        )
 
 
 def _best(epochs: list[dict[str, Any]]) -> dict[str, Any]:

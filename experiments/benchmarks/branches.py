@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amc_env import prune
-from amc_env.latency.timing import on_threads
+from amc_env.latency.timing import num_threads
 from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.latency import race
 from experiments.benchmarks.zoo import enliven
@@ -55,7 +55,7 @@ def rows() -> Iterator[list[str]]:
     }
     for name, (model, x, target) in cases.items():
         for threads in sorted({1, torch.get_num_threads()}):
-            with on_threads(threads):
+            with num_threads(threads):
                 scheduler = Scheduler(model, x[:1])
                 found = scheduler.schedule()
                 best = scheduler.fastest(found)

@@ -19,10 +19,10 @@ from agents.settings import SearchSettings
 from amc_env import Budget, analyze
 from amc_env.base.progress import Progress
 from amc_env.deploy.onnx_export import checked_onnx
-from amc_env.graph.export import quietly
+from amc_env.graph.export import suppress_output
 from amc_env.latency.cache import FOLDER_VARIABLE
 from amc_env.latency.model import LatencyModel
-from amc_env.latency.profiler import Stopwatch
+from amc_env.latency.profiler import Profiler
 from amc_env.prior.allocation import sensitivity_widths
 from amc_env.problem.build_wall import build_wall, choices_for
 from amc_env.problem.problem import Problem
@@ -88,7 +88,7 @@ class Judge:
         if shipped:
             buffer.write(checked_onnx(model, self._x, None, None).SerializeToString())
         else:
-            with quietly():
+            with suppress_output():
                 torch.onnx.export(model, (self._x,), buffer, dynamo=False, input_names=["input"])  # type: ignore[arg-type]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -127,7 +127,7 @@ def _searches(source: Source, seed: int) -> Iterator[tuple[str, tuple[float, ...
         )
         for budget in MAC_BUDGETS:
             wall = build_wall(analysis, counted.wall.choices, Budget(macs=budget))
-            widths = sensitivity_widths(wall, counted.harm)
+            widths = sensitivity_widths(wall, counted.sensitivity)
             if judge.share(counted.pruner.quick(widths).as_module(loaded.model), shipped=False) <= share:
                 break
         model = counted.pruner.refit(widths).as_module(loaded.model)
@@ -147,12 +147,12 @@ def model_rows() -> Iterator[list[str]]:
         analysis = analyze(network := enliven(network, x), x)
         choices, generator = choices_for(analysis, WidthSettings(), is_timed=True), np.random.default_rng(1)
         drawn = (np.array([generator.choice(options) for options in choices]) for _ in range(PLANS))
-        plans = [(widths * (widths[analysis.leaders] > 0)).tolist() for widths in drawn]
+        plans = [(widths * (widths[analysis.gates] > 0)).tolist() for widths in drawn]
         for runtime in RUNTIMES:
             with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {FOLDER_VARIABLE: cache}):
-                start, stopwatch = time.perf_counter(), Stopwatch(network, x, LatencySettings(runtime))
-                model = LatencyModel(analysis, choices, stopwatch)
-                seconds, again = time.perf_counter() - start, LatencyModel(analysis, choices, stopwatch).memory.added
-            errors = [100 * abs(model(plan) / stopwatch.time(analysis.stand_in(plan)).share - 1) for plan in plans]
-            counts = str(model.memory.added), f"{seconds:.0f}", str(again)
+                start, profiler = time.perf_counter(), Profiler(network, x, LatencySettings(runtime))
+                model = LatencyModel(analysis, choices, profiler)
+                seconds, again = time.perf_counter() - start, LatencyModel(analysis, choices, profiler).cache.added
+            errors = [100 * abs(model(plan) / profiler.time(analysis.dummy_model(plan)).share - 1) for plan in plans]
+            counts = str(model.cache.added), f"{seconds:.0f}", str(again)
             yield [f"{name}, {runtime}", f"{statistics.median(errors):.1f}", f"{max(errors):.1f}", *counts]

@@ -9,7 +9,7 @@ from torch import Tensor
 from agents.loop.train import play_rounds
 from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.registry import build_agent
-from agents.selection.candidates import merit
+from agents.selection.candidates import objective
 from agents.settings import SearchSettings
 from experiments.benchmarks.agent_comparison import prepare
 from experiments.benchmarks.tables import spread
@@ -40,11 +40,11 @@ def _search(
     assert isinstance(agent, OffPolicyAgent)
     if weights:
         agent.start_from(weights)
-    merits = [merit(problem, episode) for episode, _ in play_rounds(problem, agent, EPISODES)]
-    return np.array(merits), agent.weights()
+    objectives = [objective(problem, episode) for episode, _ in play_rounds(problem, agent, EPISODES)]
+    return np.array(objectives), agent.weights()
 
 
-def _race(*merits: np.ndarray) -> list[int]:
+def _race(*objectives: np.ndarray) -> list[int]:
     """Each search's episodes to the best merit that all of them reach."""
-    goal = min(some.max() for some in merits)
-    return [int((some >= goal).argmax()) + 1 for some in merits]
+    goal = min(some.max() for some in objectives)
+    return [int((some >= goal).argmax()) + 1 for some in objectives]

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from agents import search
-from agents.parallel.pool import Workers
+from agents.parallel.pool import WorkerPool
 from experiments.benchmarks.tables import spread
 from experiments.cli.flags import Source
 from experiments.cli.source import load
@@ -46,7 +46,7 @@ def _measured_and_projected(source: Source, seed: int) -> dict[str, tuple[float,
 
 def _timed(source: Source, workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[float, list[float]]:
     """The seconds of a whole search, and of each round's wait for the workers."""
-    loaded, waits, score = load(source), [], Workers.score
+    loaded, waits, score = load(source), [], WorkerPool.score
 
     def timed_score(*arguments: Any) -> Any:
         begun = time.perf_counter()
@@ -55,7 +55,7 @@ def _timed(source: Source, workers: int | None, seed: int, episodes: int = EPISO
         return scores
 
     start = time.perf_counter()
-    with mock.patch.object(Workers, "score", timed_score):
+    with mock.patch.object(WorkerPool, "score", timed_score):
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "workers": workers, "quiet": True}
         search(loaded.model, loaded.train, validation=loaded.validation, **options)
     return time.perf_counter() - start, waits

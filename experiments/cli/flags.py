@@ -8,7 +8,7 @@ from amc_env.base.options import option
 from amc_env.errors import InputError, check_whole_number
 from models.names import NETWORKS, PUBLIC_DATA
 
-MOST_SIDE = 8192
+MAX_SIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Source:
         if self.input_size and len(self.input_size) > 2:
             raise InputError("--input-size has too many values: give a side, or a height and a width")
         for side in self.input_size or ():
-            check_whole_number("--input-size", side, 1, MOST_SIDE)
+            check_whole_number("--input-size", side, 1, MAX_SIDE)
 
     @property
     def size(self) -> tuple[int, int] | None:

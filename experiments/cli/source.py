@@ -106,9 +106,9 @@ def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str |
     if not split_public(data)[1].exists():
         raise InputError(f"the data {data} is not there: give --data the place where it is now")
     # All that the loaders ask of a network is the channels of its first convolution.
-    stand_in = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
+    dummy_model = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
     source = Source(name, data=data, input_size=preprocessing.size)
-    return with_data(source, Network(stand_in, preprocessing), most, seed, not config.get("max_drop"))
+    return with_data(source, Network(dummy_model, preprocessing), most, seed, not config.get("max_drop"))
 
 
 def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:

@@ -28,7 +28,7 @@ SYNONYMS = {
     "action": "preserve_ratio",
     "keep": "preserve_ratio",
 }
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 FORMS = "give a file from `amc export`, rows of `group,ratio`, or one ratio for each group"
 
 
@@ -93,7 +93,7 @@ def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
 
 def read_action_list(path: Path, rank: int | None = None) -> ActionList:
     """The list with this rank; by default the best in the file."""
-    if not path.is_file() or path.stat().st_size > MOST_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is not a file of action lists: {FORMS}")
     text = _decode(path.read_bytes()).strip()
     try:

@@ -13,12 +13,12 @@ from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.latency.cache import processor
 from experiments.benchmark import Benchmark
 from experiments.benchmarks import (
+    agent_comparison,
     branches,
-    comparison,
-    contest,
     imagenet,
     kills,
     latency,
+    peer_comparison,
     recovery,
     reuse,
     scaling,
@@ -40,7 +40,7 @@ NEED_DATA = [
 ]
 PACKAGES = {
     **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
-    **dict.fromkeys(comparison.CASES, ("torch_pruning", "modelopt")),
+    **dict.fromkeys(peer_comparison.CASES, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
     **dict.fromkeys(workers.CASES, ("ray",)),
 }
@@ -80,15 +80,15 @@ def _run(name: str, benchmark: Benchmark) -> None:
     if name in searches.CASES:
         table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
     elif name == "agents":
-        table(name, contest.AGENTS_HEADER, contest.agent_rows(sources[0], seeds))
+        table(name, agent_comparison.AGENTS_HEADER, agent_comparison.agent_rows(sources[0], seeds))
     elif name == "ablation":
-        table(name, contest.ABLATION_HEADER, contest.ablation_rows(sources[0], seeds))
-    elif name in comparison.CASES:
-        budgets = comparison.CASES[name][1]
-        results = comparison.measure(sources[0], budgets, seeds)
-        table(name, comparison.HEADER, comparison.rows(sources[0], budgets[0], results))
+        table(name, agent_comparison.ABLATION_HEADER, agent_comparison.ablation_rows(sources[0], seeds))
+    elif name in peer_comparison.CASES:
+        budgets = peer_comparison.CASES[name][1]
+        results = peer_comparison.measure(sources[0], budgets, seeds)
+        table(name, peer_comparison.HEADER, peer_comparison.rows(sources[0], budgets[0], results))
         if benchmark.docs and len(budgets) > 1:
-            comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
+            peer_comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
     elif name == "reuse":
         table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
     elif name == "latency":

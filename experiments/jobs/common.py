@@ -8,12 +8,12 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from agents.run.folder import Place
+from agents.run.folder import RunLocation
 from amc_env.base.formatting import short_count
 from amc_env.data.batch import sample_shapes
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.evaluation.metrics import check_labels
-from amc_env.latency.constraint import timing_plan
+from amc_env.latency.constraint import describe_timing
 from amc_env.problem.problem import Problem
 from amc_env.settings import ProblemSettings
 from experiments.cli.command import Parser, as_flags
@@ -58,16 +58,18 @@ def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -
     return Parser("search", None, Source, OwnFunctions).given(as_flags(stored)) | typed
 
 
-def place_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> Place:
+def place_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> RunLocation:
     name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     functions = {flag: reference and from_anywhere(reference) for flag, reference in asdict(own).items()}
-    return Place(out or next(path for path in numbered if not path.exists()), loaded.describe() | functions, resume)
+    return RunLocation(
+        out or next(path for path in numbered if not path.exists()), loaded.describe() | functions, resume
+    )
 
 
 def announce(loaded: Loaded, problem: Problem, run: Path, finalists: int = 1) -> None:
     analysis, shape = problem.analysis, " x ".join(map(str, sample_shapes(problem.calibration.x)[0]))
-    plan = timing_plan(problem.stopwatch, problem.budget, finalists)
+    plan = describe_timing(problem.profiler, problem.budget, finalists)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"

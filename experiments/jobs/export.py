@@ -6,7 +6,7 @@ from typing import Any
 
 from agents.run.layout import PROGRAM
 from agents.run.reading import Run, read_run
-from amc_env.base.files import write_whole
+from amc_env.base.files import atomic_write
 from amc_env.deploy.onnx_export import checked_onnx, quantise, with_description
 from amc_env.deploy.onnx_file import require_onnx
 from amc_env.deploy.pt2 import load_program, program_bytes
@@ -46,7 +46,7 @@ def run(given: dict[str, Any]) -> None:
         print(content, end="", flush=True)
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, content)
+        atomic_write(out, content)
         print(f"wrote {out}{done}")
 
 

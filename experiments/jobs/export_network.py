@@ -15,13 +15,13 @@ from amc_env.base.formatting import table
 from amc_env.data.batch import Inputs, sample_shapes
 from amc_env.data.samples import BATCH, Data, draw_split, measure_accuracy
 from amc_env.deploy.onnx_export import as_function
-from amc_env.deploy.onnx_file import names, session, to_onnx_quickly
+from amc_env.deploy.onnx_file import names, onnx_for_timing, session
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.evaluation.metrics import Exam
 from amc_env.graph.export import as_arguments
 from amc_env.latency.profiler import SECONDS, describe_conditions
-from amc_env.latency.timing import Timing, compare, on_threads, timed
+from amc_env.latency.timing import Timing, compare, num_threads, timed
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.settings import LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
@@ -32,12 +32,12 @@ from experiments.cli.source import load_data_again
 def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> tuple[nn.Module, str]:
     """The fastest form in that runtime, and a line about it."""
     arguments = as_arguments(example, settings.latency_batch)
-    with on_threads(settings.latency_threads):
+    with num_threads(settings.latency_threads):
         scheduler = Scheduler(model, arguments, for_export=True)
         found = scheduler.schedule()
         best = scheduler.fastest(found)
         if best is not found.original and settings.runtime == "onnx":
-            files = (to_onnx_quickly(module, arguments) for module in (model, best))
+            files = (onnx_for_timing(module, arguments) for module in (model, best))
             if (
                 best is not found.staged
                 or _race(*files, arguments=arguments, threads=settings.latency_threads).share >= 1

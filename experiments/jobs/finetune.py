@@ -18,7 +18,7 @@ from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.metrics import check_labels
 from amc_env.settings import TuningSettings
-from amc_env.tuning.trainer import INTERRUPTED, Tuner
+from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, own_flags
 from experiments.cli.flags import Source
 from experiments.cli.source import Loaded, from_anywhere, network_of, with_data
@@ -76,11 +76,11 @@ def _finetune(
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
     is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
-        tuner = Tuner(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
+        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
     for labels in loaded.label_ranges if is_classifier else ():
-        check_labels(labels, tuner.exam.reference[0].shape[1])
+        check_labels(labels, trainer.exam.reference[0].shape[1])
     if loaded.test is not None:
-        tuner.exam.check_test(loaded.test)
+        trainer.exam.check_test(loaded.test)
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
@@ -88,14 +88,14 @@ def _finetune(
     config["finetune"] = {"run": str(searched.path.resolve()), **settings.describe()}
     print(
         f"Network  {searched.path}, taught by {loaded.source.model}\n"
-        f"Device   {tuner.device}, in {tuner.settings.precision}\n"
-        f"Input    scaled to [0, 1], {loaded.preprocessing}; {tuner.augmentation}\n"
-        f"Images   {len(tuner.lessons):,} to train on, {len(tuner.exam):,} to validate\n"
+        f"Device   {trainer.device}, in {trainer.settings.precision}\n"
+        f"Input    scaled to [0, 1], {loaded.preprocessing}; {trainer.augmentation}\n"
+        f"Images   {len(trainer.training_set):,} to train on, {len(trainer.exam):,} to validate\n"
         f"Run      {out}",
         flush=True,
     )
     resume, progress = bool(flags.resume), Progress(flags.quiet)
-    result, tuned = finetune_run(searched, config, tuner, loaded.model, loaded.test, out, resume, progress)
+    result, tuned = finetune_run(searched, config, trainer, loaded.model, loaded.test, out, resume, progress)
     kept = f"epoch {tuned.best}" if tuned.best else "the network as it came"
     if tuned.stopped not in (None, INTERRUPTED):
         raise InputError(f"{tuned.stopped}, and {out} keeps {kept}: lower --learning-rate, and check the data for NaN")

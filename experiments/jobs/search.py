@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
-from agents.run.folder import Place
+from agents.run.folder import RunLocation
 from agents.run.reading import read_config
 from agents.searching import Search, check_search
 from agents.settings import SearchSettings
@@ -24,7 +24,7 @@ def run(given: dict[str, Any]) -> None:
     elif resume and "model" not in given:
         raise InputError(f"{resume} holds no run, so nothing had been done yet: give the search's first command again")
     own, output = fill(OwnFunctions, given), fill(Output, given)
-    with Place(path, {}, bool(resume)).threads() if path else nullcontext():
+    with RunLocation(path, {}, bool(resume)).threads() if path else nullcontext():
         loaded, problem = pose(fill(Source, given), own, settings, output)
         search = Search(problem, settings, loaded.test, Progress(output.quiet))
         place = place_for(loaded, own, path, bool(resume))

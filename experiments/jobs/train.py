@@ -7,13 +7,13 @@ import torch
 
 from amc_env.base.copying import copy_module, working_copy
 from amc_env.base.devices import find_device
-from amc_env.base.files import write_whole
+from amc_env.base.files import atomic_write
 from amc_env.base.progress import Progress
 from amc_env.data.samples import measure_accuracy
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
 from amc_env.tuning.loop import DivergenceError
-from amc_env.tuning.scratch import FromScratch
+from amc_env.tuning.scratch import SupervisedTraining
 from experiments.cli.command import fill
 from experiments.train import Training
 from models.data.datasets import NormalisedImages, load_splits
@@ -38,16 +38,16 @@ def run(given: dict[str, Any]) -> None:
 
     torch.manual_seed(training.seed)
     model = architecture.build(channels, int(splits.train.y.max()) + 1)
-    lessons, good = Lessons.of(NormalisedImages(splits.train, preprocessing), training.seed), None
-    loop = FromScratch(
-        model, lessons, training.epochs, training.batch_size, training.seed, training.learning_rate, device
+    training_set, good = TrainingSet.of(NormalisedImages(splits.train, preprocessing), training.seed), None
+    loop = SupervisedTraining(
+        model, training_set, training.epochs, training.batch_size, training.seed, training.learning_rate, device
     )
     for epoch in range(1, training.epochs + 1):
         try:
             line = f"epoch {epoch}: loss {loop.run_epoch(epoch, Progress(not sys.stderr.isatty())):.4f}"
         except DivergenceError as error:
             if good is not None:
-                write_whole(training.out, checkpoint_bytes(good, preprocessing))
+                atomic_write(training.out, checkpoint_bytes(good, preprocessing))
             kept = f"; {training.out} has the epoch before" if good is not None else ""
             raise InputError(f"{error}{kept}: lower --learning-rate") from error
         good = copy_module(model).cpu()
@@ -55,7 +55,7 @@ def run(given: dict[str, Any]) -> None:
             accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.validation, preprocessing))
             line += f", validation accuracy {accuracy:.2%}"
         print(line, flush=True)
-    write_whole(training.out, checkpoint_bytes(model.cpu(), preprocessing))
+    atomic_write(training.out, checkpoint_bytes(model.cpu(), preprocessing))
     if splits.test:
         accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.test, preprocessing))
         print(f"test accuracy {accuracy:.2%}")

@@ -23,7 +23,7 @@ from models.errors import LoadError, SkippedImageWarning
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
 SIZES_LOOKED_AT = 32
-MOST_PIXELS = 2**27
+MAX_PIXELS = 2**27
 # What sets each of EXIF's orientations upright.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -184,13 +184,13 @@ def _is_readable(file: str) -> bool:
 
 
 def _open(file: str) -> Image.Image:
-    too_large = LoadError(f"{file} has over {MOST_PIXELS:,} pixels: scale it down, or remove it")
+    too_large = LoadError(f"{file} has over {MAX_PIXELS:,} pixels: scale it down, or remove it")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file)
     except Image.DecompressionBombError as error:
         raise too_large from error
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         image.close()
         raise too_large
     return image

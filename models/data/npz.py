@@ -14,8 +14,8 @@ from models.errors import LoadError
 KEPT_BYTES = 2**27
 READ_BYTES = 2**24
 # The most that an array may unpack to, and the most of one that is ever held.
-MOST_UNPACKED_BYTES = 2**35
-MOST_HELD_BYTES = 2**33
+MAX_UNPACKED_BYTES = 2**35
+MAX_HELD_BYTES = 2**33
 # Names of samples and labels, in lower case. Keras's add the split: `x_train`.
 PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
 SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
@@ -45,7 +45,7 @@ def read_arrays(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Given the `most` samples that will be drawn, the others may be left out."""
     with np.load(path, allow_pickle=False) as arrays:
-        _check_size(arrays, path, keys.x, MOST_UNPACKED_BYTES if most else MOST_HELD_BYTES)
+        _check_size(arrays, path, keys.x, MAX_UNPACKED_BYTES if most else MAX_HELD_BYTES)
         y = None if keys.y is None else _read_whole(arrays, path, keys.y)
         if most is not None:
             with arrays.zip.open(f"{keys.x}.npy") as stream:
@@ -63,7 +63,7 @@ def class_column(y: np.ndarray) -> np.ndarray:
 
 
 def _read_whole(arrays: Any, path: Path, name: str) -> np.ndarray:
-    _check_size(arrays, path, name, MOST_HELD_BYTES)
+    _check_size(arrays, path, name, MAX_HELD_BYTES)
     return np.asarray(arrays[name])
 
 
@@ -86,7 +86,7 @@ def _read_part(
 ) -> tuple[np.ndarray, np.ndarray | None] | None:
     shape, is_fortran, dtype = _read_header(stream)
     row_bytes = max(math.prod(shape[1:]) * dtype.itemsize, 1)
-    kept = max(KEPT_BYTES // row_bytes, min(most, MOST_HELD_BYTES // row_bytes), 1)
+    kept = max(KEPT_BYTES // row_bytes, min(most, MAX_HELD_BYTES // row_bytes), 1)
     if not shape or shape[0] <= kept or is_fortran or dtype.kind not in "uif":
         return None
     if y is not None and y.shape[:1] != shape[:1]:

@@ -138,8 +138,8 @@ def test_ctrl_c_delivers(few_images, tmp_path):
             process.kill()
     assert process.returncode == 0 and "Traceback" not in err and "test accuracy" in out
     episodes = [json.loads(line) for line in log.read_text().splitlines()]
-    merits = [episode["accuracy"] - 2500 / 50 * episode["divergence"] for episode in episodes]
-    assert best(tmp_path)["interrupted"] and merits[best(tmp_path)["episode"]] == max(merits)
+    objectives = [episode["accuracy"] - 2500 / 50 * episode["divergence"] for episode in episodes]
+    assert best(tmp_path)["interrupted"] and objectives[best(tmp_path)["episode"]] == max(objectives)
     assert (tmp_path / "model.pt2").exists()
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from agents import search
-from agents.parallel.pool import Workers
+from agents.parallel.pool import WorkerPool
 from agents.parallel.ray_session import LOOPBACK, private_ray
 from amc_env import InputError
 from experiments.cli.command import run_command
@@ -114,7 +114,7 @@ def test_workers_that_died_while_idle_are_not_blamed_on_the_next_plan():
         get=lambda answer: answer(),
         exceptions=SimpleNamespace(RayError=DeathError, RayTaskError=KeyError),
     )
-    workers, problem = Workers(ray, 8, on_gpu=False), SimpleNamespace(pruner=SimpleNamespace(plan=sum))
+    workers, problem = WorkerPool(ray, 8, on_gpu=False), SimpleNamespace(pruner=SimpleNamespace(plan=sum))
     workers._scorer, workers._idle = "sent", list(workers._all)
     for worker in workers._idle[4:]:
         worker.is_dead = True

@@ -74,11 +74,11 @@ def test_settling_spends_the_budget_and_keeps_the_differences():
 def test_credit_goes_to_the_group_that_earned_it():
     around = halves(12)
     offsets = around.settle(np.random.default_rng(0).uniform(-0.5, 0.5, (150, 12)))
-    merits = offsets[:, 3] - offsets[:, 7]
-    credit = Credit(around, offsets, merits)
+    objectives = offsets[:, 3] - offsets[:, 7]
+    credit = Credit(around, offsets, objectives)
     slopes = [np.polyfit(offsets[:, group], credit.rewards()[:, group], 1)[0] for group in range(12)]
     assert slopes[3] > 0 > slopes[7] and np.abs(np.delete(slopes, [3, 7])).max() < 0.1 * slopes[3]
-    assert np.corrcoef(credit.expected(offsets), merits)[0, 1] > 0.99
+    assert np.corrcoef(credit.expected(offsets), objectives)[0, 1] > 0.99
 
 
 def test_noise_is_truncated_not_clipped():

@@ -11,7 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from agents import search, searching
-from agents.run.tensorboard_logger import Board
+from agents.run.tensorboard_logger import TensorBoardLogger
 from amc_env import InputError
 from amc_env.base.folders import locked
 from amc_env.evaluation.evaluator import Scorer
@@ -32,7 +32,7 @@ def whole(trained, data, tmp_path_factory):
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
 def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, trained, data, tmp_path, monkeypatch):
-    scored, score, record = [], Scorer.__call__, Board.record
+    scored, score, record = [], Scorer.__call__, TensorBoardLogger.record
     monkeypatch.setattr(Scorer, "__call__", lambda *given: scored.append(1) or score(*given))
     search(trained, data, agent=agent, episodes=16, out=tmp_path / "whole", **QUICK)
     once = len(scored)
@@ -43,7 +43,7 @@ def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, 
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Board, "record", record_and_interrupt)
+        patch.setattr(TensorBoardLogger, "record", record_and_interrupt)
         search(trained, data, agent=agent, episodes=16, out=tmp_path / "run", **QUICK)
     with (tmp_path / "run/episodes.jsonl").open("a") as log:
         log.write('{"format": 1, "episo')
@@ -83,7 +83,7 @@ def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(whole, trained, data, t
     run, first = shutil.copytree(whole, tmp_path / "run"), json.loads((whole / "best.json").read_text())["finalists"]
     monkeypatch.setattr(searching, "choose_finalists", lambda problem, episodes, *_, **__: [episodes[-1].widths])
     monkeypatch.setattr(
-        Board, "record", lambda _, episode, __: episode.episode == 10 and signal.raise_signal(signal.SIGINT)
+        TensorBoardLogger, "record", lambda _, episode, __: episode.episode == 10 and signal.raise_signal(signal.SIGINT)
     )
     search(trained, data, episodes=30, resume=run, quiet=True)
     now = json.loads((run / "best.json").read_text())

@@ -7,7 +7,7 @@ import torch
 
 from agents import search
 from agents.run.reading import read_run
-from agents.selection.max_drop import CONFIDENCE, Floor, upper_bound
+from agents.selection.max_drop import CONFIDENCE, AccuracyFloor, upper_bound
 from agents.settings import SearchSettings
 from amc_env import InputError, NotPromisedWarning, load_pruned
 from amc_env.problem.problem import Problem
@@ -59,7 +59,7 @@ def test_a_failed_check_retreats(trained, monkeypatch, tmp_path):
         self._budget = 0.01
         return self._at(0.01)
 
-    monkeypatch.setattr(Floor, "find_budget", too_bold)
+    monkeypatch.setattr(AccuracyFloor, "find_budget", too_bold)
     result = search(trained, hard(200, 3), validation=hard(2000, 4), max_drop=2, out=tmp_path, **QUICK)
     assert result.floor["checks"] > 1 and result.floor["drop"] + result.floor["allowance"] <= 2
     assert read_run(tmp_path).ranking()[0].action_list == result.action_list

@@ -65,7 +65,7 @@ def test_a_literal_width_names_its_line():
 
     analysis = analyze(Literal(), images(1))
     assert [group.name for group in analysis.groups] == ["a"]
-    assert "test_analysis.py:" in locks(analysis)["b"] and "view(-1, 512)" in locks(analysis)["b"]
+    assert "test_analyze.py:" in locks(analysis)["b"] and "view(-1, 512)" in locks(analysis)["b"]
 
 
 def test_a_head_that_runs_only_in_training_still_runs():
@@ -117,7 +117,7 @@ def test_a_branch_on_values_is_refused_with_its_line(capfd):
     def forward(s, x):
         return s.a(x) if x.sum() > 0 else -s.a(x)
 
-    with pytest.raises(InputError, match=r"cannot trace.*test_analysis.py:\d+ `return s.a\(x\) if"):
+    with pytest.raises(InputError, match=r"cannot trace.*test_analyze.py:\d+ `return s.a\(x\) if"):
         analyze(Net(forward, a=conv(3, 8)), images(1))
     assert capfd.readouterr().err == ""
 

@@ -4,7 +4,7 @@ import torch
 from agents import search
 from amc_env import InputError, finetune, load_pruned, prune
 from amc_env.base.copying import check_runs_on
-from amc_env.base.devices import find_device, halving
+from amc_env.base.devices import find_device, retry_on_oom
 from amc_env.problem import problem as problems
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
@@ -65,7 +65,7 @@ def test_a_batch_that_does_not_fit_is_halved(trained, data, monkeypatch):
     monkeypatch.setattr(student.Student, "loss", limited(student.Student.loss, len))
     assert not torch.equal(finetune(pruned, data, trained, 1, quiet=True)[0][0].weight, pruned[0][0].weight)
     with pytest.raises(InputError, match="lacks the memory for a batch of 16"):
-        halving(lambda size: limited(None, int)(None, size), 64, least=16)
+        retry_on_oom(lambda size: limited(None, int)(None, size), 64, least=16)
 
 
 def test_a_device_that_is_not_there(monkeypatch):

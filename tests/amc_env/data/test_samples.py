@@ -56,9 +56,9 @@ def test_bad_data(data):
 
 
 def test_a_draw_ends_where_memory_does(monkeypatch):
-    monkeypatch.setattr("amc_env.data.samples.MOST_DRAWN_BYTES", 400)
+    monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 400)
     assert draw(Counting(), 500, 0).y.bincount().tolist() == [20] * 5
-    monkeypatch.setattr("amc_env.data.samples.MOST_DRAWN_BYTES", 40)
+    monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 40)
     with pytest.raises(InputError, match="--input-size"):
         draw(huge := Counting(), 500, 0)
     assert huge.reads == 1

@@ -74,7 +74,7 @@ def test_each_choice_of_blocks_is_the_network_with_identities_and_costs_what_pyt
         assert repr(pruned) == repr(expected) and torch.equal(pruned(X), expected(X))
         ratios = [keep.get(group.name, 0.5) for group in analysis.groups]
         pruned = prune(model, X, ratios)
-        widths = np.array(analysis.widths) // 2 * (np.array(ratios)[analysis.leaders] > 0)
+        widths = np.array(analysis.widths) // 2 * (np.array(ratios)[analysis.gates] > 0)
         assert analysis.costs["params"](widths) == counted_params(pruned)
         assert analysis.costs["macs"](widths) == analyze(pruned, X).macs
 

@@ -13,11 +13,10 @@ from torch import nn
 from agents import search
 from agents.run.reading import read_run
 from amc_env import InputError, PruningEnv, analyze
-from amc_env.latency import kernels
-from amc_env.latency import profiler as stopwatch
-from amc_env.latency.cache import Memory
+from amc_env.latency import kernels, profiler
+from amc_env.latency.cache import LatencyCache
 from amc_env.latency.model import LatencyModel
-from amc_env.latency.profiler import Stopwatch
+from amc_env.latency.profiler import Profiler
 from amc_env.latency.timing import Timing, compare
 from amc_env.problem.build_wall import choices_for
 from amc_env.settings import LatencySettings, WidthSettings
@@ -59,15 +58,15 @@ def clock(monkeypatch):
         measured.extend(some)
         return [formula([kernel.weight_shape]) for kernel in some]
 
-    monkeypatch.setattr(Stopwatch, "time", time)
-    monkeypatch.setattr(Stopwatch, "time_kernels", time_kernels)
+    monkeypatch.setattr(Profiler, "time", time)
+    monkeypatch.setattr(Profiler, "time_kernels", time_kernels)
     return measured
 
 
 def cost_model(model, **settings):
     analysis = analyze(model, X)
     choices = choices_for(analysis, WidthSettings(), is_timed=True)
-    return analysis, choices, LatencyModel(analysis, choices, Stopwatch(model, X, LatencySettings(**settings)))
+    return analysis, choices, LatencyModel(analysis, choices, Profiler(model, X, LatencySettings(**settings)))
 
 
 @pytest.mark.parametrize("model", [deep_resnet(3), random_network(1), random_network(5)])
@@ -75,7 +74,7 @@ def test_the_model_predicts_plans_that_it_has_not_measured(model, clock):
     analysis, choices, predicted = cost_model(model)
     generator = np.random.default_rng(0)
     plans = np.array([[generator.choice(options) for options in choices] for _ in range(12)])
-    expected = [module_ms(analysis.stand_in(plan.tolist())) / module_ms(model) for plan in plans]
+    expected = [module_ms(analysis.dummy_model(plan.tolist())) / module_ms(model) for plan in plans]
     np.testing.assert_allclose(predicted(plans), expected, rtol=0.02)
 
 
@@ -104,7 +103,7 @@ def test_networks_that_differ_only_in_a_kernel_are_remembered_apart(clock):
 def test_a_memory_that_cannot_be_written_lasts_for_the_run(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("AMC_CACHE", str(tmp_path / "file" / "folder"))
-    memory = Memory({"runtime": "torch"})
+    memory = LatencyCache({"runtime": "torch"})
     memory.add({"shape": 2.0})
     assert memory.values == {"shape": 2.0}
 
@@ -132,14 +131,14 @@ def test_no_actions_lead_the_wall_over_its_estimate(clock):
 
 @pytest.mark.parametrize("error", [1.15, 1.6, 9])
 def test_finalists_that_measure_over_are_tightened_or_the_least_is_named(error, clock, monkeypatch, tmp_path):
-    model, honest = deep_resnet(), Stopwatch.time_surely
+    model, honest = deep_resnet(), Profiler.time_checked
 
     def slower(self, finalist):
         timing = honest(self, finalist)
         return Timing(timing.share * error, timing.reference_ms, 0.0)
 
-    monkeypatch.setattr(Stopwatch, "time_roughly", honest)
-    monkeypatch.setattr(Stopwatch, "time_surely", slower)
+    monkeypatch.setattr(Profiler, "time_anchor", honest)
+    monkeypatch.setattr(Profiler, "time_checked", slower)
     if error == 9:
         with pytest.raises(InputError, match=r"least reachable is latency=\d"):
             search(model, X, "latency=0.6", **QUICK)
@@ -194,9 +193,9 @@ def test_bad_timers(timer, message):
 
 
 def test_a_noisy_machine_is_reported_with_its_spread(monkeypatch):
-    monkeypatch.setattr(stopwatch, "compare", lambda *_: Timing(1.0, 1.0, 0.3))
+    monkeypatch.setattr(profiler, "compare", lambda *_: Timing(1.0, 1.0, 0.3))
     with pytest.raises(InputError, match=r"this machine is too noisy.* spread of 30%"):
-        Stopwatch(deep_resnet(1), X, LatencySettings()).time_surely(deep_resnet(1))
+        Profiler(deep_resnet(1), X, LatencySettings()).time_checked(deep_resnet(1))
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
@@ -217,11 +216,11 @@ def test_the_share_shrugs_off_slow_spells_and_interruptions():
 
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
 def test_every_kind_of_layer_and_a_whole_network_run_in_each_runtime(runtime, monkeypatch):
-    monkeypatch.setattr(stopwatch, "SECONDS", 0.0)
+    monkeypatch.setattr(profiler, "SECONDS", 0.0)
     layers = [conv(3, 8, 4, padding="same"), conv(8, 16, groups=8, stride=2), nn.ConvTranspose2d(16, 8, 3, 2, groups=2)]
     model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(8, 4, 3, dilation=2), nn.Linear(77, 5)).eval()
     program, threads = analyze(model, X).program, torch.get_num_threads()
-    watch = Stopwatch(model, X, LatencySettings(runtime, 3, 2))
+    watch = Profiler(model, X, LatencySettings(runtime, 3, 2))
     some = [kernels.Kernel.of(layer, program.trace, 3)[0] for layer in program.layers]
     assert [kernel.weight_shape for kernel in some] == [p.shape for p in model.parameters() if p.ndim > 1]
     assert min(watch.time_kernels(some)) > 0 < watch.time(model).ms and torch.get_num_threads() == threads

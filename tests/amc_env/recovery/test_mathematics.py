@@ -4,9 +4,9 @@ from torch import nn
 
 from amc_env import analyze
 from amc_env.recovery.activation import LEAK, Equations, Rows, refine
-from amc_env.recovery.elimination import Reader, eliminate
-from amc_env.recovery.least_squares import LEAST_DAMPING, SCARCITY_DAMPING, RunningSums, damped_cholesky, solve
-from amc_env.recovery.patches import as_matrix, as_weight, by_group, choose_places, patches_at, rows_at
+from amc_env.recovery.elimination import Consumer, eliminate
+from amc_env.recovery.least_squares import MIN_DAMPING, SCARCITY_DAMPING, RunningSums, damped_cholesky, solve
+from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
 from amc_env.surgery.folding import swap_layout
 
 
@@ -23,7 +23,7 @@ def test_running_sums_solve_as_lstsq_does():
         sums.add(rows[None].clone(), targets[None])
     matrix, bias = fit(sums, torch.zeros(1, 200, 3))
     # Ridge regression is least squares with a row of sqrt(damping) for each weight.
-    damping = len(x) * (LEAST_DAMPING + SCARCITY_DAMPING * 200 / len(x)) * x.var(0).mean()
+    damping = len(x) * (MIN_DAMPING + SCARCITY_DAMPING * 200 / len(x)) * x.var(0).mean()
     design = torch.cat([torch.cat([x, torch.ones(len(x), 1)], 1), damping.sqrt() * torch.eye(200, 201)]).double()
     expected = torch.linalg.lstsq(design, torch.cat([y, torch.zeros(200, 3)]).double()).solution.float()
     torch.testing.assert_close(matrix[0], expected[:-1], atol=1e-4, rtol=0)
@@ -81,7 +81,7 @@ def test_elimination_equals_refitting_every_candidate():
         fits = [(x[:, columns[channels].flatten()], x @ w) for x, w in problems]
         return sum(float((a @ torch.linalg.lstsq(a, y).solution - y).square().sum()) for a, y in fits)
 
-    order, losses = eliminate([Reader(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
+    order, losses = eliminate([Consumer(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
     left = list(range(width))
     while len(left) > 1:
         left = min(([c for c in left if c != going] for going in left), key=lost)
@@ -106,7 +106,7 @@ def test_elimination_equals_refitting_every_candidate():
 def test_patches_times_weights_are_the_layers_outputs(module, shape):
     module, x = module(), torch.randn(3, *shape)
     (layer,) = analyze(module, x).program.layers
-    places = choose_places(layer, 1, 3, torch.Generator())
+    places = sample_positions(layer, 1, 3, torch.Generator())
     weight = swap_layout(layer, module.weight, layer.groups)
     matrix = as_matrix(weight, layer.groups)
     products = by_group(patches_at(layer, x, places), layer.groups) @ matrix

@@ -90,7 +90,7 @@ def test_dead_scales_and_subnormal_weights_do_not_reach_the_result(trained, data
 
 def test_a_layer_too_large_to_solve_is_rescaled(monkeypatch):
     for module in (calibration, refit):
-        monkeypatch.setattr(module, "MAX_UNKNOWNS", 20)
+        monkeypatch.setattr(module, "MAX_FAN_IN", 20)
     model, x = settle(nn.Sequential(unit(3, 16), conv(16, 8), nn.BatchNorm2d(8)), images()), images(256)
     outputs, expected = prune(model, x, 0.5, data=labelled(x))(x), model(x)
     for moment in (torch.mean, torch.var):

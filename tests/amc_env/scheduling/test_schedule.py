@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from amc_env import InputError, schedule
 from amc_env.base.copying import plain_output
-from amc_env.latency.timing import Timing, on_threads
+from amc_env.latency.timing import Timing, num_threads
 from amc_env.scheduling import scheduler
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
@@ -68,7 +68,7 @@ def favoured(request, monkeypatch):
 
     monkeypatch.setattr(Scheduler, "_measure", measure)
     monkeypatch.setattr(Scheduler, "_beats", lambda *_: True)
-    with on_threads(2):
+    with num_threads(2):
         yield request.param
 
 
@@ -149,7 +149,7 @@ def test_a_schedule_that_is_no_faster_is_not_kept_and_stages_are_measured_once(m
     assert repr(kept) == repr(model) and kept is not model and model.training and not kept.training
     again = Scheduler(model, x)
     again.schedule()
-    assert again.memory.values and not again.memory.added
+    assert again.cache.values and not again.cache.added
 
 
 @pytest.mark.parametrize("favoured", ["merged"], indirect=True)

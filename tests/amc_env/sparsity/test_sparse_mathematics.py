@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amc_env import InputError
-from amc_env.recovery.sparse import thin
+from amc_env.recovery.sparse import sparsify
 from amc_env.sparsity.admm import solve_masked
 from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, grown_mask
 from amc_env.sparsity.pattern import Pattern
@@ -54,8 +54,8 @@ def test_the_schedule_is_cubic_and_the_threshold_an_average():
     assert left == [60, 40, 30]
 
 
-def correlated(unknowns):
-    x = torch.randn(500, unknowns) @ (torch.eye(unknowns) + torch.randn(unknowns, unknowns) / 3)
+def correlated(fan_in):
+    x = torch.randn(500, fan_in) @ (torch.eye(fan_in) + torch.randn(fan_in, fan_in) / 3)
     return (x.T @ x / 500)[None]
 
 
@@ -77,7 +77,7 @@ def test_surviving_weights_get_their_least_squares_values():
 def test_choosing_by_fit_loses_less_than_the_best_refit_of_the_largest_weights():
     gram, weight = correlated(48), torch.randn(16, 48)
     dense = weight.T[None]
-    matrix, mask = thin(gram, torch.full((1, 1, 1), 1e-4), dense, weight, Pattern(), 200)
+    matrix, mask = sparsify(gram, torch.full((1, 1, 1), 1e-4), dense, weight, Pattern(), 200)
     largest = exact(gram, dense, dense.abs() >= dense.abs().flatten().topk(200).values[-1])
     ours, theirs = (((some - dense) * (gram @ (some - dense))).sum() for some in (matrix, largest))
     assert mask.sum() == 200 == matrix.count_nonzero() and ours < 0.9 * theirs

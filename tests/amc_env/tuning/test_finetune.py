@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomS
 
 from amc_env import InputError, analyze, finetune, load_pruned, prune
 from amc_env.data.samples import Samples
-from amc_env.data.training_set import Lessons
+from amc_env.data.training_set import TrainingSet
 from amc_env.evaluation.metrics import Exam
 from amc_env.tuning.augmentation import Augmentation, choose_augmentation
-from amc_env.tuning.checkpoint import Journal
+from amc_env.tuning.checkpoint import TrainingCheckpoint
 from tests.networks import Net, blobs, conv, counted_params, deep_resnet, images, small_resnet
 
 QUICK = {"batch_size": 32, "quiet": True}
@@ -82,24 +82,26 @@ def test_held_out_samples_are_never_trained_on_whatever_the_data():
             return zip(x, y, strict=True)
 
     for data in ((x, y), x, TensorDataset(x, y), DataLoader(TensorDataset(x, y), 7, shuffle=True), Stream()):
-        lessons, held = Lessons.of(data, seed=0).hold_out(12)
-        taught = torch.cat([batch.x for batch in lessons.shuffled(5)])
+        training_set, held = TrainingSet.of(data, seed=0).hold_out(12)
+        taught = torch.cat([batch.x for batch in training_set.shuffled(5)])
         assert len(held) == 12 and sorted(torch.cat([taught, held.x]).flatten().tolist()) == list(range(100))
 
 
 def test_holding_out_starves_no_rare_class():
     y = torch.tensor([0] * 900 + [1] * 70 + [2] * 30)
-    assert Lessons.of((y[:, None], y), seed=0).hold_out(500)[1].y.bincount().tolist() == [180, 14, 6]
+    assert TrainingSet.of((y[:, None], y), seed=0).hold_out(500)[1].y.bincount().tolist() == [180, 14, 6]
 
 
 def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monkeypatch):
     x = torch.arange(100.0)[:, None]
-    lessons = Lessons.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
+    training_set = TrainingSet.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
     x += 1000
-    assert sorted(torch.cat([batch.x for batch in lessons.shuffled(5)]).flatten().tolist()) == list(range(1000, 1030))
-    monkeypatch.setattr("amc_env.data.samples.MOST_DRAWN_BYTES", 4 * 70)
+    assert sorted(torch.cat([batch.x for batch in training_set.shuffled(5)]).flatten().tolist()) == list(
+        range(1000, 1030)
+    )
+    monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 4 * 70)
     with pytest.warns(RuntimeWarning, match="first 70 samples"):
-        Lessons.of(DataLoader(TensorDataset(x.view(10, 10, 1)), None), seed=0)
+        TrainingSet.of(DataLoader(TensorDataset(x.view(10, 10, 1)), None), seed=0)
 
 
 def test_other_training_samples_beside_the_same_validation_split_are_refused(cut, trained, data, tmp_path):
@@ -155,7 +157,7 @@ def test_gradual_gets_smaller_as_it_goes_and_drops_blocks(tmp_path):
 @pytest.mark.parametrize("kind", ["one cut", "gradual", "sparse"])
 def test_a_resumed_fine_tuning_ends_as_if_never_stopped(kind, cut, trained, data, tmp_path, monkeypatch):
     pruned = prune(trained, data[0], 0.2, data=data[0][:4], granularity="1x1") if kind == "sparse" else cut
-    options, write = {"gradual": kind != "one cut", **QUICK}, Journal.write
+    options, write = {"gradual": kind != "one cut", **QUICK}, TrainingCheckpoint.write
     whole = finetune(pruned, data, trained, 5, out=tmp_path / "whole", **options)
 
     def write_and_die(*arguments):
@@ -163,7 +165,7 @@ def test_a_resumed_fine_tuning_ends_as_if_never_stopped(kind, cut, trained, data
         raise SystemExit
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "write", write_and_die)
+        patch.setattr(TrainingCheckpoint, "write", write_and_die)
         for _ in range(2):
             with pytest.raises(SystemExit):
                 finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", **options)
