@@ -1,7 +1,6 @@
-"""The search: episodes, then the finalists' refit, then the delivery."""
+"""The search from top to bottom: check the inputs, prepare, train the agent, select a candidate, write the result."""
 
 import os
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import takewhile
@@ -12,28 +11,32 @@ from torch import nn
 
 from agents.loop.interrupt import Interrupt
 from agents.loop.rollout import Episode
-from agents.loop.train import play_rounds
-from agents.parallel.pool import WorkerPool, hired
+from agents.loop.train import train
+from agents.parallel.pool import WorkerPool, worker_pool
 from agents.parallel.ray_session import require_ray
 from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.checkpoint import save_policy
-from agents.policies.registry import build_agent, episode_count, read_policy
-from agents.run.folder import RunFolder, RunLocation, open_run
+from agents.policies.registry import build_agent, read_policy
+from agents.run.folder import RunFolder, open_run
+from agents.run.location import RunLocation
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
-from agents.selection.candidates import Final, choose_finalists
+from agents.selection.candidates import Candidates, choose_candidates, meet_latency_budget
 from agents.selection.max_drop import AccuracyFloor
-from agents.selection.result import Result, deliver
+from agents.selection.result import Result, build_result
 from agents.settings import SearchSettings
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
 from amc_env.constraints.budget import BudgetLike
-from amc_env.data.samples import Data
+from amc_env.data.reading import Data
 from amc_env.errors import InputError
-from amc_env.evaluation.evaluator import Metric
+from amc_env.evaluation.evaluator import Evaluator
+from amc_env.evaluation.metrics import Metric
 from amc_env.latency.constraint import describe_timing
 from amc_env.latency.profiler import Timer
-from amc_env.problem.problem import Problem
+from amc_env.problem.build_wall import Constraints
+from amc_env.problem.problem import Problem, build_evaluator, build_problem
+from amc_env.problem.setup import Setup, check_inputs
 
 
 def search(
@@ -52,29 +55,29 @@ def search(
 ) -> Result:
     """Search the widths of `model` within `budget`, by default half the MACs, and return the best network found.
 
-    `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`,
-    its images are drawn from `data`; `test` is only reported on. `evaluate(model) -> float` replaces the
-    accuracy, and `timer(onnx_path) -> ms` the clock. A run folder is written only if `out` is given, and `resume`
-    goes on with one. The other keywords are `max_drop`, `sweep`, `agent`, `episodes`, `finalists`, `start_from`,
-    `workers`, `ray_address` and those of `PruningEnv`. Ctrl-C returns the best found so far.
+    `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`, the
+    validation samples are drawn from `data`. `test` is used only to report on the result. `evaluate(model) -> float`
+    replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's timing. A run folder is written only if
+    `out` is given, and `resume` continues one. The other keywords are `max_drop`, `sweep`, `agent`, `episodes`,
+    `finalists`, `start_from`, `workers`, `ray_address` and those of `PruningEnv`. Ctrl-C returns the best so far.
     """
     path, checked = check_search(settings | ({} if budget is None else {"budget": budget}), out, resume)
-    place = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
-    with place.threads() if place else nullcontext():
-        problem = Problem(model, data, checked, validation, evaluate, timer)
+    location = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
+    with location.threads() if location else nullcontext():
+        setup = check_inputs(model, data, checked, validation, evaluate, timer)
         if test is not None:
-            problem.exam.check_test(test)
-        if plan := describe_timing(problem.profiler, problem.budget, checked.finalists):
-            Progress(quiet).say(f"Latency: {plan}")
-        return Search(problem, checked, test, Progress(quiet)).run(place)
+            setup.splits.validation.check_test(test)
+        if timing := describe_timing(setup.profiler, setup.constraints.budget, checked.finalists):
+            Progress(quiet).say(f"Latency: {timing}")
+        return Search(setup, checked, test, Progress(quiet)).run(location)
 
 
 def check_search(
     keywords: dict[str, Any], out: str | os.PathLike[str] | None, resume: str | os.PathLike[str] | None
 ) -> tuple[Path | None, SearchSettings]:
-    """The folder and the settings, with every check that needs no network."""
+    """Make every check that needs no network, and return the run's folder and settings."""
     if resume is not None and out is not None and Path(out).resolve() != Path(resume).resolve():
-        raise InputError("a resumed search writes into its own folder: leave --out out")
+        raise InputError("a resumed search writes into its own folder: remove --out")
     if resume is None and out is not None:
         check_unused(out)
     settings = (
@@ -87,94 +90,118 @@ def check_search(
 
 
 class Search:
-    """Construction makes the last checks."""
+    """One call of `search`. The constructor makes the last quick checks, and `run` does the slow work."""
 
-    def __init__(self, problem: Problem, settings: SearchSettings, test: Data | None, progress: Progress) -> None:
-        self._problem, self._settings, self._test, self._progress = problem, settings, test, progress
-        self._points = [problem.at(budget) for budget in settings.points]
-        self._floor = AccuracyFloor(problem, settings.max_drop) if settings.max_drop else None
+    def __init__(self, setup: Setup, settings: SearchSettings, test: Data | None, progress: Progress) -> None:
+        self._setup, self._settings, self._test, self._progress = setup, settings, test, progress
+        self._episodes = settings.episode_count(setup.defaults.episodes)
+        self._sweep = [Constraints.of(setup.analysis, settings, budget) for budget in settings.sweep_budgets]
+        self._floor = AccuracyFloor(setup, settings.max_drop) if settings.max_drop else None
         self._interrupt = Interrupt(announce=not progress.quiet)
+        self._evaluator: Evaluator | None = None
         if self._floor:
             self._floor.warn()
 
-    def run(self, place: RunLocation | None) -> Result:
-        if self._points:
-            return self._sweep(place)
-        with open_run(place, self._problem, episode_count(self._settings, self._problem)) as folder:
+    def run(self, location: RunLocation | None) -> Result:
+        if self._sweep:
+            return self._run_sweep(location)
+        with open_run(location, self._setup, self._episodes) as folder:
             if folder and folder.is_finished:
-                return self._already(folder)
-            with hired(self._settings, self._problem) as workers:
-                problem = self._floor.find_budget(self._progress.say) if self._floor else self._problem
-                return self._search(problem, folder, workers)
+                return self._stored_result(folder)
+            with worker_pool(self._settings, self._setup) as pool:
+                if self._floor:
+                    return self._search_with_floor(self._floor, folder, pool)
+                return self._search(self._setup.constraints, folder, pool)
 
-    def _sweep(self, place: RunLocation | None) -> Result:
-        results, total = list[Result](), episode_count(self._settings, self._problem)
-        with open_sweep(place, self._problem, self._points, total), hired(self._settings, self._problem) as workers:
-            for problem in takewhile(lambda _: not self._interrupt.requested, self._points):
-                self._progress.say(f"Budget {', '.join(problem.budget.texts())}")
-                with open_run(place and place.point(problem.budget), problem, total) as folder:
-                    is_done = folder and folder.is_finished
-                    results.append(
-                        self._already(folder) if folder and is_done else self._search(problem, folder, workers)
-                    )
-                if place:
-                    write_curve(place.path, results)
+    def _run_sweep(self, location: RunLocation | None) -> Result:
+        results, setup, budgets = list[Result](), self._setup, self._settings.sweep_budgets
+        with open_sweep(location, setup, budgets, self._episodes), worker_pool(self._settings, setup) as pool:
+            for constraints in takewhile(lambda _: not self._interrupt.requested, self._sweep):
+                self._progress.say(f"Budget {', '.join(constraints.budget.texts())}")
+                with open_run(location and location.for_budget(constraints.budget), setup, self._episodes) as folder:
+                    if folder and folder.is_finished:
+                        results.append(self._stored_result(folder))
+                    else:
+                        results.append(self._search(constraints, folder, pool))
+                if location:
+                    write_curve(location.path, results)
         return replace(results[-1], sweep=results)
 
-    def _already(self, folder: RunFolder) -> Result:
-        self._progress.say(f"{folder.path} is finished; more --episodes would extend it")
-        return folder.result()
+    def _search(self, constraints: Constraints, folder: RunFolder | None, pool: WorkerPool | None) -> Result:
+        setup, say = self._setup, self._progress.say
+        if constraints.budget.latency is not None:
+            say("Measuring the latency model")
+        constraints = constraints.with_latency(setup.analysis, setup.profiler)
+        if constraints.latency and not constraints.latency.model.cache.added:
+            say("All timings were cached by an earlier search")
+        say(f"Measuring the sensitivity of {len(setup.analysis.decisions)} groups")
+        self._evaluator = self._evaluator or build_evaluator(setup, pool)  # a sweep's budgets share it
+        problem = build_problem(setup, constraints, self._evaluator)
+        with self._interrupt:
+            candidates = self._select(problem, self._train(problem, folder), folder)
+            return finish(setup, problem, candidates, folder, self._test, self._progress, self._interrupt)
 
-    def _search(self, problem: Problem, folder: RunFolder | None, workers: WorkerPool | None) -> Result:
-        settings, progress, interrupt = self._settings, self._progress, self._interrupt
-        if problem.budget.latency is not None:
-            progress.say("Measuring the latency model")
-            if problem.latency and not problem.latency.model.cache.added:
-                progress.say("All of it is remembered from an earlier search")
-        if not self._floor:
-            progress.say(f"Measuring the sensitivity of {len(problem.analysis.groups)} groups")
-        _ = problem.sensitivity
-        agent, total = build_agent(settings, problem), episode_count(settings, problem)
-        episodes, logged = list[Episode](), folder.logged if folder else []
-        with interrupt:
-            with progress.bar(f"Searching with {settings.agent}", total) as bar:
-                for episode, figures in play_rounds(problem, agent, total, workers, logged):
-                    episodes.append(episode)
-                    if folder:
-                        folder.record(episode, figures)
-                    bar.set_postfix_str(f"best reward {max(played.reward for played in episodes):.4f}", refresh=False)
-                    bar.update()
-                    if interrupt.requested and len(episodes) >= len(logged):
-                        break
-            if folder and isinstance(agent, OffPolicyAgent):
-                save_policy(folder.path, settings.agent, agent.weights())
-            finalists = choose_finalists(problem, episodes, settings.finalists, hurry=interrupt.requested)
-            return finish(problem, finalists, folder, self._test, progress, interrupt, self._floor)
+    def _search_with_floor(self, floor: AccuracyFloor, folder: RunFolder | None, pool: WorkerPool | None) -> Result:
+        setup, progress = self._setup, self._progress
+        progress.say("Looking for the smallest budget that keeps the accuracy")
+        evaluator = build_evaluator(setup, pool)
+        share = floor.find_budget(evaluator, progress.say)
+        problem = floor.problem_at(share, evaluator)
+        with self._interrupt:
+            candidates = self._select(problem, self._train(problem, folder), folder)
+            candidates, check = floor.enforce(problem, share, candidates, progress.say)
+            return finish(setup, problem, candidates, folder, self._test, progress, self._interrupt, check)
+
+    def _train(self, problem: Problem, folder: RunFolder | None) -> list[Episode]:
+        settings, episodes, logged = self._settings, list[Episode](), folder.logged if folder else []
+        agent = build_agent(problem, settings, self._episodes)
+        with self._progress.bar(f"Searching with {settings.agent}", self._episodes) as bar:
+            for episode, metrics in train(problem, agent, self._episodes, settings.workers, logged):
+                episodes.append(episode)
+                if folder:
+                    folder.record(episode, metrics)
+                bar.set_postfix_str(f"best reward {max(each.reward for each in episodes):.4f}", refresh=False)
+                bar.update()
+                if self._interrupt.requested and len(episodes) >= len(logged):
+                    break
+        if folder and isinstance(agent, OffPolicyAgent):
+            save_policy(folder.path, settings.agent, agent.weights())
+        return episodes
+
+    def _select(self, problem: Problem, episodes: list[Episode], folder: RunFolder | None) -> Candidates:
+        """Refit the best episodes. After Ctrl-C, only the first of them is started."""
+        chosen = choose_candidates(problem, episodes, self._settings.finalists, hurry=self._interrupt.requested)
+        candidates = None
+        if folder and (incumbent := folder.incumbent):  # so that an extended run never returns a worse network
+            self._progress.say("Refitting the earlier result")
+            candidates = Candidates.refit(problem, incumbent["widths"], incumbent["origin"])
+            chosen = [levels for levels in chosen if levels != incumbent["widths"]]
+        with self._progress.bar("Refitting the candidates", len(chosen), chosen) as bar:
+            for levels in takewhile(lambda levels: levels is chosen[0] or not self._interrupt.requested, bar):
+                refitted = Candidates.refit(problem, levels)
+                candidates = candidates.merge(refitted) if candidates else refitted
+        assert candidates is not None
+        return meet_latency_budget(problem, candidates, self._progress.say)
+
+    def _stored_result(self, folder: RunFolder) -> Result:
+        self._progress.say(f"{folder.path} is finished; more --episodes would extend it")
+        return folder.stored_result()
 
 
 def finish(
+    setup: Setup,
     problem: Problem,
-    finalists: Sequence[Sequence[int]],
+    candidates: Candidates,
     folder: RunFolder | None,
     test: Data | None,
     progress: Progress,
     interrupt: Interrupt,
-    floor: AccuracyFloor | None = None,
+    floor: dict[str, Any] | None = None,
 ) -> Result:
-    """Refit the finalists, and deliver the best. After Ctrl-C, no more are started than the first."""
-    final = Final(problem)
-    if folder and folder.defending:  # an extended run delivers nothing worse than it had
-        progress.say("Refitting the earlier winner")
-        earlier = final.enter(**folder.defending).widths
-        finalists = [widths for widths in finalists if list(widths) != earlier]
-    with progress.bar("Refitting the finalists", len(finalists), finalists) as bar:
-        for widths in takewhile(lambda plan: plan is finalists[0] or not interrupt.requested, bar):
-            final.enter(widths)
-    final.tighten(progress.say)
-    checked = floor.enforce(final, progress.say) if floor else None
+    """Measure the best candidate, and save it if there is a run folder."""
     progress.say("Measuring the result")
-    result = replace(deliver(problem, final, test), floor=checked)
+    result = replace(build_result(setup, candidates, problem.plan(candidates.best.levels), test), floor=floor)
     if folder is None:
         return result
-    folder.deliver(result, final.table, interrupt.requested)
+    folder.save_result(result, candidates.ranked, interrupt.requested)
     return replace(result, out=folder.path)

@@ -19,7 +19,7 @@ MAX_EPISODES = 100_000
 MAX_WORKERS = 1024
 # An accuracy floor wants more validation images, and lets only some of them guide the search.
 FLOOR_IMAGES = 6000
-GUIDING_SHARE = 0.3
+SEARCH_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class SearchSettings(ProblemSettings):
             raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
         if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 < self.max_drop < 100):
             raise InputError(f"max_drop is {self.max_drop!r}: give points of accuracy, above 0 and below 100")
-        if len(set(self.points)) < len(self.points):
+        if len(set(self.sweep_budgets)) < len(self.sweep_budgets):
             raise InputError("the sweep has one budget twice: give each once")
         if self.workers is not None:
             check_whole_number("workers", self.workers, 1, MAX_WORKERS)
@@ -75,21 +75,24 @@ class SearchSettings(ProblemSettings):
             raise InputError("a Ray address is for workers: give --workers N too")
 
     @property
-    def points(self) -> list[Budget]:
+    def sweep_budgets(self) -> list[Budget]:
         return [self.read_budget(budget) for budget in self.sweep]
 
     @property
     def is_balanced(self) -> bool:
         return self.max_drop is None  # a floor is a promise about the data as it comes
 
-    def guiding(self, images: int) -> int:
-        return images if self.max_drop is None else max(round(GUIDING_SHARE * images), 1)
+    def search_samples(self, count: int) -> int:
+        return count if self.max_drop is None else max(round(SEARCH_SHARE * count), 1)
+
+    def episode_count(self, default: int) -> int:
+        return self.episodes or (1 if self.agent in FIXED_AGENTS else default)
 
     def describe(self) -> dict[str, Any]:
         return (
             super().describe()
             | {"start_from": self.start_from and str(Path(self.start_from).resolve())}
-            | {"sweep": [budget.texts() for budget in self.points]}
+            | {"sweep": [budget.texts() for budget in self.sweep_budgets]}
             | ({"budget": None} if self.sweep or self.max_drop else {})
         )
 

@@ -1,73 +1,55 @@
-"""The layer embedding: what the agent sees of a group (after He et al., 2018, section 3.2)."""
+"""The layer embedding: the agent's observation of the next decision (after He et al., 2018, section 3.2)."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.graph.groups import Group
-from amc_env.graph.layers import Layer
-from amc_env.recovery.ranking import consumers_of
+from amc_env.wall import Limit
 
 FEATURES = (
     "index",
-    "kind",
+    "structure",
     "input channels",
     "output channels",
     "stride",
     "kernel",
-    "weight size",
+    "parameters",
     "MACs",
     "sensitivity",
     "cost removed",
     "cost ahead",
     "previous action",
 )
-KINDS = {"plain": 0.0, "inside a residual block": 1 / 3, "depthwise": 2 / 3, "residual": 1.0}
+STRUCTURES = {"plain": 0.0, "inside a residual block": 1 / 3, "depthwise": 2 / 3, "residual": 1.0}
 
 
-def embed_groups(analysis: Analysis, sensitivities: Sequence[float]) -> np.ndarray:
-    """The features that no action changes, a row for each group, each divided by its largest value."""
-    layers = {layer.name: layer for layer in analysis.program.layers}
-    macs, params = (analysis.costs[cost].shares(analysis.widths) for cost in ("macs", "params"))
+def static_features(analysis: Analysis, sensitivities: Sequence[np.ndarray]) -> np.ndarray:
+    """The first nine `FEATURES`, with a row for each decision. Each but "structure" is divided by its maximum.
+
+    "parameters" and "MACs" are those of all layers that the decision touches, and "sensitivity" is taken at half size.
+    """
+    macs, params = (analysis.costs[cost].shares(analysis.sizes) for cost in ("macs", "params"))
     rows = []
-    for index, group in enumerate(analysis.groups):
-        inputs = stride = kernel = 1
-        if first := layers.get(group.producers[0]):
-            inputs = len(analysis.program.layer_channels(first).inputs)
-            if first.window:
-                stride, kernel = max(first.window.stride), math.prod(first.window.kernel)
-        kind = KINDS[_kind(analysis, group, layers)]
-        rows.append(
-            [
-                index,
-                kind,
-                inputs,
-                group.width,
-                stride,
-                kernel,
-                params[index],
-                macs[index],
-                sensitivities[index],
-            ]
-        )
+    for index, decision in enumerate(analysis.decisions):
+        layer, sensitivity = decision.features(analysis.program), sensitivities[index][decision.size // 2]
+        shape = layer.inputs, decision.size, layer.stride, layer.kernel
+        rows.append([index, STRUCTURES[layer.structure], *shape, params[index], macs[index], sensitivity])
     features = np.array(rows, dtype=np.float64)
     largest = features.max(0)
-    largest[FEATURES.index("kind")] = 1
+    largest[FEATURES.index("structure")] = 1
     return features / np.where(largest > 0, largest, 1)
 
 
-def _kind(analysis: Analysis, group: Group, layers: dict[str, Layer]) -> str:
-    if analysis.pattern:
-        return "inside a residual block" if layers[group.name].shortcut else "plain"
-    if len(group.producers) > 1:
-        return "residual"
-    if any(
-        1 < layers[name].groups == len(analysis.program.layer_channels(layers[name]).inputs)
-        for name in group.layers
-        if name in layers
-    ):
-        return "depthwise"
-    inside = any(layer.shortcut for layer in consumers_of(analysis.program, group))
-    return "inside a residual block" if inside else "plain"
+def dynamic_features(limit: Limit, sizes: list[int], chosen: list[int]) -> np.ndarray:
+    """The last three `FEATURES`, once the first decisions have taken the levels `chosen`.
+
+    With C the limit's cost and all open decisions whole, "cost removed" is 1 - C / C(unpruned). "cost ahead" is the
+    share of C(unpruned) that setting every decision after the next one to 0 would save.
+    """
+    decided = len(chosen)
+    now = chosen + sizes[decided:]
+    emptied = now[: decided + 1] + [0] * (len(sizes) - decided - 1)
+    whole, cost, cost_if_emptied = limit.cost(np.array([sizes, now, emptied]))
+    previous = chosen[-1] / sizes[decided - 1] if decided else 1.0
+    return np.clip([1 - cost / whole, (cost - cost_if_emptied) / whole, previous], 0, 1)

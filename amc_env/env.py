@@ -9,46 +9,58 @@ from torch import nn
 
 from amc_env.constraints.budget import BudgetLike
 from amc_env.constraints.widths import nearest
-from amc_env.data.samples import Data
-from amc_env.embedding import FEATURES, embed_groups
+from amc_env.data.reading import Data
+from amc_env.embedding import FEATURES, dynamic_features, static_features
 from amc_env.errors import InputError
-from amc_env.evaluation.evaluator import Metric
+from amc_env.evaluation.metrics import Metric
 from amc_env.graph.groups import Group
 from amc_env.latency.profiler import Timer
-from amc_env.problem.problem import Problem
+from amc_env.problem.problem import Problem, prepare_problem
+from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings
 
 
 class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
-    """An episode decides the width of each group of `model` in turn, and is paid for the network that results.
+    """An episode chooses the width of each group of `model` in turn, and is rewarded for the resulting network.
 
-    **Observation**: 12 numbers in [0, 1] about the group to be decided: its index, kind of block, input and
-    output channels, stride, kernel, weight size, MACs and sensitivity, each over the largest among the groups;
-    the share of the budgeted cost removed so far; the share that later groups could still remove; and the
-    previous action.
+    **Observation**: 12 numbers in [0, 1] that describe the next group.
+
+    - 0: its index.
+    - 1: its structure: 0 plain, 1/3 inside a residual block, 2/3 through a depthwise layer, 1 a residual sum.
+    - 2 to 5: the input channels, output channels, stride and kernel elements of the first layer that produces it.
+    - 6, 7: the parameters and MACs of all layers that it touches.
+    - 8: its sensitivity, the divergence expected if it alone is halved.
+    - 9: the share of the budgeted cost that earlier steps removed.
+    - 10: the share of that cost that the groups after it could still remove.
+    - 11: the previous step's preserve ratio, or 1 at the first step.
+
+    Numbers 0 and 2 to 8 are divided by their largest value among the groups.
 
     **Action**: one number a in [-1, 1], which asks for the preserve ratio (a + 1) / 2. The wall moves it to the
     nearest of `feasible_widths()`, so no sequence of actions exceeds the budget. A width of 0 for a block's first
-    group drops the block, and its other groups get 0 too. With sparse weights a group is a layer, and its width the
-    hundredths of its weights that stay; under 2:4 it is 1 for sparse and 2 for dense.
+    group drops the block, and its other groups get 0 too. With sparse weights, each step is a layer, and "width" means
+    its non-zero weights in hundredths; under 2:4 it is 1 for sparse and 2 for dense.
 
-    **Reward**: 0 until the last step, which prunes the network, recovers it quickly and pays its validation
-    accuracy. With `reward="flops"` it pays -error * log(MACs), with `"divergence"` minus the divergence.
+    **Reward**: 0 until the last step. That step prunes the network, applies the proxy refit, and returns the accuracy
+    on validation samples. With `reward="flops"` it returns -(1 - accuracy) * log(MACs), and with `"divergence"` minus
+    the divergence from the original's outputs.
 
     **End**: terminated after the last group; never truncated.
 
-    **Info**: `group`, `width`, `action` (the preserve ratio that the wall let through) and `wall_hit`. The last
-    step adds `action_list`, `widths`, `accuracy`, `divergence`, `macs`, `params` and `pruning_ratio` (the share
-    of the MACs removed), and under a latency budget `latency`, the cost model's share of the original's.
+    **Info**: `group`, `width`, `action` (the preserve ratio after the wall) and `wall_hit`. The last step adds
+    `action_list`, `widths`, `accuracy`, `divergence`, `macs`, `params` and `pruning_ratio` (the share of the MACs
+    removed). Under a latency budget it also adds `latency`, the predicted share of the original's.
 
     Without class labels or `evaluate`, the reward must be `"divergence"`, and `accuracy` is None.
 
-    `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders; without `validation`, its
-    images are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` the
-    clock. The other keywords are `reward`, `criterion`, `granularity`, `pooling`, `bounds`, `exclude`, `round_to`,
-    `keep_blocks`, `runtime`, `latency_batch`, `latency_threads`, `calibration_images`, `validation_images`,
-    `episode_images`, `device` and `seed`.
-    Episodes are deterministic, and `model` is never changed.
+    `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`, the validation
+    samples are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms`
+    replaces this machine's timing. The other keywords are `reward`, `criterion`, `granularity`, `pooling`, `bounds`,
+    `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`, `latency_threads`, `calibration_images`,
+    `validation_images`, `episode_images`, `device` and `seed`.
+
+    The constructor calibrates and measures sensitivities, which can take minutes. Episodes are deterministic, and
+    `model` is never changed.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]
@@ -66,39 +78,37 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         **settings: Any,
     ) -> None:
         checked = ProblemSettings.from_keywords(budget=budget, **settings)
-        self._pose(Problem(model, data, checked, validation, evaluate, timer))
+        self._bind(prepare_problem(check_inputs(model, data, checked, validation, evaluate, timer)))
 
     @classmethod
-    def _of(cls, problem: Problem) -> Self:
+    def _from_problem(cls, problem: Problem) -> Self:
+        """For `agents`, which builds its own problem. The underscore keeps this out of the public interface."""
         env = cls.__new__(cls)
-        env._pose(problem)
+        env._bind(problem)
         return env
 
-    def _pose(self, problem: Problem) -> None:
+    def _bind(self, problem: Problem) -> None:
         self.observation_space = Box(0, 1, (len(FEATURES),), np.float32)
         self.action_space = Box(-1, 1, (1,), np.float32)
-        self._problem = problem
-        self._embeddings = embed_groups(
-            problem.analysis, [curve[(len(curve) - 1) // 2] for curve in problem.sensitivity]
-        )
-        self._cost = problem.wall.limits[0].cost
-        self._widths: list[int] = []
+        self._problem, self._decisions, self._wall = problem, problem.analysis.decisions, problem.constraints.wall
+        self._static_features = static_features(problem.analysis, problem.prior.sensitivities)
+        self._levels: list[int] = []
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        """The groups in the order of the steps, each with its `name` and original `width`."""
-        return self._problem.analysis.groups
+        """One entry for each step, with its `name` and original `width`."""
+        return tuple(Group(d.name, d.size, d.producers, d.layers, d.lock, d.step) for d in self._decisions)
 
     def feasible_widths(self) -> list[int]:
-        """The widths that the wall lets through at the coming step."""
+        """The widths that the wall allows at the next step."""
         self._require_episode()
-        return list(self._problem.wall.feasible(self._widths).tolist())
+        return list(self._wall.feasible(self._levels).tolist())
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._widths = []
+        self._levels = []
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -106,32 +116,28 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         if len(values) != 1 or np.isnan(values[0]):
             raise InputError(f"the action is {action!r}: give one number in [-1, 1]")
         self._require_episode()
-        wall, index = self._problem.wall, len(self._widths)
-        group = self.groups[index]
-        wanted = (np.clip(values[0], -1, 1) + 1) / 2 * group.width
-        width = wall.step(self._widths, wanted)
-        self._widths.append(width)
-        is_following = not width and int(wall.gates[index]) != index
+        index = len(self._levels)
+        decision = self._decisions[index]
+        wanted = (np.clip(values[0], -1, 1) + 1) / 2 * decision.size
+        level = self._wall.step(self._levels, wanted)
+        self._levels.append(level)
+        is_in_dropped_block = not level and int(self._wall.gates[index]) != index
         info = {
-            "group": group.name,
-            "width": width,
-            "action": width / group.width,
-            "wall_hit": not is_following and width != nearest(wall.choices[index], wanted),
+            "group": decision.name,
+            "width": level,
+            "action": level / decision.size,
+            "wall_hit": not is_in_dropped_block and level != nearest(self._wall.choices[index], wanted),
         }
-        if len(self._widths) < len(self.groups):
+        if len(self._levels) < len(self._decisions):
             return self._observe(), 0.0, False, False, info
-        reward, outcome = self._problem.outcome(self._widths)
+        reward, outcome = self._problem.score_episode(self._levels)
         return self._observe(), reward, True, False, info | outcome
 
     def _require_episode(self) -> None:
-        if len(self._widths) == len(self.groups):
+        if len(self._levels) == len(self._decisions):
             raise gymnasium.error.ResetNeeded("the episode has ended: call reset()")
 
     def _observe(self) -> np.ndarray:
-        decided, original = len(self._widths), self._problem.analysis.widths
-        now = self._widths + original[decided:]
-        emptied = now[: decided + 1] + [0] * (len(original) - decided - 1)
-        whole, cost, cost_if_emptied = self._cost(np.array([original, now, emptied]))
-        previous = self._widths[-1] / original[decided - 1] if decided else 1.0
-        changing = np.clip([1 - cost / whole, (cost - cost_if_emptied) / whole, previous], 0, 1)
-        return np.array([*self._embeddings[min(decided, len(original) - 1)], *changing], dtype=np.float32)
+        static = self._static_features[min(len(self._levels), len(self._decisions) - 1)]
+        dynamic = dynamic_features(self._wall.limits[0], self._problem.analysis.sizes, self._levels)
+        return np.concatenate([static, dynamic], dtype=np.float32)

@@ -140,9 +140,13 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
         if self.pattern and self.round_to:
             raise InputError("round_to rounds channels, and sparse weights keep them all: leave it out")
 
+    @property
+    def default_cost(self) -> str:
+        """The cost that a bare number such as 0.5, or `--max-drop`, refers to."""
+        return "params" if self.pattern else "macs"
+
     def read_budget(self, text: BudgetLike) -> Budget:
-        """A bare share is of the MACs or, with sparse weights, of the parameters."""
-        budget = Budget.parse(text, "params" if self.pattern else "macs")
+        budget = Budget.parse(text, self.default_cost)
         if self.pattern and (others := [name for name in budget.given() if name != "params"]):
             raise InputError(
                 f"sparse weights cannot meet a {others[0]} budget, since dense kernels gain nothing from zeros: "
@@ -155,9 +159,9 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
         """Whether the validation draw evens out the classes, or keeps their shares."""
         return True
 
-    def guiding(self, images: int) -> int:
-        """How many of the validation images a search may look at."""
-        return images
+    def search_samples(self, count: int) -> int:
+        """How many of `count` validation samples may guide the search. The rest are held out."""
+        return count
 
     def describe(self) -> dict[str, Any]:
         return asdict(self) | {

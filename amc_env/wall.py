@@ -1,4 +1,8 @@
-"""The action wall: the widths from which the budget can still be met, and not wasted."""
+"""The action wall: at each step of an episode, the choices from which the budget can still be met.
+
+It generalises the action bound of AMC (He et al., 2018, Algorithm 1) to several exact costs and discrete choices.
+A plan is given here as a vector of *levels*, one for each decision: see `analysis/decisions.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,105 +10,114 @@ from typing import Any
 
 import numpy as np
 
-# How far below its limit a plan may end, as a share of the original's cost.
+# How far below a limit a plan may end, as a share of the original's cost.
 SLACK = 0.02
-# Past this many trials for one width, the look-ahead assumes that the budget can be filled.
-MAX_TRIALS = 400
+# After visiting this many partial plans for one choice, the look-ahead assumes that the budget can be filled.
+MAX_LOOKAHEAD = 400
 
 
 @dataclass(frozen=True)
 class Limit:
-    """`cost` takes one list of widths, or a matrix of them. One that `is_measured` is only an estimate."""
+    """The constraint cost(levels) <= maximum. `cost` takes one vector of levels, or a matrix with one in each row.
+
+    `original` is the cost of the unpruned network. `is_estimate` marks a cost that is predicted, such as latency.
+    """
 
     cost: Callable[[np.ndarray], Any]
-    most: float
+    maximum: float
     original: float
-    is_measured: bool = False
+    is_estimate: bool = False
 
 
 class Wall:
-    """Costs rise with every width, so the least and the most that the undecided groups allow bracket a plan.
+    """Restricts each decision in turn, so that every episode ends just under the budget.
 
-    The upper side is a promise: with the rest at their least, every limit holds. The lower side asks that
-    some choice of the rest ends within the slack of one limit. A *fine* group, whose every step costs less
-    than the slack, cannot jump over that window, so only the few coarse groups need to be enumerated.
+    A choice is feasible if both of these hold:
 
-    A measured cost may fall as a width rises. The promise holds all the same, as it rests on one plan that fits.
+    1. Upper side: with all later decisions at their lowest level, every limit holds. This is a guarantee. It also holds
+       for an estimated cost that is not monotonic, because it only needs that one completion to fit.
+    2. Lower side: some completion ends within the slack of at least one limit, so that the budget is not wasted. A
+       decision whose every step costs less than the slack cannot jump over that window. So the look-ahead enumerates
+       only the other, *coarse* decisions.
 
-    A group whose entry of `gates` has the width 0 lies in a dropped block, and has that width too.
+    `choices[i]` lists decision i's levels in ascending order. `gates[i]` is the first decision of the block that holds
+    decision i, or i itself. Level 0 for a gate drops its block, and forces the block's other decisions to 0.
     """
 
     def __init__(self, choices: Sequence[np.ndarray], limits: Sequence[Limit], gates: np.ndarray | None = None) -> None:
         self.choices, self.limits = list(choices), list(limits)
-        self.is_measured = any(limit.is_measured for limit in limits)
+        self.has_estimate = any(limit.is_estimate for limit in limits)
         self.gates = np.arange(len(choices)) if gates is None else gates
         self._costs = [limit.cost for limit in limits]
-        self._most = np.array([limit.most for limit in limits])
+        self._maxima = np.array([limit.maximum for limit in limits])
         self.min_levels = np.array([options[0] for options in choices], dtype=np.int64)
         self.max_levels = np.array([options[-1] for options in choices], dtype=np.int64)
         if not self.fits(self.min_levels):
             raise ValueError("no plan meets the limits")
 
         self._jumps = np.array([self._largest_jump(index) for index in range(len(choices))]).reshape(-1, len(limits))
-        allowed = SLACK * np.array([limit.original for limit in limits])
-        # Where every group is fine enough, a tighter window wastes less and forbids nothing more.
         largest = self._jumps.max(0, initial=0)
-        # An estimate is not worth an enumeration, so its window is as wide as any step.
-        allowed = np.where([limit.is_measured for limit in limits], np.maximum(allowed, largest), allowed)
-        self._set_slack(np.clip(largest, SLACK * self._most, allowed))
-        while not self._can_fill(self.min_levels, self.max_levels, [MAX_TRIALS]):
+        widest = SLACK * np.array([limit.original for limit in limits])
+        # An estimate is too inexact to be worth a look-ahead, so its window covers the largest step.
+        widest = np.where([limit.is_estimate for limit in limits], np.maximum(widest, largest), widest)
+        # If all steps are small, the window narrows to the largest of them, and less of the budget is wasted.
+        self._set_slack(np.clip(largest, SLACK * self._maxima, widest))
+        while not self._can_fill(self.min_levels, self.max_levels):
             self._set_slack(np.maximum(1.5 * self._slack, 1e-9))
 
-    def costs(self, widths: np.ndarray) -> np.ndarray:
-        """Each limit's cost, on a new last axis."""
-        return np.stack([cost(widths) for cost in self._costs], axis=-1)
+    def costs(self, levels: np.ndarray) -> np.ndarray:
+        """The cost under each limit, along a new last axis."""
+        return np.stack([cost(levels) for cost in self._costs], axis=-1)
 
-    def follow(self, widths: np.ndarray) -> np.ndarray:
-        """With every group of a dropped block at 0."""
-        return np.asarray(widths * (widths[..., self.gates] > 0))
+    def apply_gates(self, levels: np.ndarray) -> np.ndarray:
+        """`levels` with every decision inside a dropped block set to 0."""
+        return np.asarray(levels * (levels[..., self.gates] > 0))
 
-    def exceeded(self, widths: np.ndarray) -> np.ndarray:
-        return self.costs(widths) > self._most
+    def exceeded(self, levels: np.ndarray) -> np.ndarray:
+        return self.costs(levels) > self._maxima
 
-    def fits(self, widths: np.ndarray) -> np.ndarray:
-        return np.asarray(~self.exceeded(widths).any(-1))
+    def fits(self, levels: np.ndarray) -> np.ndarray:
+        return np.asarray(~self.exceeded(levels).any(-1))
 
     def feasible(self, chosen: Sequence[int]) -> np.ndarray:
-        """The widths that the next group may take, after the widths `chosen` for those before it."""
-        fitting, fills = self._candidates(chosen)
+        """The feasible levels of the next decision, given the levels `chosen` for the earlier ones."""
+        fitting, fills = self._next_choices(chosen)
         return fitting[[row for row in range(len(fitting)) if fills(row)] or [-1]]
 
     def step(self, chosen: Sequence[int], wanted: float) -> int:
-        """The feasible width nearest to `wanted`; of two, the wider. It looks ahead only until it has found that."""
-        fitting, fills = self._candidates(chosen)
+        """The feasible level nearest to `wanted`. A tie goes to the higher.
+
+        This is faster than `feasible`, because the look-ahead stops at the first level that passes.
+        """
+        fitting, fills = self._next_choices(chosen)
         return int(fitting[next(filter(fills, np.lexsort((-fitting, np.abs(fitting - wanted)))), -1)])
 
-    def admit(self, wanted: Sequence[float]) -> list[int]:
-        """The widths that an episode ends with when it asks for `wanted`."""
+    def project(self, wanted: Sequence[float]) -> list[int]:
+        """The levels that an episode ends with if it asks for `wanted`."""
         chosen: list[int] = []
-        for width in wanted:
-            chosen.append(self.step(chosen, width))
+        for level in wanted:
+            chosen.append(self.step(chosen, level))
         return chosen
 
-    def _candidates(self, chosen: Sequence[int]) -> tuple[np.ndarray, Callable[[int], bool]]:
-        """The next group's widths that can keep every limit, and a test of whether the n-th can end in the window."""
+    def _next_choices(self, chosen: Sequence[int]) -> tuple[np.ndarray, Callable[[int], bool]]:
+        """The next decision's levels that pass the upper side, and a lazy test of the lower side by their index."""
         index, options = len(chosen), self.choices[len(chosen)]
         if self.gates[index] < index and not chosen[self.gates[index]]:
             return np.zeros(1, dtype=np.int64), lambda row: True
-        least, most = self.min_levels.copy(), self.max_levels.copy()
-        least[:index] = most[:index] = chosen
+        low, high = self.min_levels.copy(), self.max_levels.copy()
+        low[:index] = high[:index] = chosen
         must_enumerate = max(self._coarse, default=-1) > index
-        if not self.is_measured and not must_enumerate:
-            # For most groups of a deep network the wall is far, and the two extremes show that.
-            least[index], most[index] = options[-1], options[0]
-            if self.fits(least) and self._is_full(most):
+        if not self.has_estimate and not must_enumerate:
+            # Shortcut: if the highest level passes the upper side and the lowest the lower side, all levels pass.
+            low[index], high[index] = options[-1], options[0]
+            if self.fits(low) and self._is_full(high):
                 return options, lambda row: True
-        options = options[self.fits(_vary(least, index, options))]
-        lows, highs = _vary(least, index, options), _vary(most, index, options)
+        options = options[self.fits(_vary(low, index, options))]
+        lows, highs = _vary(low, index, options), _vary(high, index, options)
         is_full = self._is_full(highs)
 
         def fills(row: int) -> bool:
-            return is_full[row] and (not must_enumerate or self._can_fill(lows[row], highs[row], [MAX_TRIALS]))
+            return is_full[row] and (not must_enumerate or self._can_fill(lows[row], highs[row]))
 
         return options, fills
 
@@ -114,29 +127,37 @@ class Wall:
         self._coarse = [int(index) for index in np.argsort(-coarseness, kind="stable") if coarseness[index] > 1]
 
     def _largest_jump(self, index: int) -> np.ndarray:
+        """For each limit, the largest change in cost between two neighbouring choices of one decision."""
         costs = self.costs(_vary(self.max_levels, index, self.choices[index]))
         return np.asarray(np.diff(costs, axis=0).max(0, initial=0))
 
-    def _is_full(self, widths: np.ndarray) -> np.ndarray:
-        return np.asarray((self.costs(widths) >= self._most - self._slack).any(-1))
+    def _is_full(self, levels: np.ndarray) -> np.ndarray:
+        """Whether some cost is at least its limit minus the slack."""
+        return np.asarray((self.costs(levels) >= self._maxima - self._slack).any(-1))
 
-    def _can_fill(self, least: np.ndarray, most: np.ndarray, trials: list[int]) -> bool:
-        """Whether some plan between `least`, which fits, and `most` ends in the window."""
-        if not self._is_full(most):
-            return False
-        index = next((index for index in self._coarse if least[index] < most[index]), None)
-        trials[0] -= 1
-        if index is None or trials[0] < 0:
-            return True
-        lows, highs = _vary(least, index, self.choices[index]), _vary(most, index, self.choices[index])
-        rows = np.flatnonzero(self.fits(lows) & self._is_full(highs))
-        # The middle leaves the most room on both sides, so it is the likeliest to succeed.
-        rows = rows[np.argsort(np.abs(np.arange(len(rows)) - len(rows) // 2), kind="stable")]
-        return any(self._can_fill(lows[row], highs[row], trials) for row in rows)
+    def _can_fill(self, lowest: np.ndarray, highest: np.ndarray) -> bool:
+        """Whether a plan between `lowest`, which must fit, and `highest` ends in the window. A depth-first search."""
+        visited = 0
+
+        def search(low: np.ndarray, high: np.ndarray) -> bool:
+            nonlocal visited
+            if not self._is_full(high):
+                return False
+            index = next((index for index in self._coarse if low[index] < high[index]), None)
+            visited += 1
+            if index is None or visited > MAX_LOOKAHEAD:
+                return True
+            lows, highs = _vary(low, index, self.choices[index]), _vary(high, index, self.choices[index])
+            rows = np.flatnonzero(self.fits(lows) & self._is_full(highs))
+            # Try the middle levels first: they leave the most room on both sides.
+            rows = rows[np.argsort(np.abs(np.arange(len(rows)) - len(rows) // 2), kind="stable")]
+            return any(search(lows[row], highs[row]) for row in rows)
+
+        return search(lowest, highest)
 
 
-def _vary(widths: np.ndarray, index: int, options: np.ndarray) -> np.ndarray:
-    """One copy of `widths` for each option of one group."""
-    rows = np.tile(widths, (len(options), 1))
+def _vary(levels: np.ndarray, index: int, options: np.ndarray) -> np.ndarray:
+    """A copy of `levels` for each option of decision `index`."""
+    rows = np.tile(levels, (len(options), 1))
     rows[:, index] = options
     return rows

@@ -1,4 +1,4 @@
-"""Playing an episode, and ranking those that were played."""
+"""Running one episode in the environment, and ranking finished episodes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from amc_env.evaluation.metrics import Score
 from amc_env.problem.problem import Problem
 
 
 @dataclass(frozen=True)
 class Episode:
-    """A line of `episodes.jsonl`. It holds no time, so that one seed gives one file.
+    """One line of `episodes.jsonl`. It holds no timings, so that a seed always gives the same file.
 
-    `latency` is the cost model's share of the original's, under a latency budget.
+    `widths` is the stored name for the decisions' levels. `latency`, under a latency budget, is the predicted share of
+    the original's.
     """
 
     episode: int
@@ -30,33 +32,37 @@ class Episode:
     latency: float | None = None
 
     @property
-    def standing(self) -> tuple[float, float]:
-        """Accuracy on a few hundred images is coarse, so divergence breaks its ties."""
+    def score(self) -> Score:
+        return Score(self.accuracy, self.divergence)
+
+    @property
+    def sort_key(self) -> tuple[float, float]:
+        """Higher is better. Accuracy on a few hundred samples often ties, and the lower divergence then wins."""
         return self.reward, -self.divergence
 
 
-def play(env: gymnasium.Env[Any, Any], action_list: Sequence[float], number: int) -> tuple[Episode, np.ndarray]:
-    """The episode that asks for these ratios, and what each of its steps observed."""
+def rollout(env: gymnasium.Env[Any, Any], action_list: Sequence[float], number: int) -> tuple[Episode, np.ndarray]:
+    """Run an episode that asks for these preserve ratios. Also returns the observation before each step."""
     observations, wall_hits = [env.reset()[0]], 0
     for ratio in action_list:
         observation, reward, _, _, info = env.step(_as_action(ratio))
         observations.append(observation)
         wall_hits += info["wall_hit"]
-    outcome = ("action_list", "widths", "accuracy", "divergence", "macs", "params", "pruning_ratio", "latency")
+    logged = ("action_list", "widths", "accuracy", "divergence", "macs", "params", "pruning_ratio", "latency")
     episode = Episode(
-        number, reward=float(reward), wall_hits=wall_hits, **{name: info[name] for name in outcome if name in info}
+        number, reward=float(reward), wall_hits=wall_hits, **{name: info[name] for name in logged if name in info}
     )
     return episode, np.array(observations[:-1])
 
 
-def widths_asked(problem: Problem, action_list: Sequence[float]) -> list[int]:
-    """Those that `play` will end with."""
-    shares = [(float(_as_action(ratio)[0]) + 1) / 2 for ratio in action_list]
-    return problem.wall.admit([share * width for share, width in zip(shares, problem.analysis.widths, strict=True)])
+def final_levels(problem: Problem, action_list: Sequence[float]) -> list[int]:
+    """The levels that `rollout` will end with, including the rounding of each action to float32."""
+    ratios = [(float(_as_action(ratio)[0]) + 1) / 2 for ratio in action_list]
+    return problem.constraints.wall.project([r * size for r, size in zip(ratios, problem.analysis.sizes, strict=True)])
 
 
-def _as_action(ratio: float) -> np.ndarray:
-    return np.array([2 * ratio - 1], dtype=np.float32).clip(-1, 1)
+def episode_objective(problem: Problem, episode: Episode) -> float:
+    return problem.reward.objective(episode.score, episode.macs, len(problem.splits.episode))
 
 
 def distinct(episodes: Iterable[Episode]) -> list[Episode]:
@@ -68,4 +74,8 @@ def distinct(episodes: Iterable[Episode]) -> list[Episode]:
 
 
 def by_reward(episodes: Iterable[Episode]) -> list[Episode]:
-    return distinct(sorted(episodes, key=lambda episode: episode.standing, reverse=True))
+    return distinct(sorted(episodes, key=lambda episode: episode.sort_key, reverse=True))
+
+
+def _as_action(ratio: float) -> np.ndarray:
+    return np.array([2 * ratio - 1], dtype=np.float32).clip(-1, 1)

@@ -130,27 +130,29 @@ class OffPolicyAgent(ABC):
         """`chosen` are to be played in the same round."""
         prior = np.zeros(len(self._neighbourhood))
         if not self._played and chosen:  # the policy has no states to be asked about yet
-            return self._neighbourhood.settle(truncated_normal(prior[None], FIRST_NOISE, self._generator))[0]
+            return self._neighbourhood.project_to_budget(truncated_normal(prior[None], FIRST_NOISE, self._generator))[0]
         if not self._played:
             return prior
         if self._is_untried:
             self._is_untried = False
-            return self._neighbourhood.settle(self._policy()[None])[0]
+            return self._neighbourhood.project_to_budget(self._policy()[None])[0]
         with self._randomness.in_use():
-            proposals = self._neighbourhood.settle(self._explore(PROPOSALS if self._credit else 1))
+            proposals = self._neighbourhood.project_to_budget(self._explore(PROPOSALS if self._credit else 1))
         if self._credit is None:
             return proposals[0]
         fresh = self._unplayed(proposals, self._credit, chosen)
         if not fresh:  # a small network soon runs out of plans near the policy's
-            wider = self._neighbourhood.settle(self._generator.uniform(-1, 1, proposals.shape))
+            wider = self._neighbourhood.project_to_budget(self._generator.uniform(-1, 1, proposals.shape))
             fresh = self._unplayed(wider, self._credit, chosen) or [proposals[0]]
         return fresh[int(self._credit.expected(np.array(fresh)).argmax())]
 
     def _unplayed(self, proposals: np.ndarray, credit: Credit, chosen: list[np.ndarray]) -> list[np.ndarray]:
         """The most promising that are new once the wall has let them through."""
         played, distinct = {offsets.tobytes() for offsets in (*self._played, *chosen)}, np.unique(proposals, axis=0)
-        admitted = map(self._neighbourhood.admit, distinct[np.argsort(-credit.expected(distinct), kind="stable")])
-        return list(islice((offsets for offsets in admitted if offsets.tobytes() not in played), SHORTLIST))
+        projected = map(
+            self._neighbourhood.project_to_wall, distinct[np.argsort(-credit.expected(distinct), kind="stable")]
+        )
+        return list(islice((offsets for offsets in projected if offsets.tobytes() not in played), SHORTLIST))
 
     def _policy(self) -> np.ndarray:
         return np.asarray(self._algorithm.predict(self._states, deterministic=True)[0][:, 0], dtype=np.float64)
@@ -163,7 +165,7 @@ class OffPolicyAgent(ABC):
             buffer.add(state, state, np.array([offset]), np.zeros(1), np.ones(1), [{}])
         self._played.append(offsets)
         self._objectives.append(objective)
-        figures = {"train/exploration_offset": float(np.abs(offsets).mean())}
+        metrics = {"train/exploration_offset": float(np.abs(offsets).mean())}
         if self._warm_up <= len(self._objectives) < self._episodes:
             self._credit = Credit(self._neighbourhood, np.array(self._played), np.array(self._objectives))
             rewards = self._credit.rewards().flatten()
@@ -171,8 +173,8 @@ class OffPolicyAgent(ABC):
             with self._randomness.in_use(), torch.enable_grad():
                 self._algorithm.train(gradient_steps=UPDATES_PER_EPISODE, batch_size=BATCH_SIZE)
             logged = self._algorithm.logger.name_to_value
-            figures |= {f"train/{name}": float(logged[f"train/{name}"]) for name in ("actor_loss", "critic_loss")}
-        return figures
+            metrics |= {f"train/{name}": float(logged[f"train/{name}"]) for name in ("actor_loss", "critic_loss")}
+        return metrics
 
 
 class DDPGAgent(OffPolicyAgent):
@@ -206,8 +208,8 @@ class SACAgent(OffPolicyAgent):
         return np.asarray(draws, dtype=np.float64).reshape(count, -1)
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
-        figures = super().learn(observations, action_list, objective)
-        return figures | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
+        metrics = super().learn(observations, action_list, objective)
+        return metrics | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
 
 
 def _start_at(layer: Any, value: float) -> None:

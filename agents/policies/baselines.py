@@ -1,7 +1,6 @@
-"""What every agent is, and the ones that are no neural network."""
+"""Agents with no neural network: a fixed action list, random search, and evolution."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from cmaes import CMA, SepCMA
@@ -11,14 +10,6 @@ from agents.policies.neighbourhood import Neighbourhood
 EVOLUTION_SPREAD = 0.25
 # A full covariance matrix cannot be learnt for more groups than this.
 MAX_CORRELATED = 64
-
-
-class Agent(Protocol):
-    def propose(self, count: int) -> list[list[float]]:
-        """The preserve ratios to ask for in each of the next episodes."""
-
-    def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
-        """Take in the first of those: what each step saw, and what the wall let through. Returns figures to plot."""
 
 
 class FixedAgent:
@@ -47,7 +38,7 @@ class RandomAgent:
             self._has_begun = True
             return np.zeros(len(self._neighbourhood))
         draw = self._generator.uniform(-1, 1, (1, len(self._neighbourhood))) * self._generator.uniform(0.2, 1)
-        return np.asarray(self._neighbourhood.settle(draw)[0])
+        return np.asarray(self._neighbourhood.project_to_budget(draw)[0])
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         return {}
@@ -72,7 +63,7 @@ class EvolutionAgent:
         asked, self._has_begun = self._strategy.ask() if self._has_begun else None, True
         self._asked.append(asked)
         size = len(self._neighbourhood)
-        return np.zeros(size) if asked is None else self._neighbourhood.settle(asked[None, :size])[0]
+        return np.zeros(size) if asked is None else self._neighbourhood.project_to_budget(asked[None, :size])[0]
 
     def learn(self, observations: np.ndarray, action_list: Sequence[float], objective: float) -> dict[str, float]:
         if (asked := self._asked.pop(0)) is not None:

@@ -40,7 +40,7 @@ class Credit:
 
         Width is charged at the going rate. Otherwise every group would learn to ask for more.
         """
-        parts, spent = self._parts(self._offsets), self._offsets * self._neighbourhood.prices
+        parts, spent = self._parts(self._offsets), self._offsets * self._neighbourhood.marginal_costs
         parts, spent = parts - parts.mean(0), spent - spent.mean(0)
         rate = (parts * spent).sum() / max(np.square(spent).sum(), 1e-30)
         rewards = parts - rate * spent + self._unexplained[:, None]

@@ -48,7 +48,7 @@ class Neighbourhood:
         flipping = np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
         self._least_kept = np.where((wall.min_levels > 0) | is_kept.all(), -np.inf, flipping)
         #: What an offset of 1 adds to the cost, as a share of the prior's.
-        self.prices = self._prices()
+        self.marginal_costs = self._marginal_costs()
 
     def __len__(self) -> int:
         return len(self._prior)
@@ -60,7 +60,7 @@ class Neighbourhood:
         kept = np.maximum((np.asarray(ratios) - self._centre) / self._reach, self._least_kept)
         return np.where(np.asarray(ratios) > 0, kept, np.where(self._least_kept == DROPPING_OFFSET, -1.0, 0.0))
 
-    def settle(self, offsets: np.ndarray) -> np.ndarray:
+    def project_to_budget(self, offsets: np.ndarray) -> np.ndarray:
         """Each row on allowed widths, moved as a whole until it just fits.
 
         Left to the wall, the last groups would pay for all that the others asked too much or too little.
@@ -72,9 +72,9 @@ class Neighbourhood:
             low, high = np.where(fits, middle, low), np.where(fits, high, middle)
         return self.offsets(self._widths((offsets + low).clip(-1, 1)) / self._original)
 
-    def admit(self, offsets: np.ndarray) -> np.ndarray:
+    def project_to_wall(self, offsets: np.ndarray) -> np.ndarray:
         """What the wall makes of one row: it also fills a budget that the row leaves unused."""
-        return self.offsets(self._wall.admit(self._widths(offsets[None])[0].tolist()) / self._original)
+        return self.offsets(self._wall.project(self._widths(offsets[None])[0].tolist()) / self._original)
 
     def sensitivity(self, offsets: np.ndarray) -> np.ndarray:
         """The divergence that the prior's curves expect each offset to add."""
@@ -83,7 +83,7 @@ class Neighbourhood:
             [curve[w] - curve[at] for curve, w, at in zip(self._sensitivity, widths, self._prior, strict=True)], 1
         )
 
-    def _prices(self) -> np.ndarray:
+    def _marginal_costs(self) -> np.ndarray:
         ends = [self._widths(sign * RETURNING_OFFSET * np.eye(len(self))) for sign in (-1, 1)]
         spent = (self._wall.costs(ends[1]) - self._wall.costs(ends[0])) / np.maximum(
             self._wall.costs(self._prior), 1e-9
@@ -94,4 +94,4 @@ class Neighbourhood:
     def _widths(self, offsets: np.ndarray) -> np.ndarray:
         wanted = ((self._centre + self._reach * offsets).clip(0, 1) * self._original).round().astype(np.int64)
         widths = np.stack([table[column] for table, column in zip(self._nearest, wanted.T, strict=True)], 1)
-        return self._wall.follow(widths * (offsets >= self._least_kept))
+        return self._wall.apply_gates(widths * (offsets >= self._least_kept))

@@ -1,56 +1,55 @@
-"""Where a chart's marks and ticks lie in the report's SVG."""
+"""The report's charts, drawn by Matplotlib as inline SVG."""
 
+import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import matplotlib.style
+from markupsafe import Markup
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# The plot's edges, in a picture of 360 by 250.
-LEFT, RIGHT, TOP, BOTTOM = 52, 344, 10, 208
 Point = tuple[float, float]
+# Matplotlib draws in these placeholder colours. They are then replaced by the page's CSS variables of the same name, so
+# that the chart follows the reader's light or dark theme.
+COLOURS = {"soft": "#000001", "rule": "#000002", "kept": "#000003", "mark": "#000004"}
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "amc-prune",
+    "font.size": 12,
+    "axes.formatter.useoffset": False,
+    "grid.color": COLOURS["rule"],
+    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color", "text.color"), COLOURS["soft"]),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
+}
 
 
-@dataclass(frozen=True)
-class Axis:
-    label: str
-    ticks: list[float]
-    start: float
-    end: float
-
-    @classmethod
-    def over(cls, label: str, values: Sequence[float], start: float, end: float, whole: bool = False) -> "Axis":
-        low, high = min(values), max(values)
-        if high - low < 1e-3 * abs(high) or high == low:
-            low, high = (low, low + 1) if whole else (low - (0.01 * abs(low) or 1), high + (0.01 * abs(high) or 1))
-        ticks = MaxNLocator(4, steps=[1, 2, 5, 10], integer=whole).tick_values(low, high)
-        return cls(label, [float(tick) for tick in ticks], start, end)
-
-    def __call__(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(self.start + share * (self.end - self.start), 1)
-
-
-@dataclass(frozen=True)
-class Chart:
-    """`dots` are drawn faintly, `line` is joined, `marks` stand out, and `limit` is an upright line."""
-
-    x: Axis
-    y: Axis
-    dots: Sequence[Point]
-    line: Sequence[Point]
-    marks: Sequence[Point]
-    limit: float | None
-
-    @classmethod
-    def of(
-        cls,
-        labels: tuple[str, str],
-        dots: Sequence[Point],
-        line: Sequence[Point] = (),
-        marks: Sequence[Point] = (),
-        limit: float | None = None,
-        counted: bool = False,
-    ) -> "Chart":
-        xs, ys = zip(*dots, *marks, strict=True)
-        x = Axis.over(labels[0], xs if limit is None else (*xs, limit), LEFT, RIGHT, whole=counted)
-        return cls(x, Axis.over(labels[1], ys, BOTTOM, TOP), dots, line, marks, limit)
+def svg_chart(
+    labels: tuple[str, str],
+    dots: Sequence[Point],
+    line: Sequence[Point] = (),
+    marks: Sequence[Point] = (),
+    limit: float | None = None,
+    integer_x: bool = False,
+) -> Markup:
+    """Small `dots`, a `line`, large `marks`, and a dashed vertical line at x = `limit`."""
+    with matplotlib.style.context(["default", STYLE]):  # whatever the user's matplotlibrc says
+        figure = Figure(figsize=(5, 3.5))
+        axes = figure.add_axes((0.19, 0.16, 0.77, 0.8), xlabel=labels[0], ylabel=labels[1], frameon=False)
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=integer_x, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.grid(axis="y")
+        if limit is not None:
+            axes.axvline(limit, color=COLOURS["soft"], linestyle="--", linewidth=1)
+        axes.plot(*zip(*dots, strict=True), "o", color=COLOURS["kept"], alpha=0.55, markersize=4.5, gid="dots")
+        if line:
+            axes.plot(*zip(*line, strict=True), color=COLOURS["mark"], linewidth=2)
+        if marks:
+            axes.plot(*zip(*marks, strict=True), "o", color=COLOURS["mark"], markersize=10, clip_on=False)
+        file = io.StringIO()
+        figure.savefig(
+            file, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    svg = file.getvalue()
+    for name, placeholder in COLOURS.items():
+        svg = svg.replace(placeholder, f"var(--{name})")
+    return Markup(svg[svg.index("<svg") :])

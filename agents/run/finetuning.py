@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from agents.run.folder import write_delivery
+from agents.run.folder import write_result
 from agents.run.layout import CONFIG, EPISODES, to_json
 from agents.run.reading import Run
 from agents.selection.result import Result
@@ -14,8 +14,9 @@ from amc_env.base.copying import working_copy
 from amc_env.base.files import atomic_write
 from amc_env.base.folders import check_unused, locked
 from amc_env.base.progress import Progress
-from amc_env.data.samples import Data, measure_accuracy
+from amc_env.data.reading import Data
 from amc_env.deploy.weights import stored_bytes
+from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.sparsity.record import count_parameters
 from amc_env.tuning.checkpoint import STATE
 from amc_env.tuning.trainer import INTERRUPTED, Trainer, TrainingResult
@@ -42,7 +43,7 @@ def finetune_run(
         tuned = trainer.run(progress, checkpoint)
         progress.say("Measuring the result")
         best = _best(run.best, trainer, tuned, original, test)
-        write_delivery(out, config, best, run.episodes, tuned.model, original, trainer.exam.samples.x)
+        write_result(out, config, best, run.episodes, tuned.model, original, trainer.validation.samples)
         if tuned.stopped != INTERRUPTED:
             (out / STATE).unlink(missing_ok=True)
     return Result.of(tuned.model, best, out), tuned
@@ -60,7 +61,7 @@ def _best(
     )
     for figures, model in ((before, original), (after, tuned.model)):
         figures.pop("test_accuracy", None)
-        if test is not None and trainer.exam.samples.y is not None:
+        if test is not None and trainer.validation.classes:
             figures["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
     record = {"best_epoch": tuned.best, "stopped": tuned.stopped, "epochs": tuned.epochs}

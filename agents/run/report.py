@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from agents.loop.rollout import Episode
-from agents.run.chart import Chart
+from agents.run.chart import svg_chart
 from agents.run.metric_tables import before_and_after, remarks
 from amc_env.base.files import FORMAT
 from amc_env.constraints.budget import Budget
@@ -34,9 +35,10 @@ def render_report(
         config,
         network,
         best=best,
+        episodes=len(episodes),
         figures=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
         remarks=remarks(best["after"], best.get("floor")),
-        rewards=Chart.of(("episode", "reward"), rewards, line=so_far, counted=True),
+        rewards=svg_chart(("episode", "reward"), rewards, line=so_far, integer_x=True),
         plans=_plans(config, best, episodes),
         tuning=_tuning(config, best["finetune"]) if "finetune" in best else None,
         widest=max(group["original_width"] for group in best["groups"]),
@@ -50,7 +52,7 @@ def cost_of(budget: Sequence[str]) -> str:
     return next(cost for cost in COST_LABELS if cost in Budget.parse(budget).given())
 
 
-def _plans(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode]) -> Chart:
+def _plans(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode]) -> Markup:
     """Accuracy against the budgeted cost."""
     before, delivered = best["before"], best["finalists"][0]
     texts = config["budget"] or ["params=1" if "bytes" in before else "macs=1"]
@@ -64,13 +66,13 @@ def _plans(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequenc
     label, values = _scores(config, rows)
     *dots, mark = zip((100 * (row[cost] or 0) / whole for row in rows), values, strict=True)
     labels = f"{COST_LABELS[cost]}, % of the original's", label
-    return Chart.of(labels, dots, marks=[mark], limit=100 * limit if limit < 1 else None)
+    return svg_chart(labels, dots, marks=[mark], limit=100 * limit if limit < 1 else None)
 
 
-def _tuning(config: Mapping[str, Any], record: Mapping[str, Any]) -> Chart:
+def _tuning(config: Mapping[str, Any], record: Mapping[str, Any]) -> Markup:
     label, values = _scores(config, record["epochs"])
     points = list(enumerate(values))
-    return Chart.of(("epoch", label), points, points, [points[record["best_epoch"]]], counted=True)
+    return svg_chart(("epoch", label), points, points, [points[record["best_epoch"]]], integer_x=True)
 
 
 def _scores(config: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> tuple[str, list[float]]:

@@ -11,10 +11,11 @@ from agents.run.layout import CONFIG, to_json
 from agents.run.reading import read_config
 from agents.settings import SearchSettings
 from amc_env.base.copying import copy_module
-from amc_env.base.folders import digest_tensors, digest_weights, has_changed, is_unused
+from amc_env.base.folders import is_unused
+from amc_env.data.fingerprints import digest_tensors, digest_weights, has_changed
 from amc_env.errors import InputError
-from amc_env.evaluation.evaluator import measure
-from amc_env.problem.problem import Problem
+from amc_env.evaluation.metrics import call_user_metric_
+from amc_env.problem.setup import Setup
 
 # These say where the work runs or a file lies, or extend the run.
 MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")
@@ -27,14 +28,14 @@ CHANGED = {
 }
 
 
-def fingerprints(problem: Problem) -> dict[str, Any]:
-    policy = read_policy(problem.settings) if isinstance(problem.settings, SearchSettings) else None
+def fingerprints(setup: Setup) -> dict[str, Any]:
+    policy = read_policy(setup.settings) if isinstance(setup.settings, SearchSettings) else None
     return {
-        "weights": digest_weights(problem.model),
-        "data": problem.data_digest,
+        "weights": digest_weights(setup.model),
+        "data": setup.data_digest,
         "start_from": digest_tensors(policy[name] for name in sorted(policy)) if policy else None,
-        "outputs": _some_outputs(problem),
-        "metric": problem.original_metric,
+        "outputs": _some_outputs(setup),
+        "metric": setup.original_metric,
     }
 
 
@@ -63,7 +64,7 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
     return now
 
 
-def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], problem: Problem) -> None:
+def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], setup: Setup) -> None:
     """A run from before there were fingerprints is checked by its groups alone."""
     for name, message in CHANGED.items():
         if stored.get("fingerprints", now["fingerprints"]).get(name) != now["fingerprints"][name]:
@@ -73,12 +74,16 @@ def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], pr
     if "metric" in stored and bool(stored["metric"]) != bool(now.get("metric")):
         raise InputError(f"{path} began with{'' if stored['metric'] else 'out'} a metric of yours: go on the same way")
     known, remedy = stored.get("fingerprints", {}), "give the same, or search into a new folder"
-    if "outputs" in known and has_changed(known["outputs"], lambda: _some_outputs(problem)):
+    if "outputs" in known and has_changed(known["outputs"], lambda: _some_outputs(setup)):
         raise InputError(f"the network's code gives other outputs than {path} began with: {remedy}")
-    metric, score = problem.evaluate, known.get("metric")
-    if metric and score is not None and has_changed([score], lambda: [measure(metric, copy_module(problem.model))]):
+    metric, score = setup.user_metric, known.get("metric")
+    if (
+        metric
+        and score is not None
+        and has_changed([score], lambda: [call_user_metric_(metric, copy_module(setup.model))])
+    ):
         raise InputError(f"the metric scores the original otherwise than when {path} began: {remedy}")
 
 
-def _some_outputs(problem: Problem) -> list[float]:
-    return list(problem.exam.reference[0][:COMPARED, :COMPARED].flatten().tolist())
+def _some_outputs(setup: Setup) -> list[float]:
+    return list(setup.splits.validation.reference[0][:COMPARED, :COMPARED].flatten().tolist())

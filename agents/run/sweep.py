@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agents.run.chart import Chart
-from agents.run.folder import RunLocation
+from agents.run.chart import svg_chart
 from agents.run.layout import CONFIG, CURVE, REPORT, to_json
+from agents.run.location import RunLocation
 from agents.run.metric_tables import curve_rows, curve_score
 from agents.run.reading import read_config, read_run
 from agents.run.report import COST_LABELS, cost_of, render
@@ -14,17 +14,18 @@ from agents.run.resuming import check_episodes
 from agents.selection.result import Result
 from amc_env.base.files import FORMAT, atomic_write
 from amc_env.base.folders import is_unused, locked
-from amc_env.problem.problem import Problem
+from amc_env.constraints.budget import Budget
+from amc_env.problem.setup import Setup
 
 
 @contextlib.contextmanager
-def open_sweep(place: RunLocation | None, problem: Problem, points: Sequence[Problem], episodes: int) -> Iterator[None]:
-    with locked(place.path) if place else contextlib.nullcontext():
-        if place:
-            config = place.configs(problem)[0]
-            for path in (place.point(point.budget).path for point in points):
+def open_sweep(location: RunLocation | None, setup: Setup, budgets: Sequence[Budget], episodes: int) -> Iterator[None]:
+    with locked(location.path) if location else contextlib.nullcontext():
+        if location:
+            config = location.configs(setup)[0]
+            for path in (location.for_budget(budget).path for budget in budgets):
                 check_episodes(path, 0 if is_unused(path) else len(read_run(path).episodes), episodes)
-            atomic_write(place.path / CONFIG, to_json(config))
+            atomic_write(location.path / CONFIG, to_json(config))
         yield
 
 
@@ -45,6 +46,6 @@ def write_curve(path: Path, results: Sequence[Result]) -> None:
 
     marks = sorted((100 * share(result), scale * result.after[key]) for result in results)
     whole = (100.0, scale * first.before[key])
-    chart = Chart.of((f"{COST_LABELS[cost]}, % of the original's", label), [whole], [*marks, whole], marks)
+    chart = svg_chart((f"{COST_LABELS[cost]}, % of the original's", label), [whole], [*marks, whole], marks)
     rows = curve_rows(results, bool(config.get("metric")))
     atomic_write(path / REPORT, render("sweep", config, "The network", chart=chart, rows=rows))

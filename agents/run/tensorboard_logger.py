@@ -19,8 +19,8 @@ class TensorBoardLogger:
         self._names = group_names
         self._best: Episode | None = None
 
-    def record(self, episode: Episode, figures: Mapping[str, float]) -> None:
-        if self._best is None or episode.standing > self._best.standing:
+    def record(self, episode: Episode, metrics: Mapping[str, float]) -> None:
+        if self._best is None or episode.sort_key > self._best.sort_key:
             self._best = episode
             self.draw("ratios/best", episode.action_list, episode.episode)
         scalars = {
@@ -33,7 +33,7 @@ class TensorBoardLogger:
             "size/cost_params": episode.params,
             "size/cost_latency": episode.latency,
             "wall/hits": episode.wall_hits,
-            **figures,
+            **metrics,
         }
         self._curves.add(scalars, episode.episode)
 

@@ -1,53 +1,36 @@
-"""From the episodes to one plan. The best of many scores is partly luck, so fresh images decide."""
+"""Candidate selection: the best episodes get the full refit, and are compared on samples that no episode saw.
+
+The highest of many episode scores is partly luck, so the episodes' own samples cannot pick the winner.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Self
 
 from torch import nn
 
-from agents.loop.rollout import Episode, distinct
+from agents.loop.rollout import Episode, distinct, episode_objective
 from amc_env.errors import InputError
-from amc_env.evaluation.metrics import Score, reward_of
+from amc_env.evaluation.metrics import Score
 from amc_env.latency.constraint import LATER_MARGINS
 from amc_env.latency.timing import Timing
-from amc_env.prior.allocation import sensitivity_widths
+from amc_env.prior.allocation import greedy_levels
 from amc_env.problem.problem import Problem
 
-SEMI_FINALISTS = 6
-# A semi-finalist is scored on this many times an episode's images.
-SEMI_FINAL_FACTOR = 3
-
-
-def objective(problem: Problem, episode: Episode) -> float:
-    return problem.objective(Score(episode.accuracy, episode.divergence), episode.macs, len(problem.episode_exam))
-
-
-def choose_finalists(problem: Problem, episodes: list[Episode], count: int, hurry: bool = False) -> list[list[int]]:
-    """The best of the episodes, then the first, which is the prior, then the next best."""
-    ranked = distinct(sorted(episodes, key=lambda episode: (-objective(problem, episode), episode.divergence)))
-    # The user's metric has no other images to be asked about.
-    if len(ranked) > count and not hurry and problem.evaluate is None:
-        ranked[:SEMI_FINALISTS] = sorted(ranked[:SEMI_FINALISTS], key=lambda episode: -_second_merit(problem, episode))
-    plans = [episode.widths for episode in distinct([ranked[0], episodes[0], *ranked])]
-    # Episodes are scored on the trace, so the user's own `forward` has yet to be tried at these widths.
-    finalists = list(islice((widths for widths in plans if not problem.analysis.failing(widths)), count))
-    if not finalists:
-        name, reason = next(iter(problem.analysis.failing(plans[0]).items()))
-        raise InputError(f"forward goes wrong at the width found for {name} ({reason}): exclude it, or bound it")
-    return finalists
-
-
-def _second_merit(problem: Problem, episode: Episode) -> float:
-    exam = problem.final_exam[: SEMI_FINAL_FACTOR * len(problem.episode_exam)]
-    return problem.objective(problem.score(problem.pruner.quick(episode.widths), exam), episode.macs, len(exam))
+# This many of the best episodes are scored a second time, on other samples.
+SHORTLIST = 6
 
 
 @dataclass(frozen=True)
-class Finalist:
-    """A refitted plan. `origin` has the widths that an episode played: its own, unless it was tightened or eased."""
+class Candidate:
+    """A fully refitted plan. `timing` is measured only under a latency budget.
 
-    widths: list[int]
+    `origin` has the levels of the episode that it came from. They differ from `levels` if the plan was cut further to
+    meet a latency budget, or cut less to meet `--max-drop`.
+    """
+
+    levels: list[int]
     origin: list[int]
     objective: float
     reward: float
@@ -56,57 +39,95 @@ class Finalist:
     is_within_budget: bool
 
     @property
-    def standing(self) -> tuple[bool, float, float]:
+    def sort_key(self) -> tuple[bool, float, float]:
         return self.is_within_budget, self.objective, -self.score.divergence
 
 
-class Final:
-    """Refits plans, and scores them on images that no episode saw. `table` runs from best to worst."""
+@dataclass(frozen=True)
+class Candidates:
+    """The candidates from best to worst, and the `model` of the best. The other models are freed."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self.table: list[Finalist] = []
-        self.winner: nn.Module
+    ranked: tuple[Candidate, ...]
+    model: nn.Module
 
-    def enter(self, widths: Sequence[int], origin: Sequence[int] | None = None) -> Finalist:
-        problem, latency = self._problem, self._problem.latency
-        recovered, macs = problem.pruner.refit(widths), int(problem.analysis.costs["macs"](widths))
-        score, model = problem.score(recovered, problem.final_exam), recovered.as_module(problem.model)
-        timing = problem.profiler.time_checked(model) if latency else None
-        if timing and list(widths) == problem.analysis.widths:  # the original itself, whatever the noise says
+    @classmethod
+    def refit(cls, problem: Problem, levels: Sequence[int], origin: Sequence[int] | None = None) -> Self:
+        """A single candidate: the plan for `levels`, refitted and scored."""
+        (evaluation,) = problem.evaluator.map([problem.plan(levels)], "selection", "full")
+        score, model, latency = evaluation.score, evaluation.model, problem.constraints.latency
+        assert model is not None
+        timing = latency.profiler.time_checked(model) if latency else None
+        if timing and list(levels) == problem.analysis.sizes:  # nothing is pruned, so any difference is noise
             timing = replace(timing, share=1.0)
-        finalist = Finalist(
-            list(widths),
-            list(origin or widths),
-            problem.objective(score, macs, len(problem.final_exam)),
-            reward_of(problem.settings.reward, score, macs),
+        macs = int(problem.analysis.costs["macs"](levels))
+        candidate = Candidate(
+            list(levels),
+            list(origin or levels),
+            problem.reward.objective(score, macs, len(problem.splits.selection)),
+            problem.reward(score, macs),
             score,
             timing,
             latency is None or timing is None or latency.is_met(timing),
         )
-        self.table = sorted([*self.table, finalist], key=lambda entry: entry.standing, reverse=True)
-        if self.table[0] is finalist:
-            self.winner = model
-        return finalist
+        return cls((candidate,), model)
 
-    def disqualify(self) -> None:
-        """The next to enter wins."""
-        self.table = [replace(entry, is_within_budget=False) for entry in self.table]
+    @property
+    def best(self) -> Candidate:
+        return self.ranked[0]
 
-    def tighten(self, say: Callable[[str], None]) -> None:
-        """While no finalist measures within the latency budget, cut the best further; at last, try the fastest."""
-        problem, latency, last = self._problem, self._problem.latency, self.table[0]
-        if latency is None:
-            return
-        for margin in (*LATER_MARGINS, None):
-            if last.is_within_budget or last.timing is None:
-                return
-            say(f"It measures {last.timing.share:.2f} of the original ({last.timing.ms:.3g} ms): tightening")
-            widths = latency.fastest
-            if margin is not None:
-                wall = latency.tightened(last.widths, last.timing, margin)
-                widths = sensitivity_widths(wall, problem.sensitivity, last.widths)
-            last = self.enter(problem.analysis.workable(widths), last.origin)
-        if not last.is_within_budget:
-            timings = [entry.timing for entry in self.table if entry.timing]
-            raise latency.out_of_reach(min(timings, key=lambda timing: timing.share))
+    def merge(self, other: "Candidates") -> "Candidates":
+        """Both rankings as one. A tie goes to `self`."""
+        ranked = sorted(self.ranked + other.ranked, key=lambda candidate: candidate.sort_key, reverse=True)
+        return Candidates(tuple(ranked), self.model if ranked[0] is self.best else other.model)
+
+    def rejected(self) -> Self:
+        """With all marked as outside the budget, so that any candidate merged in later ranks first."""
+        return replace(self, ranked=tuple(replace(candidate, is_within_budget=False) for candidate in self.ranked))
+
+
+def choose_candidates(problem: Problem, episodes: list[Episode], count: int, hurry: bool = False) -> list[list[int]]:
+    """The levels of `count` episodes: the best, then the first (which is the prior), then the next best."""
+    ranked = distinct(sorted(episodes, key=lambda episode: (-episode_objective(problem, episode), episode.divergence)))
+    # The user's metric brings its own data, so scoring a second time would tell nothing new.
+    if len(ranked) > count and not hurry and not problem.reward.is_user_metric:
+        ranked[:SHORTLIST] = _rank_on_new_samples(problem, ranked[:SHORTLIST])
+    rows = [episode.widths for episode in distinct([ranked[0], episodes[0], *ranked])]
+    # Episodes run the traced graph, so the user's own `forward` has not yet been tried at these widths.
+    chosen = list(islice((levels for levels in rows if not problem.analysis.failing_groups(levels)), count))
+    if not chosen:
+        name, reason = next(iter(problem.analysis.failing_groups(rows[0]).items()))
+        raise InputError(
+            f"forward goes wrong at the width found for {name} ({reason}): keep it whole with --exclude, or wider "
+            "with --bounds"
+        )
+    return chosen
+
+
+def meet_latency_budget(problem: Problem, candidates: Candidates, say: Callable[[str], None]) -> Candidates:
+    """While no candidate measures within the latency budget, cut the last one further. At last try the fastest plan."""
+    latency, last = problem.constraints.latency, candidates.best
+    if latency is None:
+        return candidates
+    for margin in (*LATER_MARGINS, None):
+        if last.is_within_budget or last.timing is None:
+            return candidates
+        say(f"The plan takes {last.timing.share:.2f} of the original's time ({last.timing.ms:.3g} ms): cutting more")
+        levels = latency.fastest
+        if margin is not None:
+            wall = latency.tightened(last.levels, last.timing, margin)
+            levels = greedy_levels(wall, problem.prior.sensitivities, last.levels)
+        smaller = Candidates.refit(problem, problem.analysis.widen_failing(levels), last.origin)
+        candidates, last = candidates.merge(smaller), smaller.best
+    if not last.is_within_budget:
+        timings = [candidate.timing for candidate in candidates.ranked if candidate.timing]
+        raise latency.out_of_reach(min(timings, key=lambda timing: timing.share))
+    return candidates
+
+
+def _rank_on_new_samples(problem: Problem, episodes: list[Episode]) -> list[Episode]:
+    evaluations = problem.evaluator.map([problem.plan(episode.widths) for episode in episodes], "shortlist")
+    objectives = {
+        episode.episode: problem.reward.objective(evaluation.score, episode.macs, len(problem.splits.shortlist))
+        for episode, evaluation in zip(episodes, evaluations, strict=True)
+    }
+    return sorted(episodes, key=lambda episode: -objectives[episode.episode])

@@ -1,4 +1,4 @@
-"""From the winning plan to the network that the user gets, with its figures before and after."""
+"""`Result`: the network that a search returns, with its metrics before and after pruning."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from agents.selection.candidates import Final
-from amc_env.base.copying import copy_module, working_copy
-from amc_env.data.samples import Data, measure_accuracy
+from agents.selection.candidates import Candidates
+from amc_env.base.copying import working_copy
+from amc_env.data.reading import Data
 from amc_env.deploy.weights import stored_bytes
-from amc_env.evaluation.evaluator import measure
+from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.latency.profiler import Profiler
-from amc_env.problem.problem import Problem
+from amc_env.problem.setup import Setup
 from amc_env.settings import LatencySettings
-from amc_env.sparsity.record import count_parameters
+from amc_env.sparsity.record import count_parameters, record_of
 from amc_env.surgery.folded import FoldedNetwork
+from amc_env.surgery.plan import Plan
 
-# With the default settings, latency is also timed at the largest of these batches that stays within this many MACs.
+# With the default settings, latency is also timed at the largest of these batch sizes that takes at most `TIMED_MACS`.
 LARGER_BATCHES = (64, 16, 4)
 TIMED_MACS = 10**10
 
@@ -28,8 +29,8 @@ class Result:
     """`model` is the pruned network, an instance of the original's class.
 
     `action_list` has a preserve ratio for each of `groups`. `groups`, `before`, `after`, `dropped` and `floor` are
-    as in `best.json`, and `out` is the run folder if one was written. A sweep gives its last budget's result, with
-    all of them in `sweep`.
+    as in `best.json`, and `out` is the run folder if one was written. A sweep returns its last budget's result, with
+    all results in `sweep`.
     """
 
     model: nn.Module = field(repr=False)
@@ -44,45 +45,41 @@ class Result:
 
     @classmethod
     def of(cls, model: nn.Module, best: Mapping[str, Any], out: Path) -> "Result":
-        figures = (best[key] for key in ("action_list", "groups", "before", "after"))
-        return cls(model, *figures, out=out, dropped=best.get("dropped", []), floor=best.get("floor"))  # type: ignore[misc]
+        """From the content of a run's `best.json`."""
+        stored = {key: best[key] for key in ("action_list", "groups", "before", "after")}
+        return cls(model, **stored, out=out, dropped=best.get("dropped", []), floor=best.get("floor"))
 
 
-def deliver(problem: Problem, final: Final, test: Data | None) -> Result:
-    """Every figure of `after` is measured on the module that is returned. Only here is `test` read."""
-    analysis, pruned, widths = problem.analysis, final.winner, final.table[0].widths
-    working = working_copy(pruned, problem.device)
-    figures: list[dict[str, Any]] = [
-        {cost: int(analysis.costs[cost](some)) for cost in ("macs", "params")} for some in (analysis.widths, widths)
-    ]
-    before, after = figures
-    if analysis.pattern:
-        before["bytes"] = stored_bytes(problem.model)
+def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | None) -> Result:
+    """Measure the original and the best candidate, whose plan is `plan`. Nothing else in a search scores `test`."""
+    analysis, validation, pruned, best = setup.analysis, setup.splits.validation, candidates.model, candidates.best
+    before: dict[str, Any] = {"macs": analysis.macs, "params": analysis.params}
+    after: dict[str, Any] = {name: int(cost(best.levels)) for name, cost in analysis.costs.items()}
+    if record_of(pruned):
+        before["bytes"] = stored_bytes(setup.model)
         after |= {"params": count_parameters(pruned), "bytes": stored_bytes(pruned)}
-    scores = [problem.exam.score(), problem.exam.score(working)]
-    accuracies = [score.accuracy for score in scores]
-    if problem.evaluate is not None:
-        accuracies = [problem.original_metric, measure(problem.evaluate, copy_module(pruned))]
-    for row, score, accuracy in zip(figures, scores, accuracies, strict=True):
-        row |= {"validation_accuracy": accuracy, "divergence": score.divergence}
-    if test is not None and problem.exam.samples.y is not None:
-        original = FoldedNetwork(analysis.program)
-        before["test_accuracy"] = measure_accuracy(lambda *x: original(x), test)
-        after["test_accuracy"] = measure_accuracy(working, test)
+
+    original, score = validation.score_predictions(validation.reference), validation.score_module(pruned, setup.device)
+    accuracy = setup.original_metric if setup.user_metric else original.accuracy
+    before |= {"validation_accuracy": accuracy, "divergence": original.divergence}
+    after |= {"validation_accuracy": score.accuracy, "divergence": score.divergence}
+    if test is not None and validation.classes:
+        before["test_accuracy"] = measure_accuracy(FoldedNetwork(analysis.program), test)
+        after["test_accuracy"] = measure_accuracy(working_copy(pruned, setup.device), test)
+
     before["latencies"], after["latencies"] = [], []
-    for profiler in _stopwatches(problem):
-        is_first = profiler is problem.profiler
-        timing = (final.table[0].timing if is_first else None) or profiler.time(pruned, patient=False)
+    for profiler in _profilers(setup):
+        timing = (best.timing if profiler is setup.profiler else None) or profiler.time(pruned, patient=False)
         before["latencies"].append({**profiler.conditions, "ms": timing.reference_ms})
         after["latencies"].append({**profiler.conditions, "ms": timing.ms, "spread": timing.spread})
-    groups, dropped = problem.pruner.plan(widths).describe(analysis.groups, widths), analysis.dropped(widths)
-    return Result(pruned, problem.ratios(widths), groups, before, after, dropped=[block.name for block in dropped])
+    groups, dropped = analysis.describe(best.levels, plan), [block.name for block in plan.dropped]
+    return Result(pruned, analysis.action_list(best.levels), groups, before, after, dropped=dropped)
 
 
-def _stopwatches(problem: Problem) -> list[Profiler]:
-    own = problem.profiler
-    larger = [size for size in LARGER_BATCHES if size * problem.analysis.macs <= TIMED_MACS][:1]
-    if own.conditions["runtime"] != "torch" or own.conditions["threads"] > 1 or problem.settings.latency_batch > 1:
-        return [own]
-    timed = problem.model, problem.calibration.x
-    return [own, *(Profiler(*timed, LatencySettings(latency_batch=size), problem.device) for size in larger)]
+def _profilers(setup: Setup) -> list[Profiler]:
+    conditions = setup.profiler.conditions
+    if conditions["runtime"] != "torch" or conditions["threads"] > 1 or setup.settings.latency_batch > 1:
+        return [setup.profiler]
+    larger = [size for size in LARGER_BATCHES if size * setup.analysis.macs <= TIMED_MACS][:1]
+    settings = [LatencySettings(latency_batch=size) for size in larger]
+    return [setup.profiler, *(Profiler(setup.model, setup.calibration, each, setup.device) for each in settings)]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 
-def detach_closures(model: nn.Module, memo: dict[int, Any]) -> Callable[[], None]:
+def detach_closures_(model: nn.Module, memo: dict[int, Any]) -> Callable[[], None]:
     """Put a twin of each function that refers into `model` in the `memo` of a deep copy.
 
     What is returned points the twins at the copy, once that is made.

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
-from amc_env.base.closures import detach_closures
+from amc_env.base.closures import detach_closures_
 from amc_env.base.devices import CPU, to_device
-from amc_env.data.batch import Inputs, as_tuple, at_least_two, take
 from amc_env.errors import InputError, first_line
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -40,7 +39,7 @@ def working_copy(model: Module, device: torch.device = CPU) -> Module:
     working = move_to_device_(copy_module(model), CPU).float().eval().requires_grad_(False)
     if device != CPU:
         move_to_device_(working, device).register_forward_pre_hook(
-            lambda module, arguments: to_device(arguments, device)
+            lambda module, args, kwargs: to_device((args, kwargs), device), with_kwargs=True
         )
     working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
@@ -53,17 +52,6 @@ def move_to_device_(model: Module, device: torch.device) -> Module:
             if any(isinstance(leaf, Tensor) and leaf.device.type != device.type for leaf in tree_leaves(value)):
                 vars(module)[name] = to_device(value, device)
     return model
-
-
-@torch.no_grad()
-def check_runs_on(device: torch.device, model: nn.Module, x: Inputs) -> None:
-    try:
-        working_copy(model, device)(*at_least_two(as_tuple(take(x, slice(2)))))
-    except Exception as error:  # the user's forward can raise anything
-        raise InputError(
-            f"the network does not run on {device} ({first_line(error)[:160]}): let forward make its tensors on its "
-            "input's device, or give --device cpu"
-        ) from error
 
 
 def check_module(model: object) -> None:
@@ -86,11 +74,12 @@ def without_masks(model: Module) -> Module:
     return model
 
 
-def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
+def _deep_copy(model: Module, replacements: Mapping[int, Any]) -> Module:
+    memo = dict(replacements)
     for value in tree_leaves([vars(module) for module in model.modules()]):
         if isinstance(value, Tensor) and not value.is_leaf:  # `deepcopy` refuses computed weights and kept features
             memo[id(value)] = value.detach().clone()
-    point_closures_at_copy = detach_closures(model, memo)
+    point_closures_at_copy = detach_closures_(model, memo)
     try:
         twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, run_example, suppress_output
 
@@ -38,15 +39,19 @@ def names(kind: str, count: int) -> list[str]:
     return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]
 
 
-def to_onnx(model: nn.Module, arguments: tuple[Tensor, ...], opset: int | None, free_batch: bool) -> Any:
-    """The `ModelProto`. With `free_batch`, `arguments` are a batch of `TRACED_BATCH`."""
+def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: bool) -> Any:
+    """The `ModelProto`. With `free_batch`, `example` is a batch of `TRACED_BATCH`."""
     try:
         if opset is not None and opset < MIN_MODERN_OPSET:
-            proto = _traced(model, arguments, opset, free_batch)
+            proto = _traced(model, example, opset, free_batch)
         else:
             with suppress_output():
-                program = export_program(model, arguments) if free_batch else torch.export.export(model, arguments)
-            proto = _translated(program, _interface(model, arguments), opset, free_batch)
+                program = (
+                    export_program(model, example)
+                    if free_batch
+                    else torch.export.export(model, example.args, example.kwargs)
+                )
+            proto = _translated(program, _interface(model, example), opset, free_batch)
     except InputError:
         raise
     except Exception as error:  # each exporter has many errors of its own
@@ -60,16 +65,16 @@ def to_onnx(model: nn.Module, arguments: tuple[Tensor, ...], opset: int | None, 
     return proto
 
 
-def onnx_for_timing(model: nn.Module, arguments: tuple[Tensor, ...]) -> bytes:
+def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
     """A file to be timed, for these very shapes."""
     with contextlib.suppress(Exception):
-        return bytes(_traced(model, arguments, MIN_MODERN_OPSET - 1, False).SerializeToString())
-    return bytes(to_onnx(model, arguments, None, False).SerializeToString())
+        return bytes(_traced(model, example, MIN_MODERN_OPSET - 1, False).SerializeToString())
+    return bytes(to_onnx(model, example, None, False).SerializeToString())
 
 
-def _interface(model: nn.Module, arguments: tuple[Tensor, ...]) -> dict[str, Any]:
-    outputs = output_tensors(run_example(model, arguments))
-    return {"input_names": names("input", len(arguments)), "output_names": names("output", len(outputs))}
+def _interface(model: nn.Module, example: Batch) -> dict[str, Any]:
+    outputs = output_tensors(run_example(model, example))
+    return {"input_names": names("input", len(example.tensors)), "output_names": names("output", len(outputs))}
 
 
 def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
@@ -88,17 +93,26 @@ def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int 
     return proto
 
 
-def _traced(model: nn.Module, arguments: tuple[Tensor, ...], opset: int, free_batch: bool) -> Any:
+def _traced(model: nn.Module, example: Batch, opset: int, free_batch: bool) -> Any:
     import onnx
 
-    interface, buffer = _interface(model, arguments), io.BytesIO()
-    values = (*arguments, *output_tensors(run_example(model, arguments)))
+    interface, buffer = _interface(model, example), io.BytesIO()
+    values = (*example.tensors, *output_tensors(run_example(model, example)))
     named = zip((*interface["input_names"], *interface["output_names"]), values, strict=True)
     axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
     export: Any = torch.onnx.export
     with suppress_output(), _silenced(), torch.random.fork_rng(devices=[]):
-        copies = tuple(map(Tensor.clone, arguments))
-        export(_traceable(model), copies, buffer, dynamo=False, opset_version=opset, dynamic_axes=axes, **interface)
+        copies = example.map(Tensor.clone)
+        export(
+            _traceable(model),
+            copies.args,
+            buffer,
+            kwargs=copies.kwargs,
+            dynamo=False,
+            opset_version=opset,
+            dynamic_axes=axes,
+            **interface,
+        )
     return onnx.load_from_string(buffer.getvalue())
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from amc_env.base.copying import working_copy
 from amc_env.base.files import FORMAT, check_format
-from amc_env.data.batch import Inputs
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import as_arguments, export_program, suppress_output
+from amc_env.graph.export import example_batch, export_program, suppress_output
 
 DESCRIPTION = "amc_prune.json"
 EXAMPLE = "data/sample_inputs/model.pt"
@@ -25,16 +25,16 @@ PLAIN_ENTRY = re.compile(
 )
 
 
-def program_bytes(model: nn.Module, example: Inputs, description: dict[str, Any]) -> bytes:
+def program_bytes(model: nn.Module, example: Batch, description: dict[str, Any]) -> bytes:
     # The file stores its example, so that must not be the user's data.
-    program = export_program(working_copy(model), tuple(map(torch.zeros_like, as_arguments(example))))
+    program = export_program(working_copy(model), example_batch(example).map(torch.zeros_like))
     buffer = io.BytesIO()
     with suppress_output():
         torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})
     return buffer.getvalue()
 
 
-def load_program(path: Path) -> tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]:
+def load_program(path: Path) -> tuple[nn.Module, Batch, dict[str, Any]]:
     """The network as an ordinary module, its blank example, and its description. Nothing in it is unpickled."""
     try:
         description, plain = _without_pickles(path)
@@ -47,7 +47,7 @@ def load_program(path: Path) -> tuple[nn.Module, tuple[Tensor, ...], dict[str, A
         raise
     except Exception as error:  # a damaged file can raise nearly anything from the loader
         raise InputError(f"{path} cannot be read ({first_line(error)[:100]}): restore it, or search again") from error
-    return module.eval(), tuple(program.example_inputs[0]), description
+    return module.eval(), Batch(*program.example_inputs), description
 
 
 def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:

@@ -1,61 +1,88 @@
-"""All that scoring an episode takes, and no more, so that it can be sent to another process."""
+"""`Evaluator`: refits plans and scores them. Sensitivity probes, episodes and candidates all go through it."""
 
-import math
-import pickle
-from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
 
-import numpy as np
-import torch
 from torch import nn
 
-from amc_env.errors import MetricError
-from amc_env.evaluation.metrics import Exam, Score
+from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.metrics import Score
+from amc_env.evaluation.splits import Split, Splits
 from amc_env.recovery.proxy_refit import ProxyRefit
+from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.plan import Plan
 
-Metric = Callable[[nn.Module], float]
-# The user's metric, and the original that its modules are cut from.
-OwnMetric = tuple[Metric, nn.Module]
+Fidelity = Literal["proxy", "full"]
 
 
 @dataclass(frozen=True)
-class Scorer:
-    recover: ProxyRefit
-    exam: Exam
-    own: OwnMetric | None
+class Evaluation:
+    """`model` is the refitted module. Only the "full" fidelity gives one."""
+
+    score: Score
+    model: nn.Module | None = None
+
+
+@dataclass(frozen=True)
+class ProxyScorer:
+    """Scores a plan after the proxy refit. It holds only what that takes, because it is sent to the workers.
+
+    `original` is the module that pruned copies are made from. It is needed only for the user's metric.
+    """
+
+    proxy_refit: ProxyRefit
+    samples: EvaluationSet
+    original: nn.Module | None
 
     def __call__(self, plan: Plan) -> Score:
-        return score_recovered(self.recover(plan), self.exam, self.own)
+        return _score(self.proxy_refit(plan), self.samples, self.original)
+
+    def compact(self) -> "ProxyScorer":
+        return replace(self, samples=self.samples.clone())
 
 
-class RemoteScorer:
-    """A worker. It lives here because its folder may hold the user's own `agents`."""
-
-    def __init__(self) -> None:
-        torch.set_num_threads(1)
-
-    def load(self, packed: bytes) -> None:
-        """`packed` comes from this search's driver, never from a file."""
-        self._scorer = pickle.loads(packed)
-
-    def score(self, plan: Plan) -> Score:
-        return self._scorer(plan)
+class Pool(Protocol):
+    def map(self, scorer: ProxyScorer, plans: Sequence[Plan]) -> list[Score]:
+        """`scorer(plan)` for each plan, computed in other processes."""
 
 
-def score_recovered(recovered: Recovered, exam: Exam, own: OwnMetric | None) -> Score:
-    score = exam.score(recovered.network.outputs)
-    return score if own is None else Score(measure(own[0], recovered.as_module(own[1])), score.divergence)
+class Evaluator:
+    """Proxy scores are cached by plan and split, so searches at several budgets can share one evaluator.
+
+    With a `pool`, episodes are scored there. The other splits are scored in this process.
+    """
+
+    def __init__(self, original: nn.Module, pruner: Pruner, splits: Splits, pool: Pool | None = None) -> None:
+        self.pruner, self._original, self._splits, self._pool = pruner, original, splits, pool
+        self._scores: dict[tuple[Split, bytes], Score] = {}
+
+    def map(self, plans: Sequence[Plan], split: Split, fidelity: Fidelity = "proxy") -> list[Evaluation]:
+        """Recover each plan by the proxy refit or the full refit, and score it on `split`."""
+        samples = self._splits[split]
+        if fidelity == "full":
+            return [self._refit(plan, samples) for plan in plans]
+        keys = [(split, plan.digest()) for plan in plans]
+        if missing := {key: plan for key, plan in zip(keys, plans, strict=True) if key not in self._scores}:
+            scorer = ProxyScorer(self.pruner.proxy_refit, samples, self._original if samples.task.user_metric else None)
+            new = list(missing.values())
+            scores = self._pool.map(scorer, new) if self._pool and split == "episode" else map(scorer, new)
+            self._scores.update(zip(missing, scores, strict=True))
+        return [Evaluation(self._scores[key]) for key in keys]
+
+    def cache_score(self, plan: Plan, split: Split, score: Score) -> None:
+        """Record a proxy score that is already known, as from the log of a resumed run."""
+        self._scores[split, plan.digest()] = score
+
+    def _refit(self, plan: Plan, samples: EvaluationSet) -> Evaluation:
+        recovered = self.pruner.refit(plan)
+        return Evaluation(_score(recovered, samples, self._original), recovered.as_module(self._original))
 
 
-def measure(evaluate: Metric, model: nn.Module) -> float:
-    """The user's metric of a module that it is free to change."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # a metric that draws samples draws the same for every network
-        value = evaluate(model.eval())
-    value = value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise MetricError(f"the metric returned {value!r:.60}: return one finite number, higher for a better network")
-    return float(value)
+def _score(recovered: Recovered, samples: EvaluationSet, original: nn.Module | None) -> Score:
+    def as_module() -> nn.Module:
+        assert original is not None
+        return recovered.as_module(original)
+
+    return samples.score(recovered.network.outputs, as_module)

@@ -14,51 +14,57 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
 
-Example = Tensor | tuple[Any, ...]
+Example = Tensor | tuple[Any, ...] | Batch
 # A batch of 1 would be traced as a constant.
 TRACED_BATCH = 2
 LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__, "<")
 
 
-def as_arguments(example: Example, batch: int = TRACED_BATCH) -> tuple[Any, ...]:
-    """The example's first sample, repeated `batch` times, in fresh storage on the CPU."""
-    arguments = tuple(example) if isinstance(example, tuple | list) else (example,)
-    sizes = [len(value) for value in tree_leaves(arguments) if isinstance(value, Tensor) and value.ndim]
+def example_batch(example: Example, size: int = TRACED_BATCH) -> Batch:
+    """The example's first sample repeated `size` times, as new float32 tensors on the CPU.
+
+    A tensor whose first axis is not the batch's, such as a mask shared by all samples, is copied whole.
+    """
+    if not isinstance(example, Batch):
+        example = Batch(tuple(example) if isinstance(example, tuple | list) else (example,))
+    sizes = [len(tensor) for tensor in example.tensors if tensor.ndim]
     if not sizes or not sizes[0]:
         raise InputError("the example holds no batch: give an input tensor, or a tuple of forward's arguments")
 
     def prepare(value: Tensor) -> Tensor:
         value = value.detach().cpu()
-        value = torch.cat([value[:1]] * batch) if value.ndim and len(value) == sizes[0] else value.clone()
+        value = torch.cat([value[:1]] * size) if value.ndim and len(value) == sizes[0] else value.clone()
         return value.float() if value.is_floating_point() else value
 
-    return tuple(tree_map_only(Tensor, prepare, arguments))
+    return example.without_target().map(prepare)
 
 
-def run_example(model: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """The network's output, on copies since a `forward` may write into its input."""
+def run_example(model: Callable[..., Any], example: Batch) -> Any:
+    """The network's output, with a fixed seed. It runs on copies, because `forward` may write into its input."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return model(*tree_map_only(Tensor, Tensor.clone, arguments))
+        return example.map(Tensor.clone).feed(model)
 
 
 def output_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
-def export_program(model: nn.Module, arguments: tuple[Any, ...], sources: bool = False) -> ExportedProgram:
+def export_program(model: nn.Module, example: Batch, sources: bool = False) -> ExportedProgram:
     """With `sources`, each node notes its file and line of code. A file that is handed on should not hold those."""
     shapes = torch.export.ShapesCollection()
-    for value in tree_leaves(arguments):
-        if isinstance(value, Tensor) and value.ndim and len(value) == TRACED_BATCH:
+    for value in example.tensors:
+        if value.ndim and len(value) == TRACED_BATCH:
             shapes[value] = {0: Dim.AUTO}
     try:
         with suppress_output(), mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources):
-            return torch.export.export(model, arguments, dynamic_shapes=shapes.dynamic_shapes(model, arguments))
+            call = model, example.args, example.kwargs
+            return torch.export.export(*call, dynamic_shapes=shapes.dynamic_shapes(*call))
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
             f"torch.export cannot trace the network{failing_line(error)} ({first_line(error)[:160]}): "

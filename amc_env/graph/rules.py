@@ -84,7 +84,7 @@ def follow_channels(trace: Trace) -> Tracker:
         else:
             tracker.origins[operation.output] = origin
     tracker.lock(trace.outputs, "it is an output of the network")
-    _lock_what_others_read(tracker)
+    _lock_shared_tensors_(tracker)
     return tracker
 
 
@@ -99,7 +99,7 @@ def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
     return rule(operation, tracker)
 
 
-def _lock_what_others_read(tracker: Tracker) -> None:
+def _lock_shared_tensors_(tracker: Tracker) -> None:
     """A stored tensor can narrow only if every operation that reads it expects that."""
     for name, cuts in tracker.cuts.items():
         for axis, cut in cuts.items():

@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from amc_env.data.batch import Batch
 from amc_env.graph.export import LIBRARY_FOLDERS, export_program
 from amc_env.graph.purity import functionalize_
 
@@ -112,8 +113,8 @@ class Trace:
         return all(ref.name in self.state and self.sole_consumer(ref.name) is operation for ref in given)
 
 
-def trace_network(model: nn.Module, arguments: tuple[Any, ...]) -> Trace:
-    program = functionalize_(export_program(model, arguments, sources=True))
+def trace_network(model: nn.Module, example: Batch) -> Trace:
+    program = functionalize_(export_program(model, example, sources=True))
     graph = program.graph
     stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     first_name = {id(tensor): name for name, tensor in reversed(stored.items())}

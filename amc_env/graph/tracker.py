@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from amc_env.graph.operators import ELEMENTWISE, RESHAPES, SIZED_RESHAPES
 from amc_env.graph.trace import Operation, Ref, Trace
@@ -73,7 +75,9 @@ class Tracker:
         self.origins = dict.fromkeys(trace.inputs, "the network's input")
         # By operation: the (tensor, axis) pairs of `cuts` that it can do with less of.
         self.prunable_axes: dict[str, set[tuple[str, int]]] = defaultdict(set)
-        self._parents: list[int] = []
+        self._count = 0
+        # Each entry is a 2 x n array whose columns are pairs of tied channels.
+        self._ties = [np.zeros((2, 0), dtype=np.int64)]
 
     def of(self, argument: object) -> Channels | None:
         return self.values.get(argument.name) if isinstance(argument, Ref) else None
@@ -112,14 +116,11 @@ class Tracker:
                 self.join(operation, ids, [operand], own_axis)
 
     def create(self, count: int) -> np.ndarray:
-        ids = np.arange(len(self._parents), len(self._parents) + count)
-        self._parents += ids.tolist()
-        return ids
+        self._count += count
+        return np.arange(self._count - count, self._count)
 
     def tie(self, first: np.ndarray, second: np.ndarray) -> None:
-        for pair in zip(first.tolist(), second.tolist(), strict=True):
-            low, high = sorted(map(self._root, pair))
-            self._parents[high] = low
+        self._ties.append(np.stack([first, second]))
 
     def tie_runs(self, ids: np.ndarray, length: int) -> np.ndarray:
         """Make each run of `length` positions one channel, and return those channels."""
@@ -137,8 +138,11 @@ class Tracker:
         self.locks += [(self.values[name].ids, reason) for name in values if name in self.values]
 
     def roots(self) -> np.ndarray:
-        """For every channel, the earliest of those tied to it."""
-        return np.array([self._root(channel) for channel in range(len(self._parents))], dtype=np.int64)
+        """For every channel, the lowest-numbered channel that it is tied to, directly or through others."""
+        first, second = np.concatenate(self._ties, axis=1)
+        ties = coo_array((np.ones(len(first)), (first, second)), shape=(self._count, self._count))
+        components = connected_components(ties, directed=False)[1]
+        return np.unique(components, return_index=True)[1][components]
 
     def _narrow_stored(self, value: Ref, axis: int) -> Channels | None:
         """New channels for a stored tensor, or for one like `scale.view(1, -1, 1, 1)` and so for its sources."""
@@ -161,9 +165,3 @@ class Tracker:
         if producer.kind in (*SIZED_RESHAPES, "expand"):
             self.resize(producer, 1, axis, ids)
         return Channels(axis, ids)
-
-    def _root(self, channel: int) -> int:
-        while (parent := self._parents[channel]) != channel:
-            self._parents[channel] = self._parents[parent]
-            channel = parent
-        return channel

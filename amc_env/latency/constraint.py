@@ -40,7 +40,7 @@ class LatencyConstraint:
     """
 
     def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, profiler: Profiler) -> None:
-        self._budget, self._gates = budget, analysis.gates
+        self.profiler, self._budget, self._gates = profiler, budget, analysis.gates
         self.model = model = LatencyModel(analysis, counted.choices, profiler)
         if isinstance(budget.latency, str) and not model.cache.added:
             model.refresh()
@@ -51,7 +51,7 @@ class LatencyConstraint:
         # A width that is no faster than a wider one may still help another budget.
         if self._others and (model(counted.min_levels) <= allowed or not counted.fits(self._least)):
             self._choices, self._least = counted.choices, counted.min_levels
-        plans = [counted.follow(self._least).tolist(), *model.anchors]
+        plans = [counted.apply_gates(self._least).tolist(), *model.anchors]
         self.fastest = min((plan for plan in plans if counted.fits(np.array(plan))), key=model.measure)
         fastest = Timing(model.measure(self.fastest), model.original_ms, 0.0)
         if allowed < 1 and not self.is_met(fastest):
@@ -74,7 +74,7 @@ class LatencyConstraint:
         )
 
     def _wall(self, share: float) -> Wall:
-        limit = Limit(self.model, share, 1.0, is_measured=True)
+        limit = Limit(self.model, share, 1.0, is_estimate=True)
         # Sums in another order differ in their last digits, and the least plan must fit in any.
         least = float(self.model(self._least)) * (1 + 1e-9)
-        return Wall(self._choices, [*self._others, replace(limit, most=max(share, least))], self._gates)
+        return Wall(self._choices, [*self._others, replace(limit, maximum=max(share, least))], self._gates)

@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import nnls
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.analysis.costs import ONE, Cost, GroupIndex
+from amc_env.analysis.costs import ONE, Cost, DecisionIndex
 from amc_env.constraints.widths import nearest
 from amc_env.graph.trace import Trace
 from amc_env.latency.cache import LatencyCache, digest
@@ -71,7 +71,7 @@ class LatencyModel:
     def refresh(self) -> None:
         """Shares last, but the milliseconds remembered may be those of a busier or an idler hour."""
         if not isinstance(self._profiler, UserTimerProfiler):
-            now = self._profiler.time(self._analysis.dummy_model(self._analysis.widths), patient=False).reference_ms
+            now = self._profiler.time(self._analysis.dummy_model(self._analysis.sizes), patient=False).reference_ms
             if abs(now / self.original_ms - 1) > STALE:
                 self.cache.add({self._network: now})
 
@@ -86,9 +86,11 @@ class LatencyModel:
 
     def measure(self, widths: Sequence[int]) -> float:
         """The share that a network of these widths takes when it is timed whole."""
-        name = digest((self._network, [(g.name, int(w)) for g, w in zip(self._analysis.groups, widths, strict=True)]))
+        name = digest(
+            (self._network, [(g.name, int(w)) for g, w in zip(self._analysis.decisions, widths, strict=True)])
+        )
         if not self.cache.values.keys() >= {name, self._network}:
-            model = self._analysis.dummy_model(self._analysis.workable(widths))
+            model = self._analysis.dummy_model(self._analysis.widen_failing(widths))
             for tensor in filter(torch.is_floating_point, model.state_dict().values()):
                 tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as a refit does, for subnormals are slow
             timing = self._profiler.time_anchor(model)
@@ -119,7 +121,7 @@ def _fingerprint(trace: Trace) -> str:
 
 def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
     """The MACs with every width padded to the alignment, and the number of widths that need padding."""
-    original, gates = np.array(analysis.widths), analysis.gates
+    original, gates = np.array(analysis.sizes), analysis.gates
     return [
         lambda widths: analysis.costs["macs"](np.minimum(widths + -widths % ALIGNMENT, original)),
         lambda widths: ((widths % ALIGNMENT > 0) & (widths[..., gates] > 0)).sum(-1),
@@ -129,7 +131,7 @@ def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
 def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
     """The number of operations, and of the values that they write."""
     trace, channels = analysis.program.trace, analysis.program.channels
-    index = GroupIndex(channels, analysis.groups, analysis.blocks)
+    index = DecisionIndex(channels, analysis.decisions, analysis.blocks)
     operations: Counter[tuple[int, ...]] = Counter()
     values: Counter[tuple[int, ...]] = Counter()
     for operation in trace.operations:

@@ -15,14 +15,14 @@ import torch
 from torch import nn
 
 from amc_env.base.copying import move_to_device_, working_copy
-from amc_env.base.devices import CPU
-from amc_env.data.batch import Inputs
+from amc_env.base.devices import CPU, num_threads
+from amc_env.data.batch import Batch
 from amc_env.deploy.onnx_file import onnx_for_timing, require_onnx, session
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import as_arguments, failing_line, run_example
+from amc_env.graph.export import example_batch, failing_line, run_example
 from amc_env.latency import kernels
 from amc_env.latency.cache import digest, machine
-from amc_env.latency.timing import Timed, Timing, compare, num_threads, time_interleaved, timed, timed_on
+from amc_env.latency.timing import Timed, Timing, compare, time_interleaved, timed, timed_on
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
@@ -54,16 +54,16 @@ class Profiler:
     """This machine's clock. `conditions` go into a run's files beside each latency."""
 
     def __init__(
-        self, original: nn.Module, example: Inputs, settings: LatencySettings, device: torch.device = CPU
+        self, original: nn.Module, example: Batch, settings: LatencySettings, device: torch.device = CPU
     ) -> None:
         self._original, self._threads = working_copy(original), settings.latency_threads
         self._runtime, self._device = settings.runtime, device if settings.runtime == "torch" else CPU
         self.batch = settings.latency_batch
         try:
-            run_example(self._original, as_arguments(example, 1))
+            run_example(self._original, example_batch(example, 1))
         except Exception:  # a `squeeze()` in forward takes a lone sample's axis away
             self.batch = max(self.batch, 2)
-        self._arguments = as_arguments(example, self.batch)
+        self._example = example_batch(example, self.batch)
         if self._runtime == "onnx":
             require_onnx("--runtime onnx")
             _ = self._reference  # a network that has no ONNX form is refused now
@@ -82,11 +82,11 @@ class Profiler:
 
     @cached_property
     def _reference(self) -> Timed:
-        return self._prepare(self._original)
+        return self._prepare_(self._original)
 
     def time(self, model: nn.Module, patient: bool = True) -> Timing:
         with num_threads(self._threads):
-            return compare(self._reference, self._prepare(working_copy(model)), SECONDS, patient)
+            return compare(self._reference, self._prepare_(working_copy(model)), SECONDS, patient)
 
     def time_checked(self, model: nn.Module) -> Timing:
         """As `time`, for a figure that a budget rests on."""
@@ -115,17 +115,17 @@ class Profiler:
         times = np.median(rounds, 0)
         return list((times[1:] / times[0]).tolist())
 
-    def _prepare(self, model: nn.Module) -> Timed:
+    def _prepare_(self, model: nn.Module) -> Timed:
         if self._runtime == "torch":
-            return timed_on(self._device, move_to_device_(model, self._device), *self._arguments)
-        run = session(onnx_for_timing(model, self._arguments), self._threads)
-        return timed(run, *(argument.numpy() for argument in self._arguments))
+            return timed_on(self._device, move_to_device_(model, self._device), self._example)
+        run = session(onnx_for_timing(model, self._example), self._threads)
+        return timed(run, *(tensor.numpy() for tensor in self._example.tensors))
 
 
 class UserTimerProfiler(Profiler):
     """The user's function of an ONNX file in place of the clock. A call may take minutes, so there are few."""
 
-    def __init__(self, original: nn.Module, example: Inputs, settings: LatencySettings, timer: Timer) -> None:
+    def __init__(self, original: nn.Module, example: Batch, settings: LatencySettings, timer: Timer) -> None:
         if not callable(timer):
             raise InputError(f"the timer is {timer!r:.60}: give a function from an ONNX file's path to milliseconds")
         require_onnx("a timer of your own")
@@ -155,15 +155,15 @@ class UserTimerProfiler(Profiler):
         return times
 
     def time(self, model: nn.Module, patient: bool = True) -> Timing:
-        reference, subject = self._reference(), self._prepare(working_copy(model))()
+        reference, subject = self._reference(), self._prepare_(working_copy(model))()
         return Timing(subject / reference, reference, 0.0)
 
     def time_anchor(self, model: nn.Module) -> Timing:
         reference = float(np.median(self._first_calls))
-        return Timing(self._prepare(working_copy(model))() / reference, reference, 0.0)
+        return Timing(self._prepare_(working_copy(model))() / reference, reference, 0.0)
 
-    def _prepare(self, model: nn.Module) -> Timed:
-        content = onnx_for_timing(model, self._arguments)
+    def _prepare_(self, model: nn.Module) -> Timed:
+        content = onnx_for_timing(model, self._example)
         return lambda: self._ask(content)
 
     def _ask(self, content: bytes) -> float:

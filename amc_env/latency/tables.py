@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.analysis.costs import ONE, GroupIndex, with_one
+from amc_env.analysis.costs import ONE, DecisionIndex, with_one
 from amc_env.latency.cache import LatencyCache
 from amc_env.latency.kernels import Kernel
 from amc_env.latency.profiler import Profiler
@@ -56,7 +56,7 @@ class LayerTimes:
         self, analysis: Analysis, choices: Sequence[np.ndarray], profiler: Profiler, cache: LatencyCache
     ) -> None:
         program = analysis.program
-        index = GroupIndex(program.channels, analysis.groups, analysis.blocks)
+        index = DecisionIndex(program.channels, analysis.decisions, analysis.blocks)
         layers = [layer for layer in program.layers if layer.origin.output in program.channels.layer_channels]
         self._steps, self._gates = np.array(index.steps), np.array([index.gate(k.output) for k in layers], dtype=int)
         grids = {group: _grid(options) // index.steps[group] for group, options in enumerate(choices)}

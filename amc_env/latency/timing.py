@@ -1,15 +1,15 @@
 """Timing on a noisy machine. What is compared takes turns, so that a slow spell falls on all alike."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from amc_env.base.devices import to_device
+from amc_env.data.batch import Batch
 
 # Runs its subject once, and returns the milliseconds.
 Timed = Callable[[], float]
@@ -22,6 +22,7 @@ SHORT_MS = 20.0
 SPELLS = 5
 WANTED_SPREAD = 0.02
 MAX_STRETCHES = 4
+NO_INPUTS = Batch(())
 
 
 @dataclass(frozen=True)
@@ -45,34 +46,37 @@ class Timing:
 
 
 def timed(function: Callable[..., Any], *inputs: Any, wait: Callable[[], None] = lambda: None) -> Timed:
-    """A tensor is copied before each call, since a `forward` may write into it. `wait` lets a device finish."""
+    """Time `function(*inputs)` by the wall clock. `wait` must block until the device has finished its work."""
+    return _timed_on_cpu(function, Batch(inputs), wait)
+
+
+def timed_on(device: torch.device, function: Callable[..., Any], inputs: Batch = NO_INPUTS) -> Timed:
+    """Time `function` on `device`. A GPU is timed by its events, because a call returns before its work is done."""
+    if device.type == "cpu":
+        return _timed_on_cpu(function, inputs, lambda: None)
+    inputs = inputs.to(device)
 
     def run() -> float:
-        arguments = [value.clone() if torch.is_tensor(value) else value for value in inputs]
-        wait()
-        start = time.perf_counter()
-        function(*arguments)
-        wait()
-        return 1000 * (time.perf_counter() - start)
+        copies = inputs.map(Tensor.clone)
+        start, end = (getattr(torch, device.type).Event(enable_timing=True) for _ in range(2))
+        torch.accelerator.synchronize()
+        start.record()
+        copies.feed(function)
+        end.record()
+        torch.accelerator.synchronize()
+        return float(start.elapsed_time(end))
 
     return run
 
 
-def timed_on(device: torch.device, function: Callable[..., Any], *inputs: Any) -> Timed:
-    """On a GPU, between two of its events: a call returns long before its work is done."""
-    if device.type == "cpu":
-        return timed(function, *inputs)
-    inputs = to_device(inputs, device)
-
+def _timed_on_cpu(function: Callable[..., Any], inputs: Batch, wait: Callable[[], None]) -> Timed:
     def run() -> float:
-        arguments = [value.clone() if torch.is_tensor(value) else value for value in inputs]
-        start, end = (getattr(torch, device.type).Event(enable_timing=True) for _ in range(2))
-        torch.accelerator.synchronize()
-        start.record()
-        function(*arguments)
-        end.record()
-        torch.accelerator.synchronize()
-        return float(start.elapsed_time(end))
+        copies = inputs.map(Tensor.clone)  # `forward` may write into its input
+        wait()
+        start = time.perf_counter()
+        function(*copies.args, **copies.kwargs)
+        wait()
+        return 1000 * (time.perf_counter() - start)
 
     return run
 
@@ -99,15 +103,3 @@ def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = Tr
         if timing.spread <= WANTED_SPREAD:
             break
     return timing
-
-
-@contextlib.contextmanager
-def num_threads(count: int) -> Iterator[None]:
-    """The caller's thread count and random generator are as before afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.set_num_threads(before)

@@ -49,9 +49,9 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
     if masks:
         model = copy_module(model, masked_state(model, masks, program.layers), share=True)
         program = Program(_with_weights(program.trace, working_copy(model)), program.groups, program.channels)
-    arguments, channels = analysis.trial.arguments, program.channels
-    readings = find_connectivity(program, arguments, _fixed_channels(channels, analysis.groups))
-    expected = output_tensors(run_example(working_copy(model), arguments))
+    batch, channels = analysis.dry_run.example, program.channels
+    readings = find_connectivity(program, batch, _fixed_channels(channels, analysis.groups))
+    expected = output_tensors(run_example(working_copy(model), batch))
 
     def cut(groups: Sequence[Group], drop_groups: bool) -> tuple[Module, Selection]:
         keeps = _needed(readings, channels, _fixed_channels(channels, groups), drop_groups)
@@ -61,7 +61,7 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
 
     def failure(smaller: Module) -> str | None:
         try:
-            alike = outputs_match(expected, output_tensors(run_example(working_copy(smaller), arguments)))
+            alike = outputs_match(expected, output_tensors(run_example(working_copy(smaller), batch)))
         except Exception:  # the user's forward can raise anything
             alike = False
         return None if alike else "its outputs change"

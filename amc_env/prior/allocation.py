@@ -1,4 +1,4 @@
-"""Widths that need no search: the baselines, and the point that the agents start from."""
+"""Allocating a budget among the decisions without a search: uniformly, or greedily by sensitivity."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,77 +6,79 @@ import numpy as np
 
 from amc_env.wall import Wall
 
-# How many groups have their moves priced at a time.
+# The number of decisions whose moves are evaluated again in each greedy step.
 SHORTLIST = 32
 
 
-def uniform_widths(wall: Wall, original: Sequence[int]) -> list[int]:
-    """As nearly one preserve ratio as the choices allow: the group with the highest ratio gives way first.
+def uniform_levels(wall: Wall, sizes: Sequence[int]) -> list[int]:
+    """Levels with nearly equal preserve ratios: the decision with the highest ratio is lowered until the plan fits.
 
-    A block is dropped only when nothing else is left.
+    A block is dropped only when every other decision is at its lowest level.
     """
-    widths = wall.max_levels.copy()
-    while not wall.fits(widths):
+    levels = wall.max_levels.copy()
+    while not wall.fits(levels):
         ratios = [
-            (width + below) / full * bool(below) if (below := _below(options, width)) < width else -1
-            for width, options, full in zip(widths, wall.choices, original, strict=True)
+            (level + below) / size * bool(below) if (below := _below(options, level)) < level else -1
+            for level, options, size in zip(levels, wall.choices, sizes, strict=True)
         ]
         index = int(np.argmax(ratios))
-        widths[index] = _below(wall.choices[index], widths[index])
-    return wall.admit(widths.tolist())
+        levels[index] = _below(wall.choices[index], levels[index])
+    return wall.project(levels.tolist())
 
 
-def sensitivity_widths(wall: Wall, sensitivity: Sequence[np.ndarray], start: Sequence[int] | None = None) -> list[int]:
-    """From `start`, greedily make the move that harms least for what it saves.
+def greedy_levels(wall: Wall, sensitivities: Sequence[np.ndarray], start: Sequence[int] | None = None) -> list[int]:
+    """From `start`, or from the whole network, repeat the move with the least added sensitivity / saved cost.
 
-    `harm[g][w]` is group g's at width w. At 0 it is that of dropping the block, and its first group bears it all.
+    `sensitivities[i][level]` is the divergence expected from decision i alone. A gate's entry at level 0 covers its
+    whole block.
     """
-    widths = wall.max_levels.copy() if start is None else np.maximum(start, wall.min_levels)
+    levels = wall.max_levels.copy() if start is None else np.maximum(start, wall.min_levels)
     whole = np.maximum(wall.costs(wall.max_levels), 1e-9)
-    curves, firsts = np.concatenate(sensitivity), np.cumsum([0, *map(len, sensitivity[:-1])])
-    # A measured cost has plateaus, which single steps would never cross.
-    reach = max(map(len, wall.choices)) if wall.is_measured else 1
+    curves, starts = np.concatenate(sensitivities), np.cumsum([0, *map(len, sensitivities[:-1])])
+    # Latency has plateaus that single steps would never cross, so there a move may go to any level.
+    reach = max(map(len, wall.choices)) if wall.has_estimate else 1
 
     def moves(indices: Iterable[int], direction: int, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The plans that differ in one of these groups: the group, and what each adds to the harm and to the cost."""
+        """For each move of one of these decisions: the new levels, the decision, and the added sensitivity and cost."""
         changes = [
-            (index, width)
+            (index, level)
             for index in indices
-            if widths[wall.gates[index]] or wall.gates[index] == index
-            for width in _moves(wall.choices[index].tolist(), widths[index], direction, reach)
+            if levels[wall.gates[index]] or wall.gates[index] == index
+            for level in _neighbours(wall.choices[index].tolist(), levels[index], direction, reach)
         ]
-        groups, values = np.array(changes, dtype=np.int64).reshape(-1, 2).T
-        plans = np.where(groups[:, None] == np.arange(len(widths)), values[:, None], widths)
-        added = (curves[firsts + wall.follow(plans)] - curves[firsts + wall.follow(widths)]).sum(-1)
-        return plans, groups, added, (wall.costs(plans) - wall.costs(widths)) @ weights
+        moved, values = np.array(changes, dtype=np.int64).reshape(-1, 2).T
+        rows = np.where(moved[:, None] == np.arange(len(levels)), values[:, None], levels)
+        added = (curves[starts + wall.apply_gates(rows)] - curves[starts + wall.apply_gates(levels)]).sum(-1)
+        return rows, moved, added, (wall.costs(rows) - wall.costs(levels)) @ weights
 
-    # A move saves less once other groups are cut, so a group's last price is a lower bound: the dear need no new one.
-    bounds = np.full(len(widths), -np.inf)
-    while not wall.fits(widths):
+    # Lazy greedy: a move saves less once other decisions are lowered, so its marginal error only rises. Its last
+    # value is therefore a lower bound, and only the decisions with the lowest bounds are evaluated again.
+    bounds = np.full(len(levels), -np.inf)
+    while not wall.fits(levels):
         listed = np.sort(np.argsort(bounds, kind="stable")[:SHORTLIST])
-        plans, groups, added, spent = moves(listed, -1, wall.exceeded(widths) / whole)
-        prices = np.divide(added, -spent, out=np.full(len(plans), np.inf), where=spent < 0)
+        rows, moved, added, spent = moves(listed, -1, wall.exceeded(levels) / whole)
+        marginal = np.divide(added, -spent, out=np.full(len(rows), np.inf), where=spent < 0)
         bounds[listed] = np.inf
-        np.minimum.at(bounds, groups, prices)
+        np.minimum.at(bounds, moved, marginal)
         if bounds.min() == np.inf:
-            widths = wall.min_levels.copy()
+            levels = wall.min_levels.copy()
         elif bounds[listed].min() == bounds.min():
-            widths, moved = plans[prices.argmin()], groups[prices.argmin()]
-            bounds[wall.gates == wall.gates[moved]] = -np.inf
-    while True:  # the last move may have saved more than was needed
-        plans, _, added, spent = moves(range(len(widths)), 1, 1 / whole)
-        if not (fits := wall.fits(plans)).any():
-            return wall.admit(widths.tolist())
-        widths = plans[fits][np.argmin(added[fits] / np.maximum(spent[fits], 1e-12))]
+            levels, best = rows[marginal.argmin()], moved[marginal.argmin()]
+            bounds[wall.gates == wall.gates[best]] = -np.inf
+    while True:  # the last move may have saved more than was needed, so raise levels again while the plan fits
+        rows, _, added, spent = moves(range(len(levels)), 1, 1 / whole)
+        if not (fits := wall.fits(rows)).any():
+            return wall.project(levels.tolist())
+        levels = rows[fits][np.argmin(added[fits] / np.maximum(spent[fits], 1e-12))]
 
 
-def _moves(options: list[int], width: int, direction: int, reach: int) -> list[int]:
-    """The nearest choices on one side. A block can be dropped from any width."""
+def _neighbours(options: list[int], level: int, direction: int, reach: int) -> list[int]:
+    """Up to `reach` choices above or below `level`. A gate can go to 0 from any level."""
     if direction > 0:
-        return [option for option in options if option > width][:reach]
-    below = [option for option in options if option < width]
+        return [option for option in options if option > level][:reach]
+    below = [option for option in options if option < level]
     return below[-reach:] + [0] * (0 in below[:-reach])
 
 
-def _below(options: np.ndarray, width: int) -> int:
-    return int(options[max(int(options.searchsorted(width)) - 1, 0)])
+def _below(options: np.ndarray, level: int) -> int:
+    return int(options[max(int(options.searchsorted(level)) - 1, 0)])

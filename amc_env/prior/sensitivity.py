@@ -1,118 +1,64 @@
-"""What cutting each group, and dropping each block, is expected to do to the outputs."""
+"""Sensitivity: the divergence at the network's output that one decision causes when all others stay whole."""
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 
 import numpy as np
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.prior.allocation import sensitivity_widths
 from amc_env.wall import Wall
 
-# Beyond this many groups or blocks, several share a trial.
+# With more decisions than this, neighbours share a probe.
 MAX_PROBES = 48
-# Trying blocks the other way ends after this many, or after this many in a row that gain less than this share.
-MAX_FLIPS = 32
-PATIENCE = 6
-MIN_GAIN = 0.01
-FORCE = 1e6
-Probe = Callable[[Sequence[int]], float]
+# Gives the measured divergence for each vector of levels.
+Probe = Callable[[Sequence[Sequence[int]]], list[float]]
 
 
-def measure_harm(analysis: Analysis, wall: Wall, losses: Sequence[np.ndarray], probe: Probe) -> list[np.ndarray]:
-    """For each group and width, the divergence from cutting that group alone. `probe` gives a plan's.
+def measure_sensitivities(
+    analysis: Analysis, wall: Wall, errors: Sequence[np.ndarray], probe: Probe
+) -> list[np.ndarray]:
+    """s[i][level] = errors[i][level] * d / errors[i][p], where d is the divergence measured with decision i at level p.
 
-    The `losses` of fit give each curve its shape, and one trial at half width its height. A block's first group has
-    at 0 the harm of dropping it: where its groups' curves end or, under a latency budget, from a trial of its own.
+    So the layers' reconstruction `errors` give each curve its shape, and one probe at about half size gives its scale.
+    A gate's entry at level 0 is the sensitivity of dropping its block: the largest of the block's curves at 0. Under a
+    latency budget, where dropping blocks matters most, that entry is measured by a probe of its own.
     """
-    free = [index for index, options in enumerate(wall.choices) if len(options) > 1]
-    heights = np.zeros(len(losses))
-    for bundle in _bundles(free):
-        widths = analysis.widths
-        for index in bundle:
-            widths[index] = _probe_width(losses[index], analysis.groups[index].step)
-        heights[bundle] = probe(widths) / max(sum(losses[index][widths[index]] for index in bundle), 1e-12)
-    sensitivity = [curve * height for curve, height in zip(losses, heights, strict=True)]
+    bundles = _bundles([index for index, options in enumerate(wall.choices) if len(options) > 1])
+    probed = np.array([_probe_level(curve, d.step) for curve, d in zip(errors, analysis.decisions, strict=True)])
+    scales = np.zeros(len(errors))
+    divergences = probe([_with_levels(analysis.sizes, bundle, probed[bundle]).tolist() for bundle in bundles])
+    for bundle, divergence in zip(bundles, divergences, strict=True):
+        scales[bundle] = divergence / max(sum(errors[index][probed[index]] for index in bundle), 1e-12)
+    curves = [curve * scale for curve, scale in zip(errors, scales, strict=True)]
     for index, gate in enumerate(wall.gates):
         if gate != index:
-            sensitivity[gate][0], sensitivity[index][0] = max(sensitivity[gate][0], sensitivity[index][0]), 0
-
-    if wall.is_measured:
-        for bundle in _bundles(np.flatnonzero(wall.min_levels == 0).tolist()):
-            _try_dropping(bundle, analysis, wall, sensitivity, probe)
-    return sensitivity
+            curves[gate][0], curves[index][0] = max(curves[gate][0], curves[index][0]), 0
+    return _with_measured_drops(curves, analysis, wall, probe) if wall.has_estimate else curves
 
 
-def settle_blocks(wall: Wall, sensitivity: Sequence[np.ndarray], probe: Probe) -> list[int]:
-    """The sensitivity widths, improved by trying blocks the other way: dropped if they are kept, and kept if dropped.
-
-    Harms do not add up here, since a layer can stand in for one dropped block better than for several. So each
-    trial is a whole plan within the budget, and what it shows corrects that block's entry in `sensitivity`.
-    """
-
-    def expected(widths: Sequence[int]) -> float:
-        return float(sum(curve[width] for curve, width in zip(sensitivity, widths, strict=True)))
-
-    def flipped(gate: int) -> list[int]:
-        forced = [curve.copy() for curve in sensitivity]
-        for index, is_dropped in (decided | {gate: best[gate] > 0}).items():
-            forced[index][0] = -FORCE if is_dropped else FORCE
-        return sensitivity_widths(wall, forced)
-
-    best, decided = sensitivity_widths(wall, sensitivity), dict[int, bool]()
-    gates = np.flatnonzero(wall.min_levels == 0).tolist()
-    if not gates:
-        return best
-    least, failures = probe(best), 0
-    for gate in _by_promise(gates, best, wall, sensitivity)[:MAX_FLIPS]:
-        widths = flipped(gate)
-        if (widths[gate] > 0) == (best[gate] > 0):  # the budget leaves no choice
-            continue
-        measured = probe(widths)
-        surprise = (measured - least) * expected(best) / max(least, 1e-12) - (expected(widths) - expected(best))
-        sensitivity[gate][0] = max(sensitivity[gate][0] + (-surprise if widths[gate] else surprise), 0)
-        if measured < least * (1 - MIN_GAIN):
-            best, least, failures = widths, measured, 0
-        elif (failures := failures + 1) == PATIENCE:
-            break
-        decided[gate] = not best[gate]
-    return best
+def _with_measured_drops(curves: list[np.ndarray], analysis: Analysis, wall: Wall, probe: Probe) -> list[np.ndarray]:
+    """Blocks that share a probe divide its divergence in proportion to their expected sensitivities."""
+    bundles, curves = _bundles(np.flatnonzero(wall.min_levels == 0).tolist()), list(curves)
+    divergences = probe([wall.apply_gates(_with_levels(analysis.sizes, bundle, 0)).tolist() for bundle in bundles])
+    for bundle, divergence in zip(bundles, divergences, strict=True):
+        expected = np.array([curves[gate][0] for gate in bundle]) + 1e-12
+        for gate, measured in zip(bundle, divergence * expected / expected.sum(), strict=True):
+            for index in np.flatnonzero(wall.gates == gate):
+                curves[index] = curves[index].clip(max=measured)  # narrowing a block is never worse than dropping it
+            curves[gate][0] = measured
+    return curves
 
 
-def _by_promise(gates: list[int], widths: list[int], wall: Wall, sensitivity: Sequence[np.ndarray]) -> list[int]:
-    """First the blocks that are dropped at the highest price, and those that are kept at the lowest, in turn."""
-
-    def price(gate: int) -> float:
-        inner, kept = np.flatnonzero(wall.gates == gate).tolist(), np.array(widths)
-        kept[inner] = kept[inner] if widths[gate] else wall.max_levels[inner]
-        gone = kept * (wall.gates != gate)
-        saved = ((wall.costs(kept) - wall.costs(gone)) / np.maximum(wall.costs(wall.max_levels), 1e-9)).sum()
-        return float(
-            (sensitivity[gate][0] - sum(sensitivity[index][kept[index]] for index in inner)) / max(saved, 1e-12)
-        )
-
-    ranked = sorted(gates, key=price)
-    pairs = zip_longest([i for i in reversed(ranked) if not widths[i]], [i for i in ranked if widths[i]])
-    return [gate for pair in pairs for gate in pair if gate is not None]
-
-
-def _try_dropping(
-    bundle: np.ndarray, analysis: Analysis, wall: Wall, sensitivity: list[np.ndarray], probe: Probe
-) -> None:
-    widths = np.array(analysis.widths)
-    widths[bundle] = 0
-    expected = np.array([sensitivity[index][0] for index in bundle]) + 1e-12
-    for gate, measured in zip(bundle, probe(wall.follow(widths).tolist()) * expected / expected.sum(), strict=True):
-        for index in np.flatnonzero(wall.gates == gate):
-            sensitivity[index].clip(max=measured, out=sensitivity[index])  # no width is worse than none
-        sensitivity[gate][0] = measured
+def _with_levels(sizes: Sequence[int], indices: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+    levels = np.array(sizes)
+    levels[indices] = values
+    return levels
 
 
 def _bundles(indices: Sequence[int]) -> list[np.ndarray]:
     return np.array_split(indices, min(len(indices), MAX_PROBES)) if indices else []
 
 
-def _probe_width(losses: np.ndarray, step: int) -> int:
-    """Half the width, or less where half the channels are so redundant that nothing could be measured."""
-    noticeable = np.flatnonzero(losses >= 0.02 * losses[0])
-    return max(min((len(losses) - 1) // 2, int(noticeable[-1])) // step, 1) * step
+def _probe_level(errors: np.ndarray, step: int) -> int:
+    """Half the size, or lower if the error there is too small to measure: under 2% of the error at level 0."""
+    noticeable = np.flatnonzero(errors >= 0.02 * errors[0])
+    return max(min((len(errors) - 1) // 2, int(noticeable[-1])) // step, 1) * step

@@ -1,50 +1,64 @@
-"""From a budget and the allowed widths to a wall, or to the reason why there is none."""
+"""From a budget to the `Constraints` that enforce it, or to the reason why it cannot be met."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.constraints.budget import Budget
-from amc_env.constraints.widths import allowed_widths
+from amc_env.analysis.choices import choices_for
+from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError
-from amc_env.settings import WidthSettings
+from amc_env.latency.constraint import LatencyConstraint
+from amc_env.latency.profiler import Profiler
+from amc_env.settings import ProblemSettings
 from amc_env.wall import Limit, Wall
 
 
-def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = False) -> list[np.ndarray]:
-    """The widths that the settings allow, less a single channel where `forward` cannot do with one."""
-    step = 1 if analysis.pattern else settings.round_to
-    rules = settings.bounds, settings.exclude, step, () if settings.keep_blocks else analysis.blocks
-    choices = allowed_widths(analysis.groups, analysis.locked, *rules, is_timed)
-    singles = [1 if 1 in options else group.width for group, options in zip(analysis.groups, choices, strict=True)]
-    failing = analysis.failing(singles)
-    return [
-        options[options != 1] if group.name in failing and options[-1] > 1 else options
-        for group, options in zip(analysis.groups, choices, strict=True)
-    ]
+@dataclass(frozen=True)
+class Constraints:
+    """A `budget` and its `wall`. The wall covers a latency limit only after `with_latency` has measured it."""
 
+    budget: Budget
+    wall: Wall
+    latency: LatencyConstraint | None = None
 
-def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:
-    """The least budget that can be met, as `--budget` takes it, and its count."""
-    least = int(analysis.costs[cost]([options[0] for options in choices]))
-    share = math.ceil(1000 * least / max(getattr(analysis, cost), 1)) / 1000
-    return f"{cost}={share:g} ({least:,})"
+    @classmethod
+    def of(cls, analysis: Analysis, settings: ProblemSettings, budget: BudgetLike) -> Self:
+        """The limits on MACs and parameters. This is quick, and raises InputError if they cannot be met."""
+        parsed = settings.read_budget(budget)
+        choices = choices_for(analysis, settings, is_timed=parsed.latency is not None)
+        return cls(parsed, build_wall(analysis, choices, parsed))
+
+    def with_latency(self, analysis: Analysis, profiler: Profiler) -> Self:
+        """Add the budget's latency limit, if it has one. This can take minutes, to time layers and networks."""
+        if self.budget.latency is None:
+            return self
+        latency = LatencyConstraint(analysis, self.wall, self.budget, profiler)
+        return type(self)(self.budget, latency.wall, latency)
 
 
 def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget) -> Wall:
-    """For the limits on counts. With none, the MACs may all remain."""
-    if not analysis.groups:
+    """The wall for the budget's limits on MACs and parameters. If it has neither, the limit is the original's MACs."""
+    if not analysis.decisions:
         why = f" ({analysis.locked[0].name}: {analysis.locked[0].lock})" if analysis.locked else ""
         raise InputError(f"nothing in this network can be cut{why}: print analyze(model, example) for each reason")
     original = {"macs": analysis.macs, "params": analysis.params}
     limits = []
-    for cost, most in (budget.limits(original) or {"macs": analysis.macs}).items():
-        if analysis.costs[cost]([options[0] for options in choices]) > most:
+    for cost, maximum in (budget.limits(original) or {"macs": analysis.macs}).items():
+        if analysis.costs[cost]([options[0] for options in choices]) > maximum:
             raise InputError(
-                f"the budget of {most:,} {cost} is out of reach: the least reachable is "
+                f"the budget of {maximum:,} {cost} is out of reach: the least reachable is "
                 f"{least_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
-        limits.append(Limit(analysis.costs[cost], most, original[cost]))
+        limits.append(Limit(analysis.costs[cost], maximum, original[cost]))
     return Wall(choices, limits, analysis.gates)
+
+
+def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:
+    """The smallest budget that can be met, in the form that `--budget` takes, followed by its count."""
+    least = int(analysis.costs[cost]([options[0] for options in choices]))
+    share = math.ceil(1000 * least / max(getattr(analysis, cost), 1)) / 1000
+    return f"{cost}={share:g} ({least:,})"

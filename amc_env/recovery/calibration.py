@@ -1,4 +1,4 @@
-"""One pass of the original network over the calibration samples, and what is remembered of it."""
+"""Calibration: statistics of the original network's activations, from which channels are ranked and refitted."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from amc_env.data.batch import Inputs, count, take
+from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
+from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
 from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions
@@ -15,24 +16,25 @@ from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
 from amc_env.surgery.program import Program
 
-# A sweep holds every sample's live activations, and a refit holds two sweeps.
-SWEEP_BYTES = 3 * 2**29
-MATCHING_SAMPLES = 64
+# The memory for one network's live activations over all samples. The full refit holds two networks' worth.
+ACTIVATION_BYTES = 3 * 2**29
+PROXY_SAMPLES = 64
 MIN_SAMPLES = 8
-# A layer that reads no group only needs a rough X'X, to steer its one step.
+# A layer that loses no inputs uses its X'X only as a preconditioner, so this many rows for each weight are enough.
 ROUGH_ROWS_PER_WEIGHT = 24
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`inputs` describes what each layer reads, if it is ungrouped and small enough.
+    """Statistics of the original network, by layer name.
 
-    `input_variances`, the outputs' `moments` and the `targets` are over `matching_samples`. A target is some of a
-    layer's places, and its values there after the residual sum.
+    `inputs` holds X'X of the layer's input patches. It is absent for grouped layers and a fan-in above `MAX_FAN_IN`.
+    The other fields are measured on the few `proxy_samples`: each input channel's variance, each output channel's
+    `moments`, and the `targets` of the proxy refit. A target is some output positions and the values there, after the
+    residual sum.
     """
 
-    samples: Inputs
-    matching_samples: Inputs
+    proxy_samples: Batch
     inputs: dict[str, Statistics]
     input_variances: dict[str, Tensor]
     moments: dict[str, Moments]
@@ -40,44 +42,45 @@ class Calibration:
 
 
 def fan_in(layer: Layer, network: FoldedNetwork) -> int:
+    """The number of weights of one output channel: input channels times kernel elements."""
     return network.weights[layer.name].weight[0].numel()
 
 
+def max_samples(program: Program) -> int:
+    return max(ACTIVATION_BYTES // program.peak_sample_bytes(), MIN_SAMPLES)
+
+
 @torch.no_grad()
-def calibrate(
-    program: Program, samples: Inputs, consumers: Collection[str], matching: int = MATCHING_SAMPLES
-) -> Calibration:
-    """`consumers` names the layers that can lose inputs."""
-    samples = take(samples, slice(max(SWEEP_BYTES // program.peak_sample_bytes(), MIN_SAMPLES)))
+def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy_count: int) -> Calibration:
+    """`affected` names the layers that can lose inputs or weights. The first `proxy_count` samples serve the proxy."""
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
 
     inputs = {}
-    chunks = original.chunks(samples)
-    for layer in original.sweep(chunks):
+    forward = LayerwisePass(original, samples)
+    for layer in forward.layers():
         if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN:
             sums = RunningSums(layer.has_offset)
-            positions = sample_positions(layer, fan_in(layer, original), count(samples), generator)
-            if layer.name not in consumers:
+            positions = sample_positions(layer, fan_in(layer, original), len(samples), generator)
+            if layer.name not in affected:
                 needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
                 positions = positions[: needed * program.chunk]
-            for values, here in zip(chunks, positions.split(program.chunk), strict=False):
-                x = by_group(patches_at(layer, values[layer.input], here), 1)
+            for chunk, here in zip(forward.chunks, positions.split(program.chunk), strict=False):
+                x = by_group(patches_at(layer, chunk[layer.input], here), 1)
                 sums.add(x, x[:, :, :0])
             inputs[layer.name] = sums.statistics()
-        for values in chunks:
-            original.advance(layer, values)
+        forward.advance(layer)
 
     input_variances, moments, targets = {}, {}, {}
-    matching_samples = take(samples, slice(matching))
-    chunks = original.chunks(matching_samples)
-    for layer in original.sweep(chunks):
-        if layer.name in consumers:
-            input_variances[layer.name] = measure_moments(layer, [values[layer.input] for values in chunks]).variance
-        branches = [original.branch(layer, values) for values in chunks]
+    proxy_samples = samples[:proxy_count].clone()
+    forward = LayerwisePass(original, proxy_samples)
+    for layer in forward.layers():
+        if layer.name in affected:
+            input_variances[layer.name] = measure_moments(layer, [c[layer.input] for c in forward.chunks]).variance
+        branches = [chunk.branch(layer) for chunk in forward.chunks]
         moments[layer.name] = measure_moments(layer, branches)
-        sums_after = [original.advance(layer, values, branch) for values, branch in zip(chunks, branches, strict=True)]
+        outputs = [chunk.finish_(layer, branch) for chunk, branch in zip(forward.chunks, branches, strict=True)]
         if layer.name in inputs:
-            positions = sample_positions(layer, fan_in(layer, original) // 4, count(matching_samples), generator)
-            targets[layer.name] = positions, rows_at(layer, torch.cat(sums_after), positions)
-    return Calibration(samples, matching_samples, inputs, input_variances, moments, targets)
+            positions = sample_positions(layer, fan_in(layer, original) // 4, len(proxy_samples), generator)
+            targets[layer.name] = positions, rows_at(layer, torch.cat(outputs), positions)
+    return Calibration(proxy_samples, inputs, input_variances, moments, targets)

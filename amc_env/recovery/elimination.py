@@ -14,7 +14,7 @@ MAX_ROUNDS = 64
 
 @dataclass
 class Consumer:
-    """A layer that reads the group, as a least-squares problem that `eliminate` uses up.
+    """A layer that reads the group, as a least-squares problem that `eliminate_` uses up.
 
     `inverse` is H, the inverse of its inputs' Gram matrix; `matrix` is W, unknowns x outputs; and
     `columns[c]` lists the unknowns that read channel c.
@@ -57,7 +57,7 @@ class DiagonalConsumer:
         return float(self.energies[channels].sum())
 
 
-def eliminate(
+def eliminate_(
     consumers: Sequence[Consumer | DiagonalConsumer],
     width: int,
     scores: Tensor | None = None,

@@ -1,4 +1,4 @@
-"""The full refit: every layer in turn is fitted to the original's output, from what the pruned network feeds it."""
+"""The full refit: each layer in turn is fitted by least squares to give the original's output from its pruned input."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from amc_env.data.batch import Inputs, count
+from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import fan_in
+from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import (
     AMPLE_ROWS_PER_WEIGHT,
     MAX_FAN_IN,
@@ -18,108 +19,112 @@ from amc_env.recovery.least_squares import (
     solve,
     solve_factored,
 )
-from amc_env.recovery.moments import match_moments, measure_moments
+from amc_env.recovery.moments import match_moments_, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
-from amc_env.surgery.folded import FoldedNetwork, Values
+from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
-# A layer's patches are kept between the rounds of its fit up to this size, and beyond it gathered again.
+# A layer's input patches are cached between the rounds of `refine` up to this size. The rest are gathered again.
 KEPT_PATCH_BYTES = 2**28
 ROUNDS = 3
 
 
 @torch.no_grad()
-def refit(program: Program, plan: Plan, samples: Inputs, rounds: int = ROUNDS) -> Recovered:
-    """With no `rounds`, the activations are left out of account."""
-    original, pruned = FoldedNetwork(program), FoldedNetwork(program, plan)
-    moments = {}
-    aims = find_targets(program, plan.dropped)
-    changed = pruned.changed_layers(aims)
-    generator = torch.Generator().manual_seed(0)
-    teacher, student = original.chunks(samples), pruned.chunks(samples)
-    leading = original.sweep(teacher)
-    for layer in pruned.sweep(student):
-        aim = aims.get(layer.name, layer)
-        while (passed := next(leading)) is not aim:
-            for theirs in teacher:
-                original.advance(passed, theirs)
-        if layer.name not in changed:
-            for ours, theirs in zip(student, teacher, strict=True):
-                original.advance(layer, theirs)
-                pruned.advance(layer, ours)
-            continue
-        if fan_in(layer, pruned) > MAX_FAN_IN:
-            branches = [original.branch(layer, values) for values in teacher]
-            moments[layer.name] = match_moments(pruned, layer, student, measure_moments(layer, branches))
-            for values, branch in zip(teacher, branches, strict=True):
-                original.advance(layer, values, branch)
-        else:
-            positions = sample_positions(layer, fan_in(layer, pruned), count(samples), generator)
-            moments[layer.name] = _fit(layer, aim, original, pruned, teacher, student, positions, rounds)
-    return Recovered(pruned, moments)
+def refit(program: Program, plan: Plan, samples: Batch, rounds: int = ROUNDS) -> Recovered:
+    """`rounds` is the number of `refine` iterations. With 0, the fit is linear and ignores the activations."""
+    return _Refit(program, plan, samples, rounds).run()
 
 
-def _fit(
-    layer: Layer,
-    aim: Layer,
-    original: FoldedNetwork,
-    pruned: FoldedNetwork,
-    teacher: list[Values],
-    student: list[Values],
-    positions: Tensor,
-    rounds: int,
-) -> Moments:
-    """Fit the layer, and run it in the pruned network and its `aim` in the original.
+class _Refit:
+    """Runs the original (the teacher) and the pruned network (the student) side by side, layer by layer."""
 
-    The target is the original's value after the residual sum, less the pruned network's shortcut,
-    so that a block also repairs the errors made before it.
-    """
-    weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
-    outputs = pruned.program.layer_channels(layer).outputs
-    is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
-    activation = activation_after(layer, pruned.program.trace) if rounds and is_ample else None
+    def __init__(self, program: Program, plan: Plan, samples: Batch, rounds: int) -> None:
+        self._program, self._plan, self._count, self._rounds = program, plan, len(samples), rounds
+        self._pruned = FoldedNetwork(program, plan)
+        self._teacher = LayerwisePass(FoldedNetwork(program), samples)
+        self._student = LayerwisePass(self._pruned, samples)
+        self._generator = torch.Generator().manual_seed(0)
 
-    def patches(values: Values, here: Tensor) -> Tensor:
-        return by_group(patches_at(layer, values[layer.input], here), groups)
+    def run(self) -> Recovered:
+        targets = find_targets(self._program, self._plan.dropped)
+        changed, moments = self._pruned.changed_layers(targets), {}
+        teacher_layers = self._teacher.layers()
+        for layer in self._student.layers():
+            target = targets.get(layer.name, layer)
+            while (skipped := next(teacher_layers)) is not target:  # the teacher still has the dropped blocks
+                self._teacher.advance(skipped)
+            if layer.name not in changed:
+                self._teacher.advance(layer)
+                self._student.advance(layer)
+            elif fan_in(layer, self._pruned) > MAX_FAN_IN:
+                moments[layer.name] = self._rescale(layer)
+            else:
+                moments[layer.name] = self._fit(layer, target)
+        return Recovered(self._pruned, moments)
 
-    sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
-    for ours, theirs, here in zip(student, teacher, positions.split(pruned.program.chunk), strict=True):
-        rows = pruned.selection.take(outputs, rows_at(layer, original.advance(aim, theirs), here), 1)
-        x, target = patches(ours, here), by_group(rows[:, None], groups)
-        shortcut = by_group(rows_at(layer, ours[layer.shortcut], here)[:, None], groups) if layer.shortcut else None
-        sums.add(x, target if shortcut is None else target - shortcut)
+    def _rescale(self, layer: Layer) -> Moments:
+        branches = [chunk.branch(layer) for chunk in self._teacher.chunks]
+        moments = match_moments_(self._student, layer, measure_moments(layer, branches))
+        for chunk, branch in zip(self._teacher.chunks, branches, strict=True):
+            chunk.finish_(layer, branch)
+        return moments
+
+    def _fit(self, layer: Layer, target_layer: Layer) -> Moments:
+        """Fit `layer`, and advance the student past it and the teacher past `target_layer`.
+
+        The fit is W'x + b = t - s, where x is the student's input, s the student's shortcut, and t the teacher's value
+        after the residual sum. So a residual block also corrects the errors that its shortcut carries in.
+        """
+        pruned, program = self._pruned, self._program
+        weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
+        positions = sample_positions(layer, fan_in(layer, pruned), self._count, self._generator)
+        is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
+        activation = activation_after(layer, program.trace) if self._rounds and is_ample else None
+
+        def patches(chunk: ForwardPass, here: Tensor) -> Tensor:
+            return by_group(patches_at(layer, chunk[layer.input], here), groups)
+
+        sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
+        chunks = zip(self._student.chunks, self._teacher.chunks, positions.split(program.chunk), strict=True)
+        for student, teacher, here in chunks:
+            rows = rows_at(layer, teacher.advance(target_layer), here)
+            rows = pruned.selection.take(program.layer_channels(layer).outputs, rows, 1)
+            x, target, shortcut = patches(student, here), by_group(rows[:, None], groups), None
+            if layer.shortcut:
+                shortcut = by_group(rows_at(layer, student[layer.shortcut], here)[:, None], groups)
+            sums.add(x, target if shortcut is None else target - shortcut)
+            if activation:
+                room -= x.nbytes
+                seen.append((x if room > 0 else partial(patches, student, here), target, shortcut))
+
+        statistics, start = sums.statistics(), as_matrix(weight, groups)
+        factor, damping = damped_cholesky(statistics.gram, statistics.rows)
+        matrix, bias = solve(statistics, start, factor)
+        mean, centre = statistics.y_mean, statistics.x_mean * layer.has_offset
+        solver: Callable[[Tensor], Tensor] = partial(solve_factored, factor)
+        if sparsity := self._plan.sparsity(layer.name):
+            matrix, mask = sparsify(statistics.gram, damping, matrix, weight, *sparsity)
+            solver = masked_solver(statistics.gram, damping, mask)
+            bias = (mean * layer.has_offset - centre @ matrix).flatten()
         if activation:
-            room -= x.nbytes
-            seen.append((x if room > 0 else partial(patches, ours, here), target, shortcut))
-
-    statistics, start = sums.statistics(), as_matrix(weight, groups)
-    factor, damping = damped_cholesky(statistics.gram, statistics.rows)
-    matrix, bias = solve(statistics, start, factor)
-    mean, centre, plan = statistics.y_mean, statistics.x_mean * layer.has_offset, pruned.plan
-    solver: Callable[[Tensor], Tensor] = partial(solve_factored, factor)
-    if plan.pattern and layer.name in plan.nonzero:
-        matrix, mask = sparsify(statistics.gram, damping, matrix, weight, plan.pattern, plan.nonzero[layer.name])
-        solver = masked_solver(statistics.gram, damping, mask)
-        bias = (mean * layer.has_offset - centre @ matrix).flatten()
-    if activation:
-        parts = [Rows(_centred(x, centre), target, shortcut) for x, target, shortcut in seen]
-        equations = Equations(solver, damping, start, layer.has_offset)
-        matrix, mean = refine(activation, parts, equations, matrix, mean * layer.has_offset, rounds)
-        bias = (mean - centre @ matrix).flatten()
-    pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))
-    for values in student:
-        pruned.advance(layer, values)
-    variance = (matrix * (statistics.gram @ matrix)).sum(1).clamp_min(0)
-    return Moments(mean.flatten(), variance.flatten())
+            parts = [Rows(_centre_(x, centre), target, shortcut) for x, target, shortcut in seen]
+            equations = Equations(solver, damping, start, layer.has_offset)
+            matrix, mean = refine(activation, parts, equations, matrix, mean * layer.has_offset, self._rounds)
+            bias = (mean - centre @ matrix).flatten()
+        pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))
+        self._student.advance(layer)
+        variance = (matrix * (statistics.gram @ matrix)).sum(1).clamp_min(0)
+        return Moments(mean.flatten(), variance.flatten())
 
 
-def _centred(x: Tensor | Callable[[], Tensor], centre: Tensor) -> Callable[[], Tensor]:
+def _centre_(x: Tensor | Callable[[], Tensor], centre: Tensor) -> Callable[[], Tensor]:
+    """A function that returns x - centre. Cached patches are centred once, in place."""
     if isinstance(x, Tensor):
-        kept = x.sub_(centre)
-        return lambda: kept
+        centred = x.sub_(centre)
+        return lambda: centred
     return lambda: x().sub_(centre)

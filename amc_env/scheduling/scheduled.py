@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from amc_env.base.copying import plain_output
+from amc_env.data.batch import Batch
 from amc_env.graph.export import output_tensors, run_example
 from amc_env.surgery.dry_run import outputs_match
 
@@ -61,7 +62,10 @@ class Scheduled(nn.Module):
 
         arguments = tree_map_only(Tensor, shaken, arguments)
         try:
-            outputs = run_example(self._original[0], arguments), run_example(self._run, tuple(tree_leaves(arguments)))
+            outputs = (
+                run_example(self._original[0], Batch(arguments)),
+                run_example(self._run, Batch(tuple(tree_leaves(arguments)))),
+            )
         except Exception:  # a size that the stages hold, or an operator without this type
             return False
         return outputs_match(*(output_tensors(plain_output(output)) for output in outputs))

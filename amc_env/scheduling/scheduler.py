@@ -12,8 +12,9 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc_env.base.copying import copy_module, working_copy
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import Example, as_arguments, failing_line, run_example
+from amc_env.graph.export import Example, example_batch, failing_line, run_example
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
 from amc_env.latency.cache import LatencyCache, digest, machine
@@ -64,12 +65,12 @@ class Scheduler:
 
     def __init__(self, model: nn.Module, example: Example, for_export: bool = False) -> None:
         self._for_export = for_export
-        self._original, traced = copy_module(model).eval(), as_arguments(example)
+        self._original, traced = copy_module(model).eval(), example_batch(example)
         given = tuple(example) if isinstance(example, tuple | list) else (example,)
         like = next((t for t in (*model.parameters(), *tree_leaves(given)) if _is_float(t)), torch.empty(0))
         self._arguments = tree_map_only(Tensor, lambda value: value.detach().to(like.device), given)
         try:
-            self._output = run_example(self._original, self._arguments)
+            self._output = run_example(self._original, Batch(self._arguments))
         except Exception as error:  # the user's forward can raise anything
             raise InputError(
                 f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
@@ -78,7 +79,7 @@ class Scheduler:
         trace = trace_network(working_copy(model), traced)
         if not trace.batched:  # `len(x)` in forward fixes the batch size, so it had better be the example's
             batch = next(len(value) for value in tree_leaves(given) if isinstance(value, Tensor) and value.ndim)
-            trace = trace_network(working_copy(model), as_arguments(example, batch))
+            trace = trace_network(working_copy(model), example_batch(example, batch))
         self._target = Target(trace, like.device, like.dtype)
         threads = torch.get_num_threads()
         self._lanes = 1 if for_export else MAX_LANES if like.is_cuda else min(threads, MAX_LANES)

@@ -4,17 +4,17 @@ Running samples could not tell: a ReLU that none of them opens may still open fo
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.operators import CHANNEL_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation
 from amc_env.graph.tracker import LayerChannels
-from amc_env.surgery.folded import FoldedNetwork, Values
+from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.surgery.program import Program
 
 # Along an axis whose length varies, these turn a constant into another for each length; the first three, zeros too.
@@ -36,10 +36,10 @@ class Connectivity:
 
 
 @torch.no_grad()
-def find_connectivity(program: Program, arguments: tuple[Any, ...], fixed: np.ndarray) -> list[Connectivity]:
+def find_connectivity(program: Program, example: Batch, fixed: np.ndarray) -> list[Connectivity]:
     """Follow which channels vary with the input, and read the others' values off one run. `fixed` ones all vary."""
     network, channels = FoldedNetwork(program), program.channels
-    values = network.start(*arguments)
+    values = ForwardPass(network, example)
     varying: dict[str, np.ndarray] = {}
     everything, readings = np.ones(channels.count, dtype=bool), []
 
@@ -69,7 +69,7 @@ def find_connectivity(program: Program, arguments: tuple[Any, ...], fixed: np.nd
         if output := channels.values.get(step.output):
             varying[step.output] = np.zeros_like(flags)
             varying[step.output][output.ids] = (flags | fixed)[output.ids]
-        network.advance(step, values)
+        values.advance(step)
         for name in program.released[step.output]:
             varying.pop(name, None)
     return readings
@@ -89,29 +89,29 @@ def _depends_on_size(step: Step) -> bool:
 
 
 def _reading(
-    step: Step, layer_channels: LayerChannels, network: FoldedNetwork, values: Values, varying: np.ndarray
+    step: Step, layer_channels: LayerChannels, network: FoldedNetwork, values: ForwardPass, varying: np.ndarray
 ) -> Connectivity:
     if isinstance(step, Layer):
         weight, transposed = network.weights[step.name].weight, False
     else:
-        weight, transposed = network.look_up(step.argument("weight").name, values), step.kind in TRANSPOSED_CONVOLUTIONS
+        weight, transposed = values[step.argument("weight").name], step.kind in TRANSPOSED_CONVOLUTIONS
     links = (
         (weight != 0).reshape(layer_channels.groups, len(weight) // layer_channels.groups, weight.shape[1], -1).any(3)
     )
-    x = network.look_up(step.inputs[0], values)
+    x = values[step.inputs[0]]
     low, high = _rows(x, x.ndim - weight.ndim + 1).aminmax(dim=1)
     constants = np.where(varying | (low != high).numpy(), np.nan, low.numpy())
     return Connectivity(step, layer_channels, (links.mT if transposed else links).numpy(), constants)
 
 
-def _zeroed(operation: Operation, network: FoldedNetwork, values: Values, varying: list[np.ndarray]) -> np.ndarray:
+def _zeroed(operation: Operation, network: FoldedNetwork, values: ForwardPass, varying: list[np.ndarray]) -> np.ndarray:
     """The channels that the operation multiplies by a constant zero at all their positions."""
     output = network.program.channels.values[operation.output]
     zero = np.zeros(len(output.ids), dtype=bool)
     if operation.kind in CHANNEL_NORMS and (scale := operation.argument("weight")):
-        zero = (network.look_up(scale.name, values) == 0).numpy() & ~varying[1][output.ids]
+        zero = (values[scale.name] == 0).numpy() & ~varying[1][output.ids]
     elif operation.kind == "mul":
-        operands = torch.broadcast_tensors(*(torch.as_tensor(network.look_up(n, values)) for n in operation.inputs))
+        operands = torch.broadcast_tensors(*(torch.as_tensor(values[n]) for n in operation.inputs))
         for operand, flags in zip(operands, varying, strict=True):
             if not flags[output.ids].all():
                 zero |= ~flags[output.ids] & ~_rows(operand, output.axis).any(1).numpy()

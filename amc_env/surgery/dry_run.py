@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from amc_env.base.copying import copy_module
-from amc_env.errors import first_line
+from amc_env.base.copying import copy_module, working_copy
+from amc_env.data.batch import Batch
+from amc_env.errors import InputError, first_line
 from amc_env.graph.blocks import Block
-from amc_env.graph.export import TRACED_BATCH, as_arguments, failing_line, output_tensors, run_example
+from amc_env.graph.export import TRACED_BATCH, example_batch, failing_line, output_tensors, run_example
 from amc_env.graph.groups import Group
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.module import cut_module
@@ -27,13 +27,13 @@ Part = TypeVar("Part", bound=Group | Block)
 class DryRun:
     """Whether the module, once narrower, still runs and computes what its trace does."""
 
-    def __init__(self, model: nn.Module, arguments: tuple[Any, ...], program: Program) -> None:
+    def __init__(self, model: nn.Module, example: Batch, program: Program) -> None:
         self._model, self._program = model, program
-        self.arguments = _varied(arguments, program)
-        original = output_tensors(run_example(model, self.arguments))
+        self.example = _varied(example, program)
+        original = output_tensors(run_example(model, self.example))
         self._shapes = [output.shape for output in original]
-        self._repeatable = outputs_match(original, FoldedNetwork(program).outputs(*self.arguments))
-        self._trains = _training_error(copy_module(model), self.arguments) is None
+        self._repeatable = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
+        self._trains = _training_error_(copy_module(model), self.example) is None
 
     def locks(self) -> dict[str, str]:
         """The groups that cannot be cut, with the reasons.
@@ -45,7 +45,7 @@ class DryRun:
         for index, group in enumerate(group for group in self._program.groups if group.lock is None):
             units = group.width // group.step
             widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
-        return self.failing(widths)
+        return self.failing_groups(widths)
 
     def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
         """Not one that has two names, nor one that `forward` gives more than an identity takes, or reads from."""
@@ -54,7 +54,7 @@ class DryRun:
         failing = find_failing(blocks, lambda some: self._failure(Plan({}, tuple(some))))
         return tuple(block for block in blocks if block.name not in failing)
 
-    def failing(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
+    def failing_groups(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
         """The groups that keep the module from working at these widths, with the reasons."""
         cut = [group for group, width in widths.items() if width < group.width]
         return find_failing(cut, lambda some: self._failure(self._plan({g: widths[g] for g in some}, dropped)))
@@ -75,24 +75,35 @@ class DryRun:
     def _failure(self, plan: Plan) -> str | None:
         narrower = cut_module(self._model, self._program, self._program.select(plan))
         try:
-            outputs = output_tensors(run_example(narrower, self.arguments))
-            expected = FoldedNetwork(self._program, plan).outputs(*self.arguments)
+            outputs = output_tensors(run_example(narrower, self.example))
+            expected = self.example.feed(FoldedNetwork(self._program, plan).outputs)
         except Exception as error:  # the user's forward can raise anything
             return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
         if [output.shape for output in outputs] != self._shapes:
             return f"a trial cut changes the output's shape: {LITERAL}"
         if self._repeatable and not outputs_match(outputs, expected):
             return "a trial cut changes what forward computes: it calculates with this width, or branches on it"
-        if self._trains and (failure := _training_error(narrower, self.arguments)):
+        if self._trains and (failure := _training_error_(narrower, self.example)):
             return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
         # An identity hands on a tensor that the gradient needs, and the next layer may write into it.
-        if plan.dropped and not _back_propagates(narrower, self.arguments) and self._back_propagates:
+        if plan.dropped and not _back_propagates(narrower, self.example) and self._back_propagates:
             return "without this block, training fails at an operation in place"
         return None
 
     @cached_property
     def _back_propagates(self) -> bool:
-        return _back_propagates(copy_module(self._model), self.arguments)
+        return _back_propagates(self._model, self.example)
+
+
+@torch.no_grad()
+def check_runs_on(device: torch.device, model: nn.Module, samples: Batch) -> None:
+    try:
+        samples[:2].at_least_two().feed(working_copy(model, device))
+    except Exception as error:  # the user's forward can raise anything
+        raise InputError(
+            f"the network does not run on {device} ({first_line(error)[:160]}): let forward make its tensors on its "
+            "input's device, or give --device cpu"
+        ) from error
 
 
 def find_failing(
@@ -122,30 +133,30 @@ def outputs_match(first: list[Tensor], second: list[Any]) -> bool:
     )
 
 
-def _varied(arguments: tuple[Any, ...], program: Program) -> tuple[Any, ...]:
+def _varied(example: Batch, program: Program) -> Batch:
     """The example at another batch size and under noise, so that neither a blank one nor a coincidence misleads."""
     generator = torch.Generator().manual_seed(0)
-    batch = as_arguments(arguments, TRACED_BATCH + bool(program.trace.batched))
+    batch = example_batch(example, TRACED_BATCH + bool(program.trace.batched))
 
     def shake(value: Tensor) -> Tensor:
         return value + torch.rand(value.shape, generator=generator) if value.is_floating_point() else value
 
-    return tuple(tree_map_only(Tensor, shake, batch))
+    return batch.map(shake)
 
 
-def _training_error(model: nn.Module, arguments: tuple[Any, ...]) -> Exception | None:
+def _training_error_(model: nn.Module, example: Batch) -> Exception | None:
     """Auxiliary heads run only in training mode, so the trace does not hold them."""
     try:
-        run_example(model.train(), arguments)
+        run_example(model.train(), example)
     except Exception as error:
         return error
     return None
 
 
-def _back_propagates(model: nn.Module, arguments: tuple[Any, ...]) -> bool:
+def _back_propagates(model: nn.Module, example: Batch) -> bool:
     try:
         with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            outputs = output_tensors(model.train().requires_grad_()(*tree_map_only(Tensor, Tensor.clone, arguments)))
+            outputs = output_tensors(example.map(Tensor.clone).feed(copy_module(model).train().requires_grad_()))
             torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])
     except Exception:  # the user's forward can raise anything
         return False

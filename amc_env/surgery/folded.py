@@ -1,16 +1,15 @@
 """The fast form of a network, for scoring and refitting: its steps, with narrower weights and folded norms."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 
-from amc_env.base.devices import CPU, to_device
-from amc_env.data.batch import Inputs, split
+from amc_env.base.devices import CPU
+from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer, Step
 from amc_env.graph.trace import Operation, Ref
 from amc_env.sparsity.masks import best_blocks
@@ -19,7 +18,6 @@ from amc_env.surgery.module import narrow_state
 from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
-Values = dict[str, Any]
 CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
@@ -27,27 +25,26 @@ class FoldedNetwork:
     """One plan's network. `weights` starts as slices of the original's, and recovery replaces them."""
 
     def __init__(self, program: Program, plan: Plan | None = None) -> None:
-        self.program, self.plan = program, plan or Plan({})
+        self.program, self.plan = program, plan or Plan()
         self.selection = program.select(self.plan)
         state = narrow_state(program.trace.state, self.selection)
         self.steps = program.steps_without(self.selection.dropped)
         self.layers = [step for step in self.steps if isinstance(step, Layer)]
-        self._released = program.releases(self.steps)
+        self.released = program.releases(self.steps)
         self.weights: dict[str, Affine] = {}
         for layer in self.layers:
             self.assign(layer, fold(layer, state, self.groups(layer)))
         read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
-        self._stored = program.trace.constants | {name: state[name] for name in read if name in state}
+        self.stored = program.trace.constants | {name: state[name] for name in read if name in state}
 
     def assign(self, layer: Layer, affine: Affine) -> None:
         self.weights[layer.name] = Affine(_channels_last(affine.weight), affine.bias)
 
     def mask_by_magnitude(self, layer: Layer) -> None:
         """For a sparse layer that no least squares are solved for."""
-        if self.plan.pattern and layer.name in self.plan.nonzero:
+        if sparsity := self.plan.sparsity(layer.name):
             weight, bias = self.weights[layer.name].weight, self.weights[layer.name].bias
-            mask = best_blocks(weight, self.plan.pattern, self.plan.nonzero[layer.name])
-            self.assign(layer, Affine(weight * mask, bias))
+            self.assign(layer, Affine(weight * best_blocks(weight, *sparsity), bias))
 
     def groups(self, layer: Layer) -> int:
         """The convolution's groups, which fall with a depthwise layer's width."""
@@ -72,16 +69,9 @@ class FoldedNetwork:
                 changed.add(step.output)
         return {layer.name for layer in self.layers if layer.output in changed}
 
-    def start(self, *arguments: Any) -> Values:
-        leaves = tree_leaves(arguments if self.program.device == CPU else to_device(arguments, self.program.device))
-        return dict(zip(self.program.trace.inputs, map(_channels_last, leaves), strict=True))
-
-    def chunks(self, x: Inputs) -> list[Values]:
-        return [self.start(*arguments) for arguments in split(x, self.program.chunk)]
-
-    def branch(self, layer: Layer, values: Values) -> Tensor:
-        """The layer's output before the residual sum."""
-        x, affine, window = values[layer.input], self.weights[layer.name], layer.window
+    def branch(self, layer: Layer, x: Tensor) -> Tensor:
+        """The layer's output for the input `x`, before the residual sum."""
+        affine, window = self.weights[layer.name], layer.window
         if window is None:
             return F.linear(x, affine.weight, affine.bias)
         groups = self.groups(layer)
@@ -96,50 +86,57 @@ class FoldedNetwork:
             x, padding = F.pad(x, window.pad_argument()), [0] * len(padding)
         return CONVOLVE[len(padding)](x, affine.weight, affine.bias, window.stride, padding, window.dilation, groups)
 
-    def advance(self, step: Step, values: Values, branch: Tensor | None = None) -> Any:
-        """Run one step, or finish a layer from its `branch`, and forget what no later step reads."""
+    @torch.no_grad()
+    def outputs(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """All outputs, flattened. It takes the arguments that the original module takes."""
+        forward = ForwardPass(self, Batch(args, kwargs))
+        for step in self.steps:
+            forward.advance(step)
+        return [forward[name] for name in self.program.trace.outputs]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The first output, computed in chunks so that the batch may have any size."""
+        return torch.cat([chunk.feed(self.outputs)[0] for chunk in Batch(args, kwargs).split(self.program.chunk)])
+
+
+class ForwardPass:
+    """One batch on its way through a `FoldedNetwork`, a step at a time. Indexing it gives a value by name."""
+
+    def __init__(self, network: FoldedNetwork, batch: Batch) -> None:
+        self._network, program = network, network.program
+        leaves = (batch if program.device == CPU else batch.to(program.device)).leaves
+        self._values = dict(zip(program.trace.inputs, map(_channels_last, leaves), strict=True))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name] if name in self._values else self._network.stored[name]
+
+    def branch(self, layer: Layer) -> Tensor:
+        return self._network.branch(layer, self[layer.input])
+
+    def advance(self, step: Step) -> Any:
+        """Run one step and return its result."""
         if isinstance(step, Layer):
-            result = self.branch(step, values) if branch is None else branch
-            if step.shortcut:
-                result += values[step.shortcut]
-        else:
-            result = self._call(step, values)
-        values[step.output] = result
-        for name in self._released[step.output]:
-            values.pop(name, None)
+            return self.finish_(step, self.branch(step))
+        return self._store(step, self._call(step))
+
+    def finish_(self, layer: Layer, branch: Tensor) -> Tensor:
+        """Advance past a layer whose `branch` is already computed, adding the shortcut to it in place."""
+        return self._store(layer, branch.add_(self[layer.shortcut]) if layer.shortcut else branch)
+
+    def _store(self, step: Step, result: Any) -> Any:
+        self._values[step.output] = result
+        for name in self._network.released[step.output]:
+            self._values.pop(name, None)
         return result
 
-    @torch.no_grad()
-    def outputs(self, *arguments: Any) -> list[Any]:
-        values = self.start(*arguments)
-        for step in self.steps:
-            self.advance(step, values)
-        return [self.look_up(name, values) for name in self.program.trace.outputs]
-
-    def __call__(self, x: Inputs) -> Tensor:
-        """The first output, for a batch of any size."""
-        return torch.cat([self.outputs(*arguments)[0] for arguments in split(x, self.program.chunk)])
-
-    def sweep(self, chunks: list[Values]) -> Iterator[Layer]:
-        """Move all chunks through the network together. The caller runs each layer yielded, by `advance`."""
-        for step in self.steps:
-            if isinstance(step, Layer):
-                yield step
-            else:
-                for values in chunks:
-                    self.advance(step, values)
-
-    def look_up(self, name: str, values: Mapping[str, Any]) -> Any:
-        return values[name] if name in values else self._stored[name]
-
-    def _call(self, operation: Operation, values: Values) -> Any:
+    def _call(self, operation: Operation) -> Any:
         def resolve(argument: Any) -> Any:
-            return self.look_up(argument.name, values) if isinstance(argument, Ref) else argument
+            return self[argument.name] if isinstance(argument, Ref) else argument
 
         given, kwargs = map_aggregate((operation.args, operation.kwargs), resolve)
         args: list[Any] = list(given)
-        for size in self.program.channels.sizes.get(operation.output, ()):
-            kept = self.selection.size(size.ids)
+        for size in self._network.program.channels.sizes.get(operation.output, ()):
+            kept = self._network.selection.size(size.ids)
             if size.item is None:
                 args[size.argument] = kept
             else:

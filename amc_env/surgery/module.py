@@ -67,7 +67,7 @@ def with_state(
     groups_of = {id(tensors[name]): count for name, count in (groups or {}).items()}
     for original, module in zip(model.modules(), narrower.modules(), strict=True):
         if (shape := _main_shape(module)) != (old_shape := _main_shape(original)):
-            _update_sizes(module, shape, old_shape, groups_of)
+            _update_sizes_(module, shape, old_shape, groups_of)
     for name, module, sizes in stateless_norms(narrower):
         for key in sizes.keys() & norms.get(name, {}).keys():
             setattr(module, key, tuple(new) if isinstance(new := norms[name][key], list) else new)
@@ -89,7 +89,7 @@ def _main_shape(module: nn.Module) -> tuple[int, ...]:
     return tuple(own.get("weight", next(iter(own.values()))).shape) if own else ()
 
 
-def _update_sizes(
+def _update_sizes_(
     module: Any, shape: tuple[int, ...], old_shape: tuple[int, ...], groups_of: Mapping[int, int]
 ) -> None:
     if isinstance(module, _ConvNd):

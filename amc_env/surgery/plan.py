@@ -1,8 +1,8 @@
 """Plans: which channels of each group are kept, and which blocks are dropped."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,35 +16,33 @@ from amc_env.sparsity.pattern import Pattern
 
 @dataclass(frozen=True)
 class Plan:
-    """For each group by name, the rising indices of its kept channels in the original. Others stay whole.
+    """What a pruned network keeps of the original. Everything is given by name, and what is not named stays whole.
 
-    The groups in the `dropped` blocks keep none. With a `pattern` no channel goes, and `nonzero` has, for each layer
-    that becomes sparse, the most weights that stay.
+    `kept` maps a group to the sorted indices of its kept channels, and is empty for a group in a `dropped` block.
+    `nonzero` maps a layer to the number of non-zero weights that it may keep, arranged in `pattern`.
     """
 
-    kept: Mapping[str, tuple[int, ...]]
+    kept: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     dropped: tuple[Block, ...] = ()
     pattern: Pattern | None = None
     nonzero: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def from_orders(cls, orders: Mapping[str, Tensor], widths: Sequence[int], dropped: tuple[Block, ...]) -> "Plan":
-        """Keep the first of each group's channels, which `orders` ranks from best to worst."""
-        pairs = zip(orders.items(), widths, strict=True)
-        return cls({name: tuple(sorted(order[:width].tolist())) for (name, order), width in pairs}, dropped)
+    def combine(cls, parts: Sequence["Plan"]) -> "Plan":
+        return cls(
+            {name: kept for part in parts for name, kept in part.kept.items()},
+            tuple(block for part in parts for block in part.dropped),
+            next((part.pattern for part in parts if part.pattern), None),
+            {name: count for part in parts for name, count in part.nonzero.items()},
+        )
 
-    def describe(self, groups: tuple[Group, ...], widths: Sequence[int]) -> list[dict[str, Any]]:
-        """As stored in `best.json` and `pruned.safetensors`."""
-        return [
-            {
-                "name": group.name,
-                "producers": list(group.producers),
-                "original_width": group.width,
-                "width": width,
-                **({} if self.pattern else {"kept": list(self.kept[group.name])}),
-            }
-            for group, width in zip(groups, widths, strict=True)
-        ]
+    def sparsity(self, layer: str) -> tuple[Pattern, int] | None:
+        """The pattern and the number of non-zero weights of a sparse layer, or None for a dense one."""
+        return (self.pattern, self.nonzero[layer]) if self.pattern and layer in self.nonzero else None
+
+    def digest(self) -> bytes:
+        """A short cache key. The plan itself lists every kept channel."""
+        return hashlib.sha256(repr(self).encode()).digest()
 
 
 def interleave(order: Tensor, parts: Tensor, units: int) -> Tensor:

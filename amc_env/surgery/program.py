@@ -35,6 +35,7 @@ class Program:
         self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
         steps = fuse_layers(trace)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
+        self.layer_named = {layer.name: layer for layer in self.layers}
         fresh = {layer.output for layer in self.layers if trace.sole_consumer(layer.output)}
         self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
         self.released = self.releases(self.steps)
@@ -78,6 +79,15 @@ class Program:
 
     def layer_channels(self, layer: Layer) -> LayerChannels:
         return self.channels.layer_channels[layer.origin.output]
+
+    def consumers(self, group: Group) -> list[Layer]:
+        """The layers that mix the group's channels into new ones. A depthwise layer only passes them on."""
+        span, found = self.channels.span(group), []
+        for layer in self.layers:
+            inputs = self.layer_channels(layer).inputs
+            if layer.groups < len(inputs) and ((inputs >= span.start) & (inputs < span.stop)).any():
+                found.append(layer)
+        return found
 
     def select(self, plan: Plan) -> Selection:
         return Selection.of(plan, self.groups, self.channels)

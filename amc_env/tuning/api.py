@@ -11,10 +11,10 @@ from torch import nn
 from amc_env.base.copying import Module
 from amc_env.base.folders import check_unused, locked
 from amc_env.base.progress import Progress
-from amc_env.data.samples import Data
+from amc_env.data.reading import Data
 from amc_env.deploy.weights import FILE_NAME, save_pruned
 from amc_env.errors import InputError
-from amc_env.evaluation.evaluator import Metric
+from amc_env.evaluation.metrics import Metric
 from amc_env.settings import TuningSettings
 from amc_env.tuning.checkpoint import EPOCHS
 from amc_env.tuning.trainer import Trainer

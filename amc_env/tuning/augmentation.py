@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amc_env.base.devices import to_device_of
-from amc_env.data.batch import Inputs
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError
-from amc_env.evaluation.metrics import Exam
+from amc_env.evaluation.evaluation_set import EvaluationSet
 
 # The largest shift is this share of the image's side: 3 pixels at 28, 4 at 32.
 SHIFT = 1 / 8
@@ -33,10 +33,11 @@ class Augmentation:
     mirror: bool = False
     blend: bool = False
 
-    def __call__(self, x: Inputs) -> Inputs:
-        """Each image by its own draw from the global generator."""
-        if not isinstance(x, Tensor) or self == Augmentation():
-            return x
+    def __call__(self, batch: Batch) -> Batch:
+        """Augment each image independently, drawing from the global generator."""
+        return batch if self == Augmentation() else batch.map(self._augment)
+
+    def _augment(self, x: Tensor) -> Tensor:
         count, _, height, width = x.shape
         reach = int(min(height, width) * self.shift)
         if self.mirror:
@@ -51,25 +52,27 @@ class Augmentation:
         return ", ".join(name for name, is_made in changes.items() if is_made) or "not augmented"
 
 
-def choose_augmentation(name: str, teacher: Callable[..., Any], exam: Exam, may_blend: bool) -> Augmentation:
-    x = exam.samples.x
-    is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= MIN_SIDE
+def choose_augmentation(
+    name: str, teacher: Callable[..., Any], validation: EvaluationSet, may_blend: bool
+) -> Augmentation:
+    x, *others = validation.samples.tensors
+    is_image = not others and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= MIN_SIDE
     if name == "none" or (name == "auto" and not is_image):
         return Augmentation()
     if not is_image:
         raise InputError(f"only a single input of images can be augmented by {name!r}: use auto or none")
     if name != "auto":
         return Augmentation(SHIFT, name == "mirror", may_blend)
-    exam = exam[:TRIED_SAMPLES]
-    if exam.samples.y is None:  # the teacher sees the same image, so no change can make a target wrong
+    tried = validation[:TRIED_SAMPLES]
+    if tried.classes is None:  # the teacher sees the same image, so no change can make a target wrong
         return Augmentation(SHIFT / 2, blend=may_blend)
 
-    def suits(change: Callable[[Any], Inputs]) -> bool:
+    def suits(change: Callable[[Batch], Batch]) -> bool:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            changed = replace(exam, samples=replace(exam.samples, x=change(exam.samples.x)))
-        answers = changed.answers(teacher)[0].argmax(1)
-        return float(answers.eq(exam.reference[0].argmax(1)).float().mean()) >= MIN_AGREEMENT
+            changed = replace(tried, samples=change(tried.samples))
+        predicted = changed.predict(teacher)[0].argmax(1)
+        return float(predicted.eq(tried.reference[0].argmax(1)).float().mean()) >= MIN_AGREEMENT
 
     shift = next((shift for shift in (SHIFT, SHIFT / 2) if suits(Augmentation(shift))), 0.0)
-    return Augmentation(shift, suits(lambda images: images.flip(3)), may_blend)
+    return Augmentation(shift, suits(lambda batch: batch.map(lambda images: images.flip(3))), may_blend)

@@ -1,39 +1,16 @@
 """A student that learns to give its teacher's outputs (Ba and Caruana, 2014)."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc_env.base.copying import Module, copy_module, move_to_device_, plain_output
-from amc_env.graph.export import output_tensors
+from amc_env.base.copying import Module, copy_module, move_to_device_
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
 # On fewer samples, a batch's statistics are worse than the stored ones.
 MIN_NORM_BATCH = 8
 # A bias or a norm's scale may be zero throughout, and must still be able to move.
 MIN_VECTOR_SIZE = 0.1
-# As a share of its mean square. An output that is nearly constant would otherwise drown the others.
-MIN_VARIANCE = 1e-4
-
-
-def distillation_loss(ours: Sequence[Tensor], theirs: Sequence[Tensor], has_classes: bool) -> Tensor:
-    """The divergence: each output's squared error over the teacher's variance, class scores less their mean."""
-    terms = []
-    for index, (own, target) in enumerate(zip(ours, theirs, strict=True)):
-        if index == 0 and has_classes:
-            own, target = own - own.mean(1, keepdim=True), target - target.mean(1, keepdim=True)
-        scale = target.var(correction=0) + MIN_VARIANCE * target.square().mean()
-        terms.append((own - target).square().mean() / scale.clamp_min(1e-12))
-    return torch.stack(terms).mean()
-
-
-def float_outputs(output: Any, batch_size: int) -> list[Tensor]:
-    """Those with a row for each sample."""
-    tensors = output_tensors(plain_output(output))
-    return [tensor.float() for tensor in tensors if tensor.is_floating_point() and tensor.shape[:1] == (batch_size,)]
 
 
 @torch.no_grad()

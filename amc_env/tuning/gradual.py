@@ -1,14 +1,12 @@
 """From the original's widths to a pruned network's in a few cuts, while it trains (after Mei et al., 2020)."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import nn
 
 from amc_env.analysis.analyze import Analysis, analyze
-from amc_env.analysis.costs import ONE, GroupIndex
-from amc_env.data.batch import Inputs
+from amc_env.analysis.costs import ONE, DecisionIndex
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError
 from amc_env.recovery.pruner import Pruner
 from amc_env.surgery.module import cut_module
@@ -23,7 +21,7 @@ LAST_CUT = 0.3
 class GradualPruning:
     """`cuts` counts those made, and `kept` has each group's channels among the original's."""
 
-    def __init__(self, original: nn.Module, pruned: nn.Module, samples: Inputs) -> None:
+    def __init__(self, original: nn.Module, pruned: nn.Module, samples: Batch) -> None:
         self._first, self._samples = analyze(original, samples), samples
         self._first.require_dynamic_batch()
         self._last = _widths_of(self._first, state_shapes(pruned))
@@ -42,10 +40,10 @@ class GradualPruning:
             # A group of one channel is no group to the next analysis, and its block could not be dropped.
             wanted[group.name] = max(width, min(2 * group.step, group.width)) if left else width
         analysis = analyze(model, self._samples)
-        widths = analysis.workable([wanted.get(group.name, group.width) for group in analysis.groups])
-        pruner = Pruner(replace(analysis, program=analysis.program.on(device)), self._samples, "elimination")
-        recovered = pruner.refit(widths)
-        now = pruner.plan(widths).kept
+        widths = analysis.widen_failing([wanted.get(group.name, group.width) for group in analysis.groups])
+        pruner = Pruner(analysis.with_program(analysis.program.on(device)), self._samples, "elimination")
+        plan = pruner.plan(widths)
+        recovered, now = pruner.refit(plan), plan.kept
         self.kept = {name: [old[i] for i in now[name]] if name in now else old for name, old in self.kept.items()}
         return recovered.as_module(model), recovered.network.selection
 
@@ -60,7 +58,7 @@ class GradualPruning:
 def _widths_of(analysis: Analysis, shapes: dict[str, list[int]]) -> list[int]:
     """Every axis's length is linear in the widths. A group that no tensor is left of has the width 0."""
     channels, columns = analysis.program.channels, [*range(len(analysis.groups)), ONE]
-    index, rows = GroupIndex(channels, analysis.groups, analysis.blocks), []
+    index, rows = DecisionIndex(channels, analysis.decisions, analysis.blocks), []
     for name, cuts in channels.cuts.items():
         for axis, cut in cuts.items():
             if axis < len(shapes.get(name, ())):

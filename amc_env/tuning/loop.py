@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from amc_env.base.devices import retry_on_oom
 from amc_env.base.progress import Progress
-from amc_env.data.samples import Samples
+from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
 
 
@@ -38,7 +38,7 @@ class TrainingLoop(ABC):
         self._steps, self._at_once = math.ceil(len(training_set) / batch_size), batch_size
 
     @abstractmethod
-    def loss(self, batch: Samples) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         """The mean over the batch."""
 
     def after_step(self, progress: float) -> None:  # noqa: B027
@@ -66,7 +66,7 @@ class TrainingLoop(ABC):
         return total / self._steps
 
     @torch.enable_grad()
-    def _backward(self, batch: Samples, at_once: int) -> float:
+    def _backward(self, batch: Batch, at_once: int) -> float:
         """A batch that does not fit the device goes in parts, and their gradients add up."""
         self._at_once, total = at_once, 0.0
         self.optimizer.zero_grad()

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amc_env.base.devices import to_device
-from amc_env.data.samples import Samples
+from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
 from amc_env.tuning.augmentation import Augmentation
 from amc_env.tuning.loop import TrainingLoop
@@ -34,8 +33,6 @@ class SupervisedTraining(TrainingLoop):
         group = {"params": list(model.parameters()), "peak": rate}
         self.optimizer = torch.optim.SGD([group], momentum=0.9, nesterov=True, weight_decay=WEIGHT_DECAY)
 
-    def loss(self, batch: Samples) -> Tensor:
-        images, labels = to_device((batch.x, batch.y), self._device)
-        images = AUGMENTATION(images)
-        assert isinstance(images, Tensor) and labels is not None
-        return F.cross_entropy(self._model(images.to(memory_format=torch.channels_last)), labels)
+    def loss(self, batch: Batch) -> Tensor:
+        (images,) = AUGMENTATION(batch.to(self._device)).args
+        return F.cross_entropy(self._model(images.to(memory_format=torch.channels_last)), batch.target.to(self._device))

@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amc_env.base.copying import check_runs_on, copy_module, working_copy
-from amc_env.base.devices import CPU, find_device, has_fast_bfloat16
-from amc_env.base.folders import digest_samples, digest_tensors, digest_weights, has_changed
+from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.devices import CPU, find_device, has_fast_bfloat16, num_threads
 from amc_env.base.progress import Progress
-from amc_env.data.samples import Data, check_shapes, draw, known_labels
+from amc_env.data.fingerprints import digest_samples, digest_tensors, digest_weights, has_changed
+from amc_env.data.reading import Data, known_labels
+from amc_env.data.samples import check_shapes, draw
 from amc_env.data.training_set import TrainingSet
 from amc_env.deploy.weights import stored_state
 from amc_env.errors import InputError, MetricError, UnusedLabelsWarning, first_line
-from amc_env.evaluation.evaluator import Metric, measure
-from amc_env.evaluation.metrics import Exam, Score, check_labels
-from amc_env.graph.export import as_arguments, failing_line, run_example
-from amc_env.latency.timing import num_threads
+from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.metrics import Metric, Score, check_labels
+from amc_env.evaluation.task import Task
+from amc_env.graph.export import example_batch, failing_line, run_example
 from amc_env.settings import RecoverySettings, TuningSettings
 from amc_env.sparsity.record import count_parameters, record_of, with_masks_as_sparsity
+from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
 from amc_env.tuning.checkpoint import TrainingCheckpoint
-from amc_env.tuning.distillation import float_outputs
 from amc_env.tuning.gradual import GradualPruning
 from amc_env.tuning.loop import DivergenceError
 from amc_env.tuning.student import Student, under
@@ -61,7 +62,7 @@ class Trainer:
         validation: Data | None = None,
         evaluate: Metric | None = None,
     ) -> None:
-        self._pruned, self._teacher, self._evaluate = with_masks_as_sparsity(pruned), teacher, evaluate
+        self._pruned, self._teacher = with_masks_as_sparsity(pruned), teacher
         self.device = device = find_device(settings.device)
         if settings.precision == "auto":
             settings = replace(settings, precision="bfloat16" if has_fast_bfloat16(device) else "float32")
@@ -70,18 +71,17 @@ class Trainer:
             self.training_set, samples = self.training_set.hold_out(settings.validation_images)
         else:
             samples = draw(validation, settings.validation_images, settings.seed)
-        self._trial = self.training_set.first(2)
-        check_shapes(samples, self._trial, "validation")
+        self._example = self.training_set.first(2)
+        check_shapes(samples, self._example, "validation")
         self._check_outputs()
         reference = working_copy(pruned if teacher is None else teacher, device)
-        self.exam = Exam.set_by(reference, samples, settings.batch_size, needs_accuracy=False).on(device)
-        self._check_labels(data, samples.y)
-        self.augmentation = choose_augmentation(settings.augment, reference, self.exam, teacher is not None)
+        self.validation = EvaluationSet.build(reference, samples, settings.batch_size, evaluate).to(device)
+        self._task = self._training_task(data, samples.target)
+        self.augmentation = choose_augmentation(settings.augment, reference, self.validation, teacher is not None)
         self._gradual = self._check_gradual() if settings.gradual else None
 
     def score(self, model: nn.Module) -> Score:
-        score = self.exam.score(working_copy(model, self.device))
-        return score if self._evaluate is None else replace(score, accuracy=measure(self._evaluate, copy_module(model)))
+        return self.validation.score_module(model, self.device)
 
     def checkpoint(self, folder: Path) -> TrainingCheckpoint:
         """One that began with other weights, data, settings or code is refused."""
@@ -91,7 +91,7 @@ class Trainer:
             **self.settings.describe() | {"device": None, "precision": None},
             "data": [
                 len(self.training_set),
-                digest_samples(self.training_set.first(DIGESTED_SAMPLES), self.exam.samples),
+                digest_samples(self.training_set.first(DIGESTED_SAMPLES), self.validation.samples),
             ],
             "labels": [] if labels is None else [digest_tensors([labels])],
         }
@@ -111,7 +111,7 @@ class Trainer:
         how = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
         settings, best = replace(self.settings, precision=how["precision"]), under("best", tensors)
         with num_threads(how["threads"]):
-            given = self._pruned, self._teacher, self.training_set, settings, self.device, self._trial
+            given = self._pruned, self._teacher, self.training_set, settings, self.device, self._task, self._example
             student = Student(*given, self.augmentation, self._gradual)
             epochs = record.get("epochs") or [self._row(0, None, self._pruned, True)]
             if record:
@@ -154,35 +154,36 @@ class Trainer:
         shapes = []
         for name, model in (("network", self._pruned), ("teacher", self._teacher)):
             if model is not None:
-                working, arguments = working_copy(model), as_arguments(self._trial.x)
+                working, example = working_copy(model), example_batch(self._example)
                 try:
-                    shapes.append([o.shape for o in float_outputs(run_example(working, arguments), len(arguments[0]))])
+                    shapes.append([o.shape for o in Task().outputs(run_example(working, example), len(example))])
                 except Exception as error:  # the user's forward can raise anything
                     raise InputError(
                         f"the {name} fails on the data{failing_line(error)} ({first_line(error)[:160]}): "
                         "give samples with the shape and type that it was trained on"
                     ) from error
                 if self.device != CPU:
-                    check_runs_on(self.device, model, self._trial.x)
+                    check_runs_on(self.device, model, self._example)
         if shapes[0] != shapes[-1]:
             raise InputError("the teacher's outputs have other shapes than the network's: give its original")
 
-    def _check_labels(self, data: Data, held_out: Tensor | None) -> None:
-        """Labels are used only where both splits have class indices for class scores."""
-        has_classes = held_out is not None and self._trial.y is not None and self.exam.samples.y is not None
-        if has_classes and (labels := known_labels(data)) is not None:
-            check_labels(labels, self.exam.reference[0].shape[1])
-        if held_out is not None and self.exam.samples.y is None and self.exam.reference[0].shape[1] > 1:
-            self._doubt(held_out)
-        if not has_classes:
-            self._trial = replace(self._trial, y=None)
-        if not has_classes and self._teacher is None:
+    def _training_task(self, data: Data, held_out: Tensor | None) -> Task:
+        """Classification if both splits have labels that fit the network's outputs, else the general task."""
+        classes = self.validation.classes
+        if held_out is not None and not classes and self.validation.reference[0].shape[1] > 1:
+            self._warn_of_unused_labels(held_out)
+        if classes and self._example.target is not None:
+            if (labels := known_labels(data)) is not None:
+                check_labels(labels, classes)
+            return self.validation.task
+        if self._teacher is None:
             raise InputError("there is nothing to learn from: give teacher=, or data with the network's class labels")
+        return Task()
 
-    def _doubt(self, labels: Tensor) -> None:
+    def _warn_of_unused_labels(self, labels: Tensor) -> None:
         """Labels beyond the outputs are a mistake, unless those are embeddings, which a teacher can still teach."""
         try:
-            check_labels(labels, self.exam.reference[0].shape[1])
+            check_labels(labels, self.validation.reference[0].shape[1])
         except InputError as error:
             if self._teacher is None:
                 raise
@@ -195,9 +196,7 @@ class Trainer:
             return None
         if record_of(self._pruned):
             raise InputError("the network is both narrower and sparser than its teacher: leave gradual out")
-        return GradualPruning(
-            self._teacher, self._pruned, self.training_set.first(RecoverySettings.calibration_images).x
-        )
+        return GradualPruning(self._teacher, self._pruned, self.training_set.first(RecoverySettings.calibration_images))
 
 
 def _best(epochs: list[dict[str, Any]]) -> dict[str, Any]:

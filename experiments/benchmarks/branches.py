@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amc_env import prune
-from amc_env.latency.timing import num_threads
+from amc_env.base.devices import num_threads
 from amc_env.scheduling.scheduler import Scheduler
 from experiments.benchmarks.latency import race
 from experiments.benchmarks.zoo import enliven

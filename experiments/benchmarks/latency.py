@@ -17,15 +17,18 @@ from torch import Tensor, nn
 from agents.searching import Search
 from agents.settings import SearchSettings
 from amc_env import Budget, analyze
+from amc_env.analysis.choices import choices_for
 from amc_env.base.progress import Progress
+from amc_env.data.batch import Batch
 from amc_env.deploy.onnx_export import checked_onnx
 from amc_env.graph.export import suppress_output
 from amc_env.latency.cache import FOLDER_VARIABLE
 from amc_env.latency.model import LatencyModel
 from amc_env.latency.profiler import Profiler
-from amc_env.prior.allocation import sensitivity_widths
-from amc_env.problem.build_wall import build_wall, choices_for
-from amc_env.problem.problem import Problem
+from amc_env.prior.allocation import greedy_levels
+from amc_env.problem.build_wall import build_wall
+from amc_env.problem.problem import prepare_problem
+from amc_env.problem.setup import check_inputs
 from amc_env.settings import RUNTIMES, LatencySettings, WidthSettings
 from experiments.benchmarks.reference_evaluator import referee_of
 from experiments.benchmarks.tables import spread
@@ -86,7 +89,7 @@ class Judge:
 
         buffer = io.BytesIO()
         if shipped:
-            buffer.write(checked_onnx(model, self._x, None, None).SerializeToString())
+            buffer.write(checked_onnx(model, Batch((self._x,)), None, None).SerializeToString())
         else:
             with suppress_output():
                 torch.onnx.export(model, (self._x,), buffer, dynamo=False, input_names=["input"])  # type: ignore[arg-type]
@@ -112,25 +115,24 @@ def _searches(source: Source, seed: int) -> Iterator[tuple[str, tuple[float, ...
     """The rival has the sensitivity widths of the largest MAC budget that is as fast, or else of the least."""
     referee, usual = referee_of(source), SearchSettings(seed=seed)
     loaded = load(source, usual.calibration_images + usual.validation_images, seed)
-    counted = Problem(loaded.model, loaded.train, replace(usual, keep_blocks=True), loaded.validation)
-    x, analysis = counted.calibration.x, counted.analysis
-    assert isinstance(x, Tensor)
+    setup = check_inputs(loaded.model, loaded.train, replace(usual, keep_blocks=True), loaded.validation)
+    counted, (x,), analysis = prepare_problem(setup), setup.calibration.args, setup.analysis
+    pruner = counted.evaluator.pruner
     for runtime in reversed(RUNTIMES):
         judge, settings = Judge(loaded.model, x, runtime), replace(usual, budget=f"latency={BUDGET}", runtime=runtime)
-        problem = Problem(loaded.model, loaded.train, settings, loaded.validation)
-        problem._shared["pruner"] = counted.pruner  # the same images give the same statistics
-        result = Search(problem, settings, None, Progress(quiet=True)).run(None)
+        timed = check_inputs(loaded.model, loaded.train, settings, loaded.validation)
+        result = Search(timed, settings, None, Progress(quiet=True)).run(None)
         share, model = judge.share(result.model), result.model
         yield (
             f"{runtime}, `latency={BUDGET}`",
             (share, referee.macs(model), len(result.dropped), referee.accuracy(model)),
         )
         for budget in MAC_BUDGETS:
-            wall = build_wall(analysis, counted.wall.choices, Budget(macs=budget))
-            widths = sensitivity_widths(wall, counted.sensitivity)
-            if judge.share(counted.pruner.quick(widths).as_module(loaded.model), shipped=False) <= share:
+            wall = build_wall(analysis, counted.constraints.wall.choices, Budget(macs=budget))
+            plan = pruner.plan(greedy_levels(wall, counted.prior.sensitivities))
+            if judge.share(pruner.proxy_refit(plan).as_module(loaded.model), shipped=False) <= share:
                 break
-        model = counted.pruner.refit(widths).as_module(loaded.model)
+        model = pruner.refit(plan).as_module(loaded.model)
         yield (
             f"{runtime}, MACs with `--keep-blocks`",
             (judge.share(model), referee.macs(model), 0, referee.accuracy(model)),
@@ -150,7 +152,7 @@ def model_rows() -> Iterator[list[str]]:
         plans = [(widths * (widths[analysis.gates] > 0)).tolist() for widths in drawn]
         for runtime in RUNTIMES:
             with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {FOLDER_VARIABLE: cache}):
-                start, profiler = time.perf_counter(), Profiler(network, x, LatencySettings(runtime))
+                start, profiler = time.perf_counter(), Profiler(network, Batch((x,)), LatencySettings(runtime))
                 model = LatencyModel(analysis, choices, profiler)
                 seconds, again = time.perf_counter() - start, LatencyModel(analysis, choices, profiler).cache.added
             errors = [100 * abs(model(plan) / profiler.time(analysis.dummy_model(plan)).share - 1) for plan in plans]

@@ -79,15 +79,14 @@ def _entries(
 ) -> Iterator[tuple[str, Entry]]:
     for agent in agents:
         yield f"amc-prune, `{agent}`", ours(source, budget, seed, agent)
-    referee, problem = referee_of(source), prepare(source, budget, seed)[0]
-    images, scored = problem.calibration.x, problem.exam.samples[:FASTNAS_IMAGES]
-    assert isinstance(images, torch.Tensor) and isinstance(scored.x, torch.Tensor) and scored.y is not None
-    validation, classes = (scored.x, scored.y), problem.exam.reference[0].shape[1]
+    referee, setup = referee_of(source), prepare(source, budget, seed)[0]
+    (images,), scored = setup.calibration.args, setup.splits.validation.samples[:FASTNAS_IMAGES]
+    validation, classes = (scored.args[0], scored.target), setup.splits.validation.reference[0].shape[1]
 
     def pruned() -> Iterator[tuple[str, torch.nn.Module]]:
-        for setting, model in peer_settings(problem.model, images, budget, classes):
+        for setting, model in peer_settings(setup.model, images, budget, classes):
             yield f"{PEER}, {setting}", model
-        yield "FastNAS", fastnas(problem.model, images, validation, budget, scratch)
+        yield "FastNAS", fastnas(setup.model, images, validation, budget, scratch)
 
     start = time.perf_counter()
     for method, model in pruned():

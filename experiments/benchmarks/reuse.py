@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
-from agents.loop.train import play_rounds
+from agents.loop.rollout import episode_objective
+from agents.loop.train import train
 from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.registry import build_agent
-from agents.selection.candidates import objective
 from agents.settings import SearchSettings
 from experiments.benchmarks.agent_comparison import prepare
 from experiments.benchmarks.tables import spread
@@ -35,12 +35,12 @@ def _search(
     source: Source, budget: float, seed: int, weights: Mapping[str, Tensor] | None
 ) -> tuple[np.ndarray, dict[str, Tensor]]:
     """Each episode's merit, and the trained agent."""
-    problem = prepare(source, budget, seed)[0]
-    agent = build_agent(SearchSettings(seed=seed, episodes=EPISODES), problem)
+    problem = prepare(source, budget, seed)[1]
+    agent = build_agent(problem, SearchSettings(seed=seed), EPISODES)
     assert isinstance(agent, OffPolicyAgent)
     if weights:
         agent.start_from(weights)
-    objectives = [objective(problem, episode) for episode, _ in play_rounds(problem, agent, EPISODES)]
+    objectives = [episode_objective(problem, episode) for episode, _ in train(problem, agent, EPISODES)]
     return np.array(objectives), agent.weights()
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from agents.loop.train import play_rounds
+from agents.loop.train import train
 from agents.policies.registry import build_agent
 from agents.settings import SearchSettings
-from amc_env.problem.problem import Problem
+from amc_env.evaluation.splits import Splits
+from amc_env.problem.problem import prepare_problem
+from amc_env.problem.setup import check_inputs
 from amc_env.wall import Wall
 from experiments.benchmarks.searches import run_search
 from experiments.benchmarks.zoo import enliven
@@ -31,10 +33,12 @@ def depth_rows() -> Iterator[list[str]]:
         x = torch.randn(4 * IMAGES, 3, 32, 32)
         model = enliven(ResNet(3, 10, (depth - 2) // 6), x[:IMAGES])
         settings = SearchSettings(reward="divergence", episode_images=IMAGES, episodes=EPISODES)
-        problem = Problem(model, x, settings)
-        problem.effort = replace(problem.effort, matching_images=IMAGES // 2, probe_images=IMAGES // 4)
-        turns = play_rounds(problem, build_agent(settings, problem), EPISODES)
-        episodes, forwards, walls, in_wall = [], [], [], _time_the_wall(problem.wall)
+        setup = check_inputs(model, x, settings)
+        splits = Splits.of(setup.splits.validation, len(setup.splits.validation), IMAGES, probe_size=IMAGES // 4)
+        defaults = replace(setup.defaults, proxy_samples=IMAGES // 2)
+        problem = prepare_problem(replace(setup, splits=splits, defaults=defaults))
+        turns = train(problem, build_agent(problem, settings, EPISODES), EPISODES)
+        episodes, forwards, walls, in_wall = [], [], [], _time_the_wall(problem.constraints.wall)
         for _ in range(EPISODES):
             in_wall.clear()
             start = time.perf_counter()

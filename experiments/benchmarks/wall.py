@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from amc_env import Budget, analyze
-from amc_env.constraints.widths import allowed_widths
+from amc_env.analysis.choices import choices_for
 from amc_env.problem.build_wall import build_wall
+from amc_env.settings import WidthSettings
 from models.loading.zoo import ARCHITECTURES
 
 NETWORKS = {
@@ -27,12 +28,12 @@ def rows() -> Iterator[list[str]]:
     generator = np.random.default_rng(0)
     for name, (channels, side) in NETWORKS.items():
         analysis = analyze(ARCHITECTURES[name].build(channels, 10), torch.zeros(1, channels, side, side))
-        unused = []
+        choices, unused = choices_for(analysis, WidthSettings()), []
         for budget in BUDGETS:
-            wall = build_wall(analysis, allowed_widths(analysis.groups, blocks=analysis.blocks), Budget(macs=budget))
+            wall = build_wall(analysis, choices, Budget(macs=budget))
             ratios = generator.uniform(size=(SEQUENCES, len(analysis.groups)))
             ratios[::2] = ratios[::2].round()
             ratios[0], ratios[1] = 0, 1
-            ends = [wall.admit(wanted) for wanted in ratios * analysis.widths]
+            ends = [wall.project(wanted) for wanted in ratios * analysis.widths]
             unused += list(budget - analysis.costs["macs"](np.array(ends)) / analysis.macs)
         yield [name, f"{len(unused):,}", str(sum(share < 0 for share in unused)), f"{100 * max(unused):.2f}"]

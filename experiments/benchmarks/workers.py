@@ -46,7 +46,7 @@ def _measured_and_projected(source: Source, seed: int) -> dict[str, tuple[float,
 
 def _timed(source: Source, workers: int | None, seed: int, episodes: int = EPISODES) -> tuple[float, list[float]]:
     """The seconds of a whole search, and of each round's wait for the workers."""
-    loaded, waits, score = load(source), [], WorkerPool.score
+    loaded, waits, score = load(source), [], WorkerPool.map
 
     def timed_score(*arguments: Any) -> Any:
         begun = time.perf_counter()
@@ -55,7 +55,7 @@ def _timed(source: Source, workers: int | None, seed: int, episodes: int = EPISO
         return scores
 
     start = time.perf_counter()
-    with mock.patch.object(WorkerPool, "score", timed_score):
+    with mock.patch.object(WorkerPool, "map", timed_score):
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "workers": workers, "quiet": True}
         search(loaded.model, loaded.train, validation=loaded.validation, **options)
     return time.perf_counter() - start, waits

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from amc_env.data.batch import Inputs
+from amc_env.data.batch import Batch
 from amc_env.data.samples import draw
 from amc_env.deploy.weights import load_pruned, read_origin
 from amc_env.errors import InputError
@@ -89,14 +89,14 @@ def from_anywhere(reference: str) -> str:
     return f"{Path(file).resolve()}:{function}" if file.endswith(".py") else reference
 
 
-def load_with_example(source: Source) -> tuple[nn.Module, Inputs]:
+def load_with_example(source: Source) -> tuple[nn.Module, Batch]:
     """An input from the data or, where there is none, a blank one of the network's size."""
     network = network_of(source)
     if source.data or network.data:
-        return network.model, draw(with_data(source, network, 1, 0).train, 1, 0).x
+        return network.model, draw(with_data(source, network, 1, 0).train, 1, 0)
     if network.preprocessing.size is None:
         raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
-    return network.model, torch.zeros(1, network.channels or 3, *network.preprocessing.size)
+    return network.model, Batch((torch.zeros(1, network.channels or 3, *network.preprocessing.size),))
 
 
 def load_data_again(config: Mapping[str, Any], shape: Sequence[int], data: str | None, most: int, seed: int) -> Loaded:

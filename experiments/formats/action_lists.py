@@ -10,10 +10,10 @@ from typing import Any
 
 from agents.loop.rollout import Episode
 from agents.run.folder import to_json
+from amc_env.analysis.action_list import levels_for
 from amc_env.analysis.analyze import Analysis
 from amc_env.base.files import FORMAT, check_format
 from amc_env.errors import InputError
-from amc_env.oneshot.pruning import widths_for
 from amc_env.settings import RecoverySettings
 from experiments.cli.source import Source
 from experiments.formats import sheets
@@ -49,16 +49,16 @@ class ActionList:
     entries: list[Entry]
     settings: dict[str, Any] = field(default_factory=dict)
 
-    def widths(self, analysis: Analysis) -> list[int]:
+    def levels(self, analysis: Analysis) -> list[int]:
         if all(entry.name is None and entry.width is None for entry in self.entries):
-            return widths_for(analysis, [entry.ratio for entry in self.entries])
-        original = {group.name: group.width for group in (*analysis.groups, *analysis.locked)}
+            return levels_for(analysis, [entry.ratio for entry in self.entries])
+        original = {decision.name: decision.size for decision in analysis.decisions + analysis.locked_decisions}
         ratios: dict[str | None, Any] = {}
         for entry in self.entries:
             if entry.name in ratios:
                 raise InputError(f"the action list has {entry.name} twice: keep one line for each group")
             ratios[entry.name] = _ratio(entry, original.get(str(entry.name)))
-        return widths_for(analysis, ratios)
+        return levels_for(analysis, ratios)
 
 
 def as_json(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
@@ -184,7 +184,7 @@ def _from_sheet(text: str, path: Path) -> dict[int, ActionList]:
 def _ratio(entry: Entry, original: int | None) -> Any:
     if entry.name is None:
         raise InputError("a line of the action list names no group: name the group on every line")
-    if original is None:  # an unknown name, which `widths_for` reports
+    if original is None:  # an unknown name, which `levels_for` reports
         return entry.ratio
     if entry.original_width not in (None, original):
         raise InputError(

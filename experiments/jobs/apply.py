@@ -8,9 +8,12 @@ from agents.loop.interrupt import Interrupt
 from agents.loop.rollout import Episode
 from agents.run.folder import open_run
 from agents.searching import finish
+from agents.selection.candidates import Candidates
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
 from amc_env.errors import InputError
+from amc_env.prior.block_search import Prior
+from amc_env.problem.problem import Problem, build_evaluator
 from amc_env.settings import ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
@@ -18,7 +21,7 @@ from experiments.cli.flags import Output, OwnFunctions
 from experiments.cli.source import Source
 from experiments.cli.summary import print_summary
 from experiments.formats.action_lists import read_action_list
-from experiments.jobs.common import announce, place_for, pose
+from experiments.jobs.common import announce, load_and_check, location_for
 from models.loading.sources import runs_code
 
 
@@ -50,13 +53,18 @@ def run(given: dict[str, Any]) -> None:
     if output.out is not None:
         check_unused(output.out)
     own = fill(OwnFunctions, given)
-    loaded, problem = pose(fill(Source, given), own, settings, output)
-    widths = problem.analysis.workable(action_list.widths(problem.analysis))
-    place = place_for(loaded, own, output.out)
-    announce(loaded, problem, place.path)
-    with open_run(place, problem, 1) as folder:
+    loaded, setup = load_and_check(fill(Source, given), own, settings, output)
+    levels = setup.analysis.widen_failing(action_list.levels(setup.analysis))
+    location = location_for(loaded, own, output.out)
+    announce(loaded, setup, location.path)
+    with open_run(location, setup, 1) as folder:
         assert folder is not None
-        reward, outcome = problem.outcome(widths)
+        # The action list takes the prior's place, so no sensitivities are measured.
+        problem = Problem.of(setup, setup.constraints, Prior(levels, []), build_evaluator(setup))
+        reward, outcome = problem.score_episode(levels)
         folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
-        result = finish(problem, [widths], folder, loaded.test, Progress(output.quiet), Interrupt(False))
-    print_summary(result, bool(problem.evaluate))
+        progress = Progress(output.quiet)
+        progress.say("Refitting")
+        candidates = Candidates.refit(problem, levels)
+        result = finish(setup, problem, candidates, folder, loaded.test, progress, Interrupt(False))
+    print_summary(result, bool(setup.user_metric))

@@ -8,13 +8,12 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from agents.run.folder import RunLocation
+from agents.run.location import RunLocation
 from amc_env.base.formatting import short_count
-from amc_env.data.batch import sample_shapes
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.evaluation.metrics import check_labels
 from amc_env.latency.constraint import describe_timing
-from amc_env.problem.problem import Problem
+from amc_env.problem.setup import Setup, check_inputs
 from amc_env.settings import ProblemSettings
 from experiments.cli.command import Parser, as_flags
 from experiments.cli.flags import Output, OwnFunctions, Source
@@ -22,19 +21,21 @@ from experiments.cli.source import Loaded, from_anywhere, load, split_public
 from models.loading.user_code import load_function
 
 
-def pose(source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output) -> tuple[Loaded, Problem]:
+def load_and_check(
+    source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output
+) -> tuple[Loaded, Setup]:
     """Load and check everything. Nothing is written yet."""
     evaluate, timer = (load_function(name) if name else None for name in (own.metric, own.timer))
     most = settings.calibration_images + settings.validation_images
     loaded = load(source, most, settings.seed, settings.is_balanced)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
-        problem = Problem(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
+        setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
     if loaded.test is not None:
-        problem.exam.check_test(loaded.test)
-    if problem.exam.samples.y is not None:
+        setup.splits.validation.check_test(loaded.test)
+    if classes := setup.splits.validation.classes:
         for labels in loaded.label_ranges:
-            check_labels(labels, problem.exam.reference[0].shape[1])
-    return loaded, problem
+            check_labels(labels, classes)
+    return loaded, setup
 
 
 def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -
     return Parser("search", None, Source, OwnFunctions).given(as_flags(stored)) | typed
 
 
-def place_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> RunLocation:
+def location_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> RunLocation:
     name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     functions = {flag: reference and from_anywhere(reference) for flag, reference in asdict(own).items()}
@@ -67,17 +68,17 @@ def place_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool 
     )
 
 
-def announce(loaded: Loaded, problem: Problem, run: Path, finalists: int = 1) -> None:
-    analysis, shape = problem.analysis, " x ".join(map(str, sample_shapes(problem.calibration.x)[0]))
-    plan = describe_timing(problem.profiler, problem.budget, finalists)
+def announce(loaded: Loaded, setup: Setup, run: Path, finalists: int = 1) -> None:
+    analysis, shape = setup.analysis, " x ".join(map(str, setup.calibration.sample_shapes[0]))
+    plan = describe_timing(setup.profiler, setup.constraints.budget, finalists)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
-        f"parameters, {len(analysis.groups)} groups to cut, {len(analysis.locked)} locked\n"
+        f"parameters, {len(analysis.decisions)} groups to cut, {len(analysis.locked_decisions)} locked\n"
         f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
-        f"Images   {len(problem.calibration):,} to calibrate, {len(problem.exam):,} to validate"
-        + (f", {len(problem.held_back):,} held back to check the floor\n" if len(problem.held_back) else "\n")
+        f"Images   {len(setup.calibration):,} to calibrate, {len(setup.splits.validation):,} to validate"
+        + (f", {len(setup.splits.held_out):,} held back to check the floor\n" if len(setup.splits.held_out) else "\n")
         + (f"Latency  {plan}\n" if plan else "")
-        + (f"Device   {problem.device}\n" if problem.settings.device != "cpu" else "")
+        + (f"Device   {setup.device}\n" if setup.settings.device != "cpu" else "")
         + f"Run      {run}",
         flush=True,
     )

@@ -74,6 +74,6 @@ def _network(export: Export, run: Run) -> bytes:
     whole = with_description(proto, description)
     if data is None:
         return whole
-    small = with_description(quantise(proto, data.calibration.x, export.batch), description)
+    small = with_description(quantise(proto, data.calibration, export.batch), description)
     print(data.compare(whole, small, export.batch, timing))
     return small

@@ -8,20 +8,23 @@ from zipfile import BadZipFile
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from amc_env.base.devices import num_threads
 from amc_env.base.files import FORMAT
 from amc_env.base.formatting import table
-from amc_env.data.batch import Inputs, sample_shapes
-from amc_env.data.samples import BATCH, Data, draw_split, measure_accuracy
+from amc_env.data.batch import Batch
+from amc_env.data.reading import BATCH_SIZE, Data
+from amc_env.data.samples import draw_split
 from amc_env.deploy.onnx_export import as_function
 from amc_env.deploy.onnx_file import names, onnx_for_timing, session
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
-from amc_env.evaluation.metrics import Exam
-from amc_env.graph.export import as_arguments
+from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.metrics import measure_accuracy
+from amc_env.graph.export import example_batch
 from amc_env.latency.profiler import SECONDS, describe_conditions
-from amc_env.latency.timing import Timing, compare, num_threads, timed
+from amc_env.latency.timing import Timing, compare, timed
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.settings import LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
@@ -29,19 +32,16 @@ from amc_env.sparsity.storage import as_compressed
 from experiments.cli.source import load_data_again
 
 
-def scheduled(model: nn.Module, example: Inputs, settings: LatencySettings) -> tuple[nn.Module, str]:
+def scheduled(model: nn.Module, example: Batch, settings: LatencySettings) -> tuple[nn.Module, str]:
     """The fastest form in that runtime, and a line about it."""
-    arguments = as_arguments(example, settings.latency_batch)
+    inputs = example_batch(example, settings.latency_batch)
     with num_threads(settings.latency_threads):
-        scheduler = Scheduler(model, arguments, for_export=True)
+        scheduler = Scheduler(model, inputs.args, for_export=True)
         found = scheduler.schedule()
         best = scheduler.fastest(found)
         if best is not found.original and settings.runtime == "onnx":
-            files = (onnx_for_timing(module, arguments) for module in (model, best))
-            if (
-                best is not found.staged
-                or _race(*files, arguments=arguments, threads=settings.latency_threads).share >= 1
-            ):
+            files = (onnx_for_timing(module, inputs) for module in (model, best))
+            if best is not found.staged or _race(*files, inputs=inputs, threads=settings.latency_threads).share >= 1:
                 return model, "Scheduled: no merge measures faster in ONNX Runtime, so the network is as it was"
     if best is found.original:
         return model, "Scheduled: nothing measures faster, so the network is as it was"
@@ -66,7 +66,7 @@ def compressed(run: Path, in_blocks: bool) -> bytes:
 class RunData:
     """The samples that a run calibrated and validated on, drawn again, and its test split."""
 
-    def __init__(self, config: Mapping[str, Any], example: tuple[Tensor, ...], data: str | None) -> None:
+    def __init__(self, config: Mapping[str, Any], example: Batch, data: str | None) -> None:
         try:
             settings = RecoverySettings(
                 **{key: config[key] for key in ("calibration_images", "validation_images", "seed")}
@@ -78,23 +78,23 @@ class RunData:
         counts = settings.calibration_images, settings.validation_images
         train: Data
         if "model" in config:
-            loaded = load_data_again(config, sample_shapes(example)[0], data, sum(counts), settings.seed)
+            loaded = load_data_again(config, example.sample_shapes[0], data, sum(counts), settings.seed)
             train, validation, self._test = loaded.train, loaded.validation, loaded.test
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
         balanced = not config.get("max_drop")
         self.calibration, self._validation = draw_split(train, validation, *counts, settings.seed, balanced)
-        if sample_shapes(self.calibration.x) != sample_shapes(example):
+        if self.calibration.sample_shapes != example.sample_shapes:
             raise InputError(
-                f"the data's samples have the shape {sample_shapes(self.calibration.x)} and the network takes "
-                f"{sample_shapes(example)}: give --data the run's data"
+                f"the data's samples have the shape {self.calibration.sample_shapes} and the network takes "
+                f"{example.sample_shapes}: give --data the run's data"
             )
 
     def compare(self, whole: bytes, small: bytes, batch: int | None, settings: LatencySettings) -> str:
         """A table of both files, as ONNX Runtime runs them."""
         functions = [as_function(content, batch) for content in (whole, small)]
-        exam = Exam.set_by(functions[0], self._validation, BATCH, needs_accuracy=False)
-        before, after = exam.score(), exam.score(functions[1])
+        validation = EvaluationSet.build(functions[0], self._validation, BATCH_SIZE)
+        before, after = map(validation.score_predictions, (validation.reference, validation.predict(functions[1])))
         accuracies = {"validation": [before.accuracy, after.accuracy]}
         if self._test is not None and after.accuracy is not None:
             accuracies["test"] = [measure_accuracy(function, self._test) for function in functions]
@@ -103,28 +103,30 @@ class RunData:
             if old is not None and new is not None:
                 rows.append([f"{split} accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points"])
         rows.append(["divergence", "0", f"{after.divergence:.4f}", "of the outputs' variance"])
-        arguments = as_arguments(self.calibration.x, settings.latency_batch)
-        timing = _race(whole, small, arguments=arguments, threads=settings.latency_threads)
+        inputs = example_batch(self.calibration, settings.latency_batch)
+        timing = _race(whole, small, inputs=inputs, threads=settings.latency_threads)
         conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}
         times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
         return table(rows, "<>><")
 
 
-def _read_inputs(path: str | None, example: tuple[Tensor, ...]) -> Data:
+def _read_inputs(path: str | None, example: Batch) -> Data:
     """A search from Python took its inputs ready-made, so they are read unchanged."""
-    keys = names("x", len(example))
+    keys = names("x", len(example.tensors))
     remedy = f"give --data an .npz with {', '.join(keys)} as the network takes them, and perhaps y"
     if path is None:
         raise InputError(f"a search from Python keeps no data: {remedy}")
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            x = tuple(torch.from_numpy(arrays[key]).to(like.dtype) for key, like in zip(keys, example, strict=True))
+            x = tuple(
+                torch.from_numpy(arrays[key]).to(like.dtype) for key, like in zip(keys, example.tensors, strict=True)
+            )
             return (x, arrays["y"]) if "y" in arrays else (x,)
     except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)[:80]}): {remedy}") from error
 
 
-def _race(*files: bytes, arguments: tuple[torch.Tensor, ...], threads: int) -> Timing:
-    reference, subject = (timed(session(file, threads), *(x.numpy() for x in arguments)) for file in files)
+def _race(*files: bytes, inputs: Batch, threads: int) -> Timing:
+    reference, subject = (timed(session(file, threads), *(x.numpy() for x in inputs.tensors)) for file in files)
     return compare(reference, subject, SECONDS)

@@ -11,8 +11,9 @@ from typing import Any
 from agents.run.finetuning import finetune_run
 from agents.run.layout import BEST
 from agents.run.reading import Run, read_config, read_run
-from amc_env.base.folders import check_unused, digest_samples, digest_weights, is_unused
+from amc_env.base.folders import check_unused, is_unused
 from amc_env.base.progress import Progress
+from amc_env.data.fingerprints import digest_samples, digest_weights
 from amc_env.data.samples import draw_split
 from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
@@ -78,9 +79,9 @@ def _finetune(
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
         trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
     for labels in loaded.label_ranges if is_classifier else ():
-        check_labels(labels, trainer.exam.reference[0].shape[1])
+        check_labels(labels, trainer.validation.reference[0].shape[1])
     if loaded.test is not None:
-        trainer.exam.check_test(loaded.test)
+        trainer.validation.check_test(loaded.test)
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
@@ -90,7 +91,7 @@ def _finetune(
         f"Network  {searched.path}, taught by {loaded.source.model}\n"
         f"Device   {trainer.device}, in {trainer.settings.precision}\n"
         f"Input    scaled to [0, 1], {loaded.preprocessing}; {trainer.augmentation}\n"
-        f"Images   {len(trainer.training_set):,} to train on, {len(trainer.exam):,} to validate\n"
+        f"Images   {len(trainer.training_set):,} to train on, {len(trainer.validation):,} to validate\n"
         f"Run      {out}",
         flush=True,
     )

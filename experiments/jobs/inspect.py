@@ -3,9 +3,9 @@
 from typing import Any
 
 from amc_env.analysis.analyze import analyze
-from amc_env.analysis.decisions import by_layer
+from amc_env.analysis.choices import choices_for
 from amc_env.constraints.budget import COSTS
-from amc_env.problem.build_wall import choices_for, least_reachable
+from amc_env.problem.build_wall import least_reachable
 from amc_env.settings import GranularitySettings, WidthSettings
 from experiments.cli.command import fill
 from experiments.cli.source import Source, load_with_example
@@ -13,7 +13,7 @@ from experiments.cli.source import Source, load_with_example
 
 def run(given: dict[str, Any]) -> None:
     widths, pattern = fill(WidthSettings, given), fill(GranularitySettings, given).pattern
-    analysis = by_layer(analyze(*load_with_example(fill(Source, given))), pattern)
+    analysis = analyze(*load_with_example(fill(Source, given))).with_granularity(pattern)
     choices = choices_for(analysis, widths)
     print(analysis)
     print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))

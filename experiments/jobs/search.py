@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
-from agents.run.folder import RunLocation
+from agents.run.location import RunLocation
 from agents.run.reading import read_config
 from agents.searching import Search, check_search
 from agents.settings import SearchSettings
@@ -13,7 +13,7 @@ from amc_env.errors import InputError
 from experiments.cli.command import fill, own_flags
 from experiments.cli.flags import Output, OwnFunctions, Source
 from experiments.cli.summary import print_summary
-from experiments.jobs.common import announce, place_for, pose, sources_again
+from experiments.jobs.common import announce, load_and_check, location_for, sources_again
 
 
 def run(given: dict[str, Any]) -> None:
@@ -25,8 +25,8 @@ def run(given: dict[str, Any]) -> None:
         raise InputError(f"{resume} holds no run, so nothing had been done yet: give the search's first command again")
     own, output = fill(OwnFunctions, given), fill(Output, given)
     with RunLocation(path, {}, bool(resume)).threads() if path else nullcontext():
-        loaded, problem = pose(fill(Source, given), own, settings, output)
-        search = Search(problem, settings, loaded.test, Progress(output.quiet))
-        place = place_for(loaded, own, path, bool(resume))
-        announce(loaded, problem, place.path, settings.finalists)
-        print_summary(search.run(place), bool(problem.evaluate))
+        loaded, setup = load_and_check(fill(Source, given), own, settings, output)
+        search = Search(setup, settings, loaded.test, Progress(output.quiet))
+        location = location_for(loaded, own, path, bool(resume))
+        announce(loaded, setup, location.path, settings.finalists)
+        print_summary(search.run(location), bool(setup.user_metric))

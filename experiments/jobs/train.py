@@ -9,9 +9,9 @@ from amc_env.base.copying import copy_module, working_copy
 from amc_env.base.devices import find_device
 from amc_env.base.files import atomic_write
 from amc_env.base.progress import Progress
-from amc_env.data.samples import measure_accuracy
 from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
+from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.tuning.loop import DivergenceError
 from amc_env.tuning.scratch import SupervisedTraining
 from experiments.cli.command import fill

@@ -1,0 +1,53 @@
+"""`Splits`: which validation samples each stage of a search is scored on."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from amc_env.evaluation.evaluation_set import EvaluationSet
+
+Split = Literal["probe", "block_probe", "episode", "shortlist", "selection"]
+# The best episodes are scored again on this many times an episode's samples.
+SHORTLIST_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Views of one validation draw. None of them is ever fitted on.
+
+    | field         | samples                          | use                                          |
+    |---------------|----------------------------------|----------------------------------------------|
+    | `validation`  | all that may guide the search    | the reported validation score                |
+    | `probe`       | the start of `validation`        | measuring each decision's sensitivity        |
+    | `block_probe` | twice as many                    | comparing plans that drop different blocks   |
+    | `episode`     | the start of `validation`        | an episode's reward                          |
+    | `selection`   | `validation` without `episode`   | choosing among the refitted candidates       |
+    | `shortlist`   | the start of `selection`         | choosing which episodes become candidates    |
+    | `held_out`    | the rest of the draw             | checking `--max-drop`; otherwise it is empty |
+    """
+
+    validation: EvaluationSet
+    probe: EvaluationSet
+    block_probe: EvaluationSet
+    episode: EvaluationSet
+    selection: EvaluationSet
+    shortlist: EvaluationSet
+    held_out: EvaluationSet
+
+    @classmethod
+    def of(cls, samples: EvaluationSet, validation_size: int, episode_size: int, probe_size: int) -> Self:
+        validation = samples[:validation_size]
+        probes = validation.without_user_metric()  # probes need only the divergence
+        selection = validation[episode_size:] if validation_size > episode_size else validation
+        return cls(
+            validation=validation,
+            probe=probes[:probe_size],
+            block_probe=probes[: 2 * probe_size],
+            episode=validation[:episode_size],
+            selection=selection,
+            shortlist=selection[: SHORTLIST_FACTOR * episode_size],
+            held_out=samples[validation_size:],
+        )
+
+    def __getitem__(self, split: Split) -> EvaluationSet:
+        found: EvaluationSet = getattr(self, split)
+        return found

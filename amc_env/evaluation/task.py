@@ -1,0 +1,129 @@
+"""`Task`: which of a network's outputs count, and how a pruned network's are compared with the original's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amc_env.base.copying import plain_output
+from amc_env.base.devices import to_device_of
+from amc_env.errors import InputError
+from amc_env.evaluation.metrics import Metric, check_labels
+from amc_env.graph.export import output_tensors
+
+# Of a larger output, such as a segmentation map, only this many values of each sample are compared.
+COMPARED_VALUES = 4096
+# In the loss, a variance is at least this share of the mean square. A nearly constant output would otherwise dominate.
+MIN_VARIANCE = 1e-4
+NO_LABELS = "use --reward divergence, which needs none, or a metric of your own (--metric, evaluate=)"
+
+
+@dataclass(frozen=True)
+class Task:
+    """The general task: every float output should stay near the original's, and there is no built-in metric.
+
+    A subclass gives particular outputs a meaning. `user_metric`, if given, is reported in place of `metric`.
+    """
+
+    user_metric: Metric | None = field(default=None, kw_only=True)
+
+    def outputs(self, output: Any, batch_size: int) -> list[Tensor]:
+        """The tensors in `forward`'s result that count: those of floats, with a row for each sample."""
+        tensors = output_tensors(plain_output(output))
+        return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.shape[:1] == (batch_size,)]
+
+    def predictions(self, output: Any, batch_size: int) -> list[Tensor]:
+        """The values that are compared, as one samples x values matrix for each output."""
+        if not (outputs := self.outputs(output, batch_size)):
+            raise InputError("no output of the network is a batch of floats: return scores, not only class indices")
+        return [self._positions(index, tensor.reshape(batch_size, -1)) for index, tensor in enumerate(outputs)]
+
+    def divergence(self, predictions: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+        """The mean over the outputs of |p - r|^2 / |r - mean(r)|^2, where r is the original's prediction."""
+        ratios = []
+        for index, (ours, theirs) in enumerate(zip(predictions, reference, strict=True)):
+            error, variance = self._error_and_variance(index, (ours - theirs).double(), theirs.double())
+            ratios.append(float((error / variance.clamp_min(1e-30)).nan_to_num(1e30, 1e30)))
+        return sum(ratios) / len(ratios)
+
+    def distillation_loss(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+        """The divergence as a differentiable loss, on the whole `outputs` of one batch."""
+        terms = []
+        for index, pair in enumerate(zip(student, teacher, strict=True)):
+            ours, theirs = (self._normalise(index, tensor) for tensor in pair)
+            scale = theirs.var(correction=0) + MIN_VARIANCE * theirs.square().mean()
+            terms.append((ours - theirs).square().mean() / scale.clamp_min(1e-12))
+        return torch.stack(terms).mean()
+
+    def metric(self, predictions: Sequence[Tensor], target: Any) -> float | None:
+        return None
+
+    def _positions(self, index: int, rows: Tensor) -> Tensor:
+        if rows.shape[1] <= COMPARED_VALUES:
+            return rows
+        return rows[:, to_device_of(_fixed_sample(rows.shape[1]), rows)]
+
+    def _error_and_variance(self, index: int, error: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        return error.square().sum(), (reference - reference.mean()).square().sum()
+
+    def _normalise(self, index: int, output: Tensor) -> Tensor:
+        return output
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """The first output holds the scores of `classes` classes, and the metric is top-1 accuracy.
+
+    Adding a constant to all of a sample's scores changes no probability, so each sample's mean is removed before they
+    are compared. This squared error ranks plans better than the KL divergence does on training images, where a few
+    samples dominate the KL.
+    """
+
+    classes: int
+
+    def metric(self, predictions: Sequence[Tensor], target: Any) -> float:
+        return int((predictions[0].argmax(1) == target).sum()) / len(target)
+
+    def _positions(self, index: int, rows: Tensor) -> Tensor:
+        return super()._positions(index, rows) if index else rows
+
+    def _error_and_variance(self, index: int, error: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        if index:
+            return super()._error_and_variance(index, error, reference)
+        return error.var(1).sum(), reference.var(1).sum()
+
+    def _normalise(self, index: int, output: Tensor) -> Tensor:
+        return output if index else output - output.mean(1, keepdim=True)
+
+
+def infer_task(output: Any, target: Any, user_metric: Metric | None = None, needs_accuracy: bool = False) -> Task:
+    """`Classification` if the labels fit the network's `output`, else the general task.
+
+    With `needs_accuracy`, labels that are missing or do not fit raise InputError.
+    """
+    try:
+        return Classification(_count_classes(output_tensors(output)[0], target), user_metric=user_metric)
+    except InputError:
+        if needs_accuracy:
+            raise
+        return Task(user_metric=user_metric)
+
+
+def _count_classes(scores: Tensor, labels: Tensor | None) -> int:
+    if labels is None:
+        raise InputError(f"accuracy needs one class index for each sample, and the data has none: {NO_LABELS}")
+    if scores.ndim != 2 or scores.shape[1] < 2:
+        raise InputError(
+            f"accuracy needs class scores, and one sample's output is {tuple(scores.shape[1:])}: {NO_LABELS}"
+        )
+    check_labels(labels, scores.shape[1])
+    return scores.shape[1]
+
+
+@lru_cache(maxsize=16)
+def _fixed_sample(size: int) -> Tensor:
+    """The same `COMPARED_VALUES` indices below `size` for every network."""
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:COMPARED_VALUES].clone()
