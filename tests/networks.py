@@ -59,6 +59,33 @@ def small_resnet():
     return nn.Sequential(unit(3, 16), *blocks, head(24))
 
 
+def siblings():
+    """Four branches on one 16-channel input, which `schedule` can merge into one convolution."""
+    branches = nn.ModuleList(unit(16, 4, kernel=kernel) for kernel in (1, 3, 1, 3))
+    return Net(lambda self, x: torch.cat([branch(x) for branch in self.branches], 1), branches=branches)
+
+
+def with_zeroed_filters(model, share, seed, biases=True):
+    """A copy with a random `share` of each layer's filters zeroed; with `biases`, their bias and norm too."""
+    model, chance, width, gone = copy.deepcopy(model), random.Random(seed), None, []
+    for module in model.modules():
+        is_layer = isinstance(module, nn.modules.conv._ConvNd | nn.Linear) and isinstance(module.weight, nn.Parameter)
+        if is_layer:
+            width = module.out_features if isinstance(module, nn.Linear) else module.out_channels
+            gone = chance.sample(range(width), int(share * width))
+            for channel in gone:
+                if getattr(module, "transposed", False):  # its weight is inputs x outputs of one group
+                    group, column = divmod(channel, module.weight.shape[1])
+                    module.weight.data.chunk(module.groups)[group][:, column] = 0
+                else:
+                    module.weight.data[channel] = 0
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.num_features == width
+        for name in ("bias",) * (biases and is_layer) + ("weight", "bias") * (biases and is_norm):
+            if getattr(module, name) is not None:
+                getattr(module, name).data[gone] = 0
+    return model
+
+
 def random_network(seed):
     """A seeded mix of plain, depthwise and residual blocks, for 3 x 8 x 8 images."""
     chance = random.Random(seed)

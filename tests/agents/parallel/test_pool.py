@@ -2,16 +2,12 @@ import json
 import os
 import shutil
 import threading
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
 from agents import search
-from agents.parallel.pool import WorkerPool
-from agents.parallel.ray_session import LOOPBACK, private_ray
+from agents.parallel.ray_session import LOOPBACK, connected, private_ray
 from amc_env import InputError
 from experiments.cli.command import run_command
 from experiments.search import main
@@ -84,6 +80,9 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
             lock = threading.Lock()
             with pytest.raises(InputError, match="cannot be sent"):
                 search(trained, data, evaluate=lambda model: lock.locked() + 1, workers=1, ray_address=cluster.address)
+            driver, options = os.getpid(), {"workers": 1, "ray_address": cluster.address, "agent": "uniform", **QUICK}
+            with pytest.raises(InputError, match="keep dying"):
+                search(trained, data, evaluate=lambda model: os.getpid() == driver or os._exit(1), **options)
         finally:
             cluster.shutdown()
     episodes = [json.loads(line) for line in (tmp_path / "run/episodes.jsonl").read_text().splitlines()]
@@ -93,29 +92,8 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
     assert len(nodes) - len({tuple(line["widths"]) for line in episodes}) in (1, 2)
 
 
-def test_workers_that_died_while_idle_are_not_blamed_on_the_next_plan():
-    class DeathError(Exception):
-        pass
-
-    class Worker:
-        is_dead = False
-
-        def __init__(self):
-            self.load = self.score = SimpleNamespace(remote=lambda value: partial(self.answer, value))
-
-        def answer(self, value):
-            if self.is_dead:
-                raise DeathError
-            return value
-
-    ray = mock.Mock(
-        remote=lambda **_: lambda kind: SimpleNamespace(remote=Worker),
-        wait=lambda answers, timeout: [answers[:1]],
-        get=lambda answer: answer(),
-        exceptions=SimpleNamespace(RayError=DeathError, RayTaskError=KeyError),
-    )
-    workers, problem = WorkerPool(ray, 8, on_gpu=False), SimpleNamespace(pruner=SimpleNamespace(plan=sum))
-    workers._scorer, workers._idle = "sent", list(workers._all)
-    for worker in workers._idle[4:]:
-        worker.is_dead = True
-    assert workers.score(problem, [[1, 2]]) == [3]
+def test_a_cluster_with_no_free_processor_is_reported(trained, data, monkeypatch):
+    monkeypatch.setattr("agents.parallel.pool.TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("agents.parallel.pool.connected", lambda address, workers: connected(None, 0))
+    with pytest.raises(InputError, match="no Ray worker starts"):
+        search(trained, data, workers=1, agent="uniform", **QUICK)

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
+from agents import settings
 from agents.loop.rollout import Episode, by_reward
 from agents.policies.actor_critic import DDPGAgent, SACAgent, depth_inputs, truncated_normal
 from agents.policies.baselines import EvolutionAgent, RandomAgent
 from agents.policies.credit import Credit
 from agents.policies.neighbourhood import Neighbourhood
+from agents.policies.registry import ACTOR_CRITICS, BUILDERS
 from amc_env.analysis.costs import ONE, Cost
 from amc_env.embedding import FEATURES
 from amc_env.wall import Limit, Wall
@@ -67,13 +69,13 @@ def test_evolution_takes_one_group_and_very_many():
 
 def test_settling_spends_the_budget_and_keeps_the_differences():
     around = halves(3)
-    ratios = around.ratios(around.settle(np.array([[0.8, 0.4, 0.0], [-0.2, -0.6, -1.0]])))
+    ratios = around.ratios(around.project_to_budget(np.array([[0.8, 0.4, 0.0], [-0.2, -0.6, -1.0]])))
     np.testing.assert_allclose(ratios, [[0.6, 0.5, 0.4]] * 2)
 
 
 def test_credit_goes_to_the_group_that_earned_it():
     around = halves(12)
-    offsets = around.settle(np.random.default_rng(0).uniform(-0.5, 0.5, (150, 12)))
+    offsets = around.project_to_budget(np.random.default_rng(0).uniform(-0.5, 0.5, (150, 12)))
     objectives = offsets[:, 3] - offsets[:, 7]
     credit = Credit(around, offsets, objectives)
     slopes = [np.polyfit(offsets[:, group], credit.rewards()[:, group], 1)[0] for group in range(12)]
@@ -97,3 +99,7 @@ def test_ties_in_reward_go_to_the_smaller_divergence():
     rows = [(1, 0.5, 0.9), (2, 0.9, 0.5), (3, 0.9, 0.4), (3, 0.9, 0.4), (4, 0.6, 0.1)]
     episodes = [Episode(n, [], [width], reward, reward, far, 0, 0, 0, 0) for n, (width, reward, far) in enumerate(rows)]
     assert [episode.episode for episode in by_reward(episodes)] == [2, 1, 4, 0]
+
+
+def test_the_registry_builds_every_agent_that_the_help_lists():
+    assert sorted(BUILDERS) == sorted(settings.AGENTS) and tuple(ACTOR_CRITICS) == settings.TRAINED_AGENTS

@@ -14,7 +14,7 @@ from agents import search, searching
 from agents.run.tensorboard_logger import TensorBoardLogger
 from amc_env import InputError
 from amc_env.base.folders import locked
-from amc_env.evaluation.evaluator import Scorer
+from amc_env.evaluation.evaluator import ProxyScorer
 from tests.networks import blobs
 
 QUICK = {"calibration_images": 64, "validation_images": 96, "quiet": True}
@@ -32,10 +32,11 @@ def whole(trained, data, tmp_path_factory):
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
 def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, trained, data, tmp_path, monkeypatch):
-    scored, score, record = [], Scorer.__call__, TensorBoardLogger.record
-    monkeypatch.setattr(Scorer, "__call__", lambda *given: scored.append(1) or score(*given))
-    search(trained, data, agent=agent, episodes=16, out=tmp_path / "whole", **QUICK)
-    once = len(scored)
+    scored, score, record = [], ProxyScorer.__call__, TensorBoardLogger.record
+    monkeypatch.setattr(ProxyScorer, "__call__", lambda s, plan: scored.append(len(s.samples)) or score(s, plan))
+    options = {"agent": agent, "episodes": 16, "episode_images": 41, **QUICK}  # no other split has 41 samples
+    search(trained, data, out=tmp_path / "whole", **options)
+    once = scored.count(41)
 
     def record_and_interrupt(board, episode, figures):
         record(board, episode, figures)
@@ -44,11 +45,11 @@ def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, 
 
     with monkeypatch.context() as patch:
         patch.setattr(TensorBoardLogger, "record", record_and_interrupt)
-        search(trained, data, agent=agent, episodes=16, out=tmp_path / "run", **QUICK)
+        search(trained, data, out=tmp_path / "run", **options)
     with (tmp_path / "run/episodes.jsonl").open("a") as log:
         log.write('{"format": 1, "episo')
     search(trained, data, resume=tmp_path / "run", quiet=True)
-    assert contents(tmp_path / "run") == contents(tmp_path / "whole") and len(scored) == 2 * once
+    assert contents(tmp_path / "run") == contents(tmp_path / "whole") and scored.count(41) == 2 * once > 0
     assert contents(tmp_path / "run")[0] == list(range(16))
 
 
@@ -81,7 +82,7 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(whole, trained, data, tmp_
 
 def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(whole, trained, data, tmp_path, monkeypatch):
     run, first = shutil.copytree(whole, tmp_path / "run"), json.loads((whole / "best.json").read_text())["finalists"]
-    monkeypatch.setattr(searching, "choose_finalists", lambda problem, episodes, *_, **__: [episodes[-1].widths])
+    monkeypatch.setattr(searching, "choose_candidates", lambda problem, episodes, *_, **__: [episodes[-1].widths])
     monkeypatch.setattr(
         TensorBoardLogger, "record", lambda _, episode, __: episode.episode == 10 and signal.raise_signal(signal.SIGINT)
     )

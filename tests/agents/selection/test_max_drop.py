@@ -10,7 +10,7 @@ from agents.run.reading import read_run
 from agents.selection.max_drop import CONFIDENCE, AccuracyFloor, upper_bound
 from agents.settings import SearchSettings
 from amc_env import InputError, NotPromisedWarning, load_pruned
-from amc_env.problem.problem import Problem
+from amc_env.problem.setup import check_inputs
 from amc_env.recovery import pruner
 from tests.networks import blobs, counted_macs, images, small_resnet
 
@@ -50,16 +50,12 @@ def test_the_floor_is_checked_on_the_classes_in_their_own_shares(trained):
     x, y = images(2000), torch.tensor([0] * 1700 + [1, 2, 3] * 100)
     settings = SearchSettings.from_keywords(max_drop=2, validation_images=1000, reward="divergence")
     with warnings.catch_warnings(action="ignore"):
-        held_back = Problem(trained, (x, y), settings, (x, y)).held_back
-    assert held_back.samples.y.bincount().tolist() == [595, 35, 35, 35]
+        held_out = check_inputs(trained, (x, y), settings, (x, y)).splits.held_out
+    assert held_out.samples.target.bincount().tolist() == [595, 35, 35, 35]
 
 
 def test_a_failed_check_retreats(trained, monkeypatch, tmp_path):
-    def too_bold(self, say):
-        self._budget = 0.01
-        return self._at(0.01)
-
-    monkeypatch.setattr(AccuracyFloor, "find_budget", too_bold)
+    monkeypatch.setattr(AccuracyFloor, "find_budget", lambda *_: 0.01)
     result = search(trained, hard(200, 3), validation=hard(2000, 4), max_drop=2, out=tmp_path, **QUICK)
     assert result.floor["checks"] > 1 and result.floor["drop"] + result.floor["allowance"] <= 2
     assert read_run(tmp_path).ranking()[0].action_list == result.action_list
@@ -75,7 +71,10 @@ def test_what_cannot_be_promised_is_said(trained):
     ):
         with pytest.warns(NotPromisedWarning, match=message):
             assert not search(trained, data, validation=validation, **options).floor["promised"]
-    for bad, message in (({"budget": 0.5}, "give one of them"), ({"evaluate": lambda model: 1}, "labelled images")):
+    for bad, message in (
+        ({"budget": 0.5}, "give one of them"),
+        ({"evaluate": lambda model: 1}, "labelled validation data"),
+    ):
         with pytest.raises(InputError, match=message):
             search(trained, hard(200, 3), **options, **bad)
 

@@ -2,11 +2,14 @@ import pytest
 import torch
 
 from agents import search
-from amc_env import InputError, finetune, load_pruned, prune
-from amc_env.base.copying import check_runs_on
+from amc_env import InputError, analyze, finetune, load_pruned, prune
 from amc_env.base.devices import find_device, retry_on_oom
-from amc_env.problem import problem as problems
+from amc_env.data.batch import Batch
+from amc_env.prior.allocation import uniform_levels
+from amc_env.problem import setup
+from amc_env.problem.problem import build_evaluator
 from amc_env.settings import ProblemSettings
+from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.tuning import student
 from tests.networks import Net, images, settle, small_resnet
@@ -28,24 +31,27 @@ def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granulari
         Net(forward, body=trained, shift=torch.zeros(3, 1, 1)),
         ProblemSettings(granularity=granularity, **SMALL),
     )
-    near, analysis = problems.Problem(model, data, settings), problems.analyze(model, data[0])
-    monkeypatch.setattr(problems, "find_device", lambda name: DEVICE)
-    monkeypatch.setattr(problems, "analyze", lambda *given: analysis)
+    near, analysis = setup.check_inputs(model, data, settings), analyze(model, data[0])
+    on_cpu, levels = build_evaluator(near), uniform_levels(near.constraints.wall, near.analysis.sizes)
+    monkeypatch.setattr(setup, "find_device", lambda name: DEVICE)
+    monkeypatch.setattr(setup, "analyze", lambda *given: analysis)
     with PretendDevice() as device:
-        far = problems.Problem(model, data, settings)
-        assert isinstance(far.episode_exam.samples.x, Far) and far.pruner
-        before = device.waits
-        outcome = far.outcome(near.uniform_widths)[1]
+        far = setup.check_inputs(model, data, settings)
+        assert isinstance(far.splits.episode.samples.args[0], Far)
+        evaluator = build_evaluator(far)
+        plan, before = evaluator.pruner.plan(levels), device.waits
+        (evaluation,) = evaluator.map([plan], "episode")
         assert device.waits == before + 1
-        refitted = far.pruner.refit(near.uniform_widths).as_module(model)
-    assert outcome["divergence"] == pytest.approx(near.outcome(near.uniform_widths)[1]["divergence"], rel=0.05)
-    expected = near.pruner.refit(near.uniform_widths).as_module(model)
+        refitted = evaluator.pruner.refit(plan).as_module(model)
+    plan = on_cpu.pruner.plan(levels)
+    assert evaluation.score.divergence == pytest.approx(on_cpu.map([plan], "episode")[0].score.divergence, rel=0.05)
+    expected = on_cpu.pruner.refit(plan).as_module(model)
     assert (refitted(data[0]) - expected(data[0])).square().mean() < 0.01 * expected(data[0]).var()
 
 
 def test_a_forward_that_makes_cpu_tensors_is_refused_at_once():
     with PretendDevice(), pytest.raises(InputError, match="its input's device"):
-        check_runs_on(DEVICE, Net(lambda self, x: x + torch.ones(8)), images())
+        check_runs_on(DEVICE, Net(lambda self, x: x + torch.ones(8)), Batch((images(),)))
 
 
 def test_a_batch_that_does_not_fit_is_halved(trained, data, monkeypatch):

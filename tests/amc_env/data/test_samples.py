@@ -31,11 +31,11 @@ class Stream(IterableDataset):
 def test_draws_are_disjoint_balanced_and_seeded(data):
     generator = torch.get_rng_state()
     calibration, validation = draw_split(data, None, 100, 150, seed=0)
-    assert calibration.y.bincount().tolist() == [20] * 5 and validation.y.bincount().tolist() == [30] * 5
-    assert len(torch.cat([calibration.x, validation.x]).unique()) == 250
-    assert torch.equal(calibration.y, calibration.x[:, 0].long() // 200)
-    assert torch.equal(draw_split(data, None, 100, 150, seed=0)[0].x, calibration.x)
-    assert not torch.equal(draw_split(data, None, 100, 150, seed=1)[0].x, calibration.x)
+    assert calibration.target.bincount().tolist() == [20] * 5 and validation.target.bincount().tolist() == [30] * 5
+    assert len(torch.cat([calibration.args[0], validation.args[0]]).unique()) == 250
+    assert torch.equal(calibration.target, calibration.args[0][:, 0].long() // 200)
+    assert torch.equal(draw_split(data, None, 100, 150, seed=0)[0].args[0], calibration.args[0])
+    assert not torch.equal(draw_split(data, None, 100, 150, seed=1)[0].args[0], calibration.args[0])
     assert torch.equal(torch.get_rng_state(), generator)
 
 
@@ -57,7 +57,7 @@ def test_bad_data(data):
 
 def test_a_draw_ends_where_memory_does(monkeypatch):
     monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 400)
-    assert draw(Counting(), 500, 0).y.bincount().tolist() == [20] * 5
+    assert draw(Counting(), 500, 0).target.bincount().tolist() == [20] * 5
     monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 40)
     with pytest.raises(InputError, match="--input-size"):
         draw(huge := Counting(), 500, 0)

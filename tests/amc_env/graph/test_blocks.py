@@ -12,10 +12,11 @@ from torchvision.models.vision_transformer import VisionTransformer
 
 from agents import search
 from amc_env import InputError, PruningEnv, analyze, load_pruned, prune
+from amc_env.analysis.choices import choices_for
 from amc_env.analysis.costs import ONE, Cost
-from amc_env.prior.allocation import sensitivity_widths, uniform_widths
-from amc_env.prior.sensitivity import settle_blocks
-from amc_env.problem.build_wall import choices_for
+from amc_env.data.batch import Batch
+from amc_env.prior.allocation import greedy_levels, uniform_levels
+from amc_env.prior.block_search import search_blocks
 from amc_env.recovery.pruner import Pruner
 from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
@@ -96,8 +97,9 @@ def test_the_layer_before_takes_over_what_a_dropped_block_did():
     # The second block adds a linear function of what the first one's last layer reads, so nothing need be lost.
     second = Net(lambda s, x: x + s.b(s.a(x)), a=conv(6, 8, 1), b=conv(8, 6, 1))
     model, x = nn.Sequential(conv(3, 6), second, nn.ReLU(), conv(6, 4)).eval(), images(256)
-    pruner = Pruner(analyze(model, x), x, "elimination")
-    for recovered in (pruner.refit([6, 0]), pruner.quick([6, 0])):
+    pruner = Pruner(analyze(model, x), Batch((x,)), "elimination")
+    plan = pruner.plan([6, 0])
+    for recovered in (pruner.refit(plan), pruner.proxy_refit(plan)):
         pruned = recovered.as_module(model)
         assert isinstance(pruned[1], nn.Identity)
         assert torch.dist(pruned(X), model(X)) < 0.03 * model(X).norm()
@@ -138,9 +140,9 @@ def test_the_other_groups_follow_and_the_budget_holds():
 
 def test_the_prior_drops_a_block_whose_fixed_cost_is_worth_its_harm():
     cost = Cost.from_terms({(0, ONE, 0): 1, (ONE, ONE, 0): 20, (1, ONE, 1): 1, (ONE, ONE, 1): 20})
-    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_measured=True)]), (8 - np.arange(9.0)) ** 2
-    assert sensitivity_widths(wall, [lost, 3 * lost]) == [0, 8]
-    assert uniform_widths(wall, [8, 8]) == [2, 2]
+    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_estimate=True)]), (8 - np.arange(9.0)) ** 2
+    assert greedy_levels(wall, [lost, 3 * lost]) == [0, 8]
+    assert uniform_levels(wall, [8, 8]) == [2, 2]
 
 
 def test_blocks_are_tried_in_whole_plans_because_their_harms_do_not_add_up():
@@ -157,8 +159,12 @@ def test_blocks_are_tried_in_whole_plans_because_their_harms_do_not_add_up():
         )
 
     best = min((plan for plan in itertools.product(range(9), repeat=4) if sum(plan) <= 12), key=probe)
-    assert sensitivity_widths(wall, [lost] * 4) == [3, 3, 3, 3]
-    assert probe(settle_blocks(wall, [lost.copy() for _ in range(4)], probe)) == probe(best) < probe([3, 3, 3, 3])
+    assert greedy_levels(wall, [lost] * 4) == [3, 3, 3, 3]
+    assert (
+        probe(search_blocks(wall, [lost] * 4, lambda rows: list(map(probe, rows))).levels)
+        == probe(best)
+        < probe([3, 3, 3, 3])
+    )
 
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])

@@ -13,12 +13,13 @@ from torch import nn
 from agents import search
 from agents.run.reading import read_run
 from amc_env import InputError, PruningEnv, analyze
+from amc_env.analysis.choices import choices_for
+from amc_env.data.batch import Batch
 from amc_env.latency import kernels, profiler
 from amc_env.latency.cache import LatencyCache
 from amc_env.latency.model import LatencyModel
 from amc_env.latency.profiler import Profiler
 from amc_env.latency.timing import Timing, compare
-from amc_env.problem.build_wall import choices_for
 from amc_env.settings import LatencySettings, WidthSettings
 from tests.networks import conv, deep_resnet, head, images, random_network, unit
 
@@ -66,7 +67,7 @@ def clock(monkeypatch):
 def cost_model(model, **settings):
     analysis = analyze(model, X)
     choices = choices_for(analysis, WidthSettings(), is_timed=True)
-    return analysis, choices, LatencyModel(analysis, choices, Profiler(model, X, LatencySettings(**settings)))
+    return analysis, choices, LatencyModel(analysis, choices, Profiler(model, Batch((X,)), LatencySettings(**settings)))
 
 
 @pytest.mark.parametrize("model", [deep_resnet(3), random_network(1), random_network(5)])
@@ -195,7 +196,7 @@ def test_bad_timers(timer, message):
 def test_a_noisy_machine_is_reported_with_its_spread(monkeypatch):
     monkeypatch.setattr(profiler, "compare", lambda *_: Timing(1.0, 1.0, 0.3))
     with pytest.raises(InputError, match=r"this machine is too noisy.* spread of 30%"):
-        Profiler(deep_resnet(1), X, LatencySettings()).time_checked(deep_resnet(1))
+        Profiler(deep_resnet(1), Batch((X,)), LatencySettings()).time_checked(deep_resnet(1))
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
@@ -220,7 +221,7 @@ def test_every_kind_of_layer_and_a_whole_network_run_in_each_runtime(runtime, mo
     layers = [conv(3, 8, 4, padding="same"), conv(8, 16, groups=8, stride=2), nn.ConvTranspose2d(16, 8, 3, 2, groups=2)]
     model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(8, 4, 3, dilation=2), nn.Linear(77, 5)).eval()
     program, threads = analyze(model, X).program, torch.get_num_threads()
-    watch = Profiler(model, X, LatencySettings(runtime, 3, 2))
+    watch = Profiler(model, Batch((X,)), LatencySettings(runtime, 3, 2))
     some = [kernels.Kernel.of(layer, program.trace, 3)[0] for layer in program.layers]
     assert [kernel.weight_shape for kernel in some] == [p.shape for p in model.parameters() if p.ndim > 1]
     assert min(watch.time_kernels(some)) > 0 < watch.time(model).ms and torch.get_num_threads() == threads

@@ -1,4 +1,3 @@
-import copy
 import random
 
 import pytest
@@ -8,12 +7,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from amc_env import analyze, load_pruned, prune, shrink
+from amc_env.analysis.action_list import levels_for
+from amc_env.data.batch import Batch
 from amc_env.deploy.weights import save_pruned
-from amc_env.oneshot.pruning import widths_for
 from amc_env.recovery.pruner import Pruner
-from experiments.benchmarks.zoo import enliven, silence
 from tests.awkward import CASES
-from tests.networks import Net, conv, counted_macs, counted_params, head, images, settle, unit
+from tests.networks import Net, conv, counted_macs, counted_params, head, images, settle, unit, with_zeroed_filters
 
 
 def built(name):
@@ -47,15 +46,16 @@ def test_awkward_networks_are_cut_counted_and_reloaded(name, tmp_path):
     assert torch.equal(outputs(load_pruned(CASES[name]().model.eval(), tmp_path), inputs), outputs(pruned, inputs))
 
     analysis = analyze(model, inputs)
-    widths = widths_for(analysis, 0.5)
+    widths = levels_for(analysis, 0.5)
     assert analysis.costs["params"](widths) == counted_params(pruned)
     assert analysis.macs - analysis.costs["macs"](widths) == counted_macs(model, *inputs) - counted_macs(
         pruned, *inputs
     )
 
     samples = case.inputs(256, seed=2)
-    pruner, expected = Pruner(analysis, samples, "elimination"), outputs(model, case.inputs(64, seed=3))
-    for recovered in (pruner.quick(widths), refitted := pruner.refit(widths)):
+    pruner, expected = Pruner(analysis, Batch(samples), "elimination"), outputs(model, case.inputs(64, seed=3))
+    plan = pruner.plan(widths)
+    for recovered in (pruner.proxy_refit(plan), refitted := pruner.refit(plan)):
         fast, module = outputs(recovered.network.outputs, inputs), outputs(recovered.as_module(model), inputs)
         torch.testing.assert_close(module, fast, atol=1e-4, rtol=1e-3)
     errors = [(outputs(m, case.inputs(64, seed=3)) - expected).norm() for m in (refitted.network.outputs, pruned)]
@@ -65,7 +65,7 @@ def test_awkward_networks_are_cut_counted_and_reloaded(name, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_shrinking_awkward_networks_changes_no_output(name):
     case = built(name)
-    model, inputs = silence(case.model, share=1 / 3, seed=0), case.inputs(5, seed=1)
+    model, inputs = with_zeroed_filters(case.model, share=1 / 3, seed=0), case.inputs(5, seed=1)
     smaller = shrink(model, case.inputs(1))
     torch.testing.assert_close(outputs(smaller, inputs), outputs(model, inputs), atol=1e-5, rtol=1e-4)
     if set(case.cut) - set(case.mixed):
@@ -123,10 +123,10 @@ def test_random_compositions(seed):
     assert not [group for group in analysis.locked if "trial" in group.lock]
     keep = [chance.uniform(0.2, 1) for _ in analysis.groups]
     pruned = prune(model, x, keep)
-    assert analysis.costs["macs"](widths_for(analysis, keep)) == counted_macs(pruned, x)
-    assert analysis.costs["params"](widths_for(analysis, keep)) == counted_params(pruned)
+    assert analysis.costs["macs"](levels_for(analysis, keep)) == counted_macs(pruned, x)
+    assert analysis.costs["params"](levels_for(analysis, keep)) == counted_params(pruned)
 
-    masked = silence(model, share=chance.uniform(0.3, 0.7), seed=seed, thorough=chance.random() < 0.5)
+    masked = with_zeroed_filters(model, share=chance.uniform(0.3, 0.7), seed=seed, biases=chance.random() < 0.5)
     torch.testing.assert_close(shrink(masked, x)(x), masked(x), atol=1e-5, rtol=1e-4)
 
 
@@ -145,10 +145,14 @@ def timm_model(name):
 )
 def test_zoo_models(build):
     x = images(3, side=64)
-    model = enliven(build(), x)
+    model = build()
+    for parameter in model.parameters():  # layer scales start near zero, which would hide their whole block
+        if parameter.abs().max() < 1e-4:
+            nn.init.uniform_(parameter, -0.1, 0.1)
+    model = settle(model, x)
     pruned = prune(model, x[:1], 0.5)
     assert pruned(x).shape == (3, 10) and counted_params(pruned) < 0.8 * counted_params(model)
-    masked = silence(copy.deepcopy(model), share=1 / 3, seed=0)
+    masked = with_zeroed_filters(model, share=1 / 3, seed=0)
     smaller = shrink(masked, x[:1])
     torch.testing.assert_close(smaller(x), masked(x), atol=1e-5, rtol=1e-4)
     assert counted_params(smaller) < 0.9 * counted_params(model)

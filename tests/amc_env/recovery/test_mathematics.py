@@ -4,7 +4,7 @@ from torch import nn
 
 from amc_env import analyze
 from amc_env.recovery.activation import LEAK, Equations, Rows, refine
-from amc_env.recovery.elimination import Consumer, eliminate
+from amc_env.recovery.elimination import Consumer, eliminate_
 from amc_env.recovery.least_squares import MIN_DAMPING, SCARCITY_DAMPING, RunningSums, damped_cholesky, solve
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
 from amc_env.surgery.folding import swap_layout
@@ -81,7 +81,7 @@ def test_elimination_equals_refitting_every_candidate():
         fits = [(x[:, columns[channels].flatten()], x @ w) for x, w in problems]
         return sum(float((a @ torch.linalg.lstsq(a, y).solution - y).square().sum()) for a, y in fits)
 
-    order, losses = eliminate([Consumer(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
+    order, losses = eliminate_([Consumer(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
     left = list(range(width))
     while len(left) > 1:
         left = min(([c for c in left if c != going] for going in left), key=lost)

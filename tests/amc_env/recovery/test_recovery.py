@@ -5,10 +5,23 @@ import torch
 from torch import nn
 
 from amc_env import analyze, prune
+from amc_env.data.batch import Batch
 from amc_env.recovery import calibration, refit
 from amc_env.recovery.pruner import Pruner
 from models.networks.resnet import BasicBlock
 from tests.networks import blobs, conv, head, images, random_network, settle, unit
+
+
+def pruner_for(model, samples, **options):
+    return Pruner(analyze(model, samples), Batch((samples,)), "elimination", **options)
+
+
+def proxy_refit(pruner, widths):
+    return pruner.proxy_refit(pruner.plan(widths))
+
+
+def full_refit(pruner, widths, **options):
+    return pruner.refit(pruner.plan(widths), **options)
 
 
 def error(pruned, model, x):
@@ -29,27 +42,27 @@ def test_duplicate_channels_are_found_and_their_loss_is_fully_repaired(norm, bia
     model, x = settle(model, images()), images(seed=1)
     assert error(prune(model, x, 0.5), model, x) > 0.3
     assert error(prune(model, x, 0.5, data=labelled(images(256))), model, x) < 0.01
-    quick = Pruner(analyze(model, x), images(256), "elimination").quick([4])
-    assert error(quick.network, model, x) < 0.01
+    proxy = proxy_refit(pruner_for(model, images(256)), [4])
+    assert error(proxy.network, model, x) < 0.01
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_module_equals_the_fast_form_that_was_scored(seed):
     model, x = random_network(seed), images(16, seed=1)
     analysis = analyze(model, x)
-    pruner, widths = Pruner(analysis, images(200), "elimination"), [w * 2 // 3 for w in analysis.widths]
-    for recovered in (pruner.quick(widths), pruner.refit(widths)):
+    pruner, widths = pruner_for(model, images(200)), [w * 2 // 3 for w in analysis.widths]
+    for recovered in (proxy_refit(pruner, widths), full_refit(pruner, widths)):
         torch.testing.assert_close(recovered.as_module(model)(x), recovered.network(x), atol=2e-4, rtol=1e-3)
-    assert error(pruner.refit(widths).network, model, x) < error(prune(model, x, 2 / 3), model, x)
+    assert error(full_refit(pruner, widths).network, model, x) < error(prune(model, x, 2 / 3), model, x)
 
 
 def test_each_recovery_beats_the_cheaper_one(trained, data):
     x = blobs(200, seed=3)[0]
     analysis = analyze(trained, x)
-    pruner, widths = Pruner(analysis, data[0], "elimination"), [width // 2 for width in analysis.widths]
-    networks = [pruner.refit(widths).network, pruner.quick(widths).network, prune(trained, x, 0.5)]
-    full, quick, none = (error(network, trained, x) for network in networks)
-    assert full < quick < 0.7 * none
+    pruner, widths = pruner_for(trained, data[0]), [width // 2 for width in analysis.widths]
+    networks = [full_refit(pruner, widths).network, proxy_refit(pruner, widths).network, prune(trained, x, 0.5)]
+    full, proxy, none = (error(network, trained, x) for network in networks)
+    assert full < proxy < 0.7 * none
 
 
 def test_keeping_everything_changes_no_weight(trained, data):
@@ -105,7 +118,7 @@ def test_a_handful_of_samples_is_no_worse_than_none():
 def test_the_quick_recovery_repairs_a_layer_with_more_inputs_than_it_has_samples():
     model = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 4))  # six channels hold all that the 256 do
     x = torch.randn(2000, 6)
-    assert error(Pruner(analyze(model, x), x, "elimination", matching=16).quick([32]).network, model, x) < 0.02
+    assert error(proxy_refit(pruner_for(model, x, proxy_count=16), [32]).network, model, x) < 0.02
 
 
 def test_patches_that_are_gathered_again_give_the_same_refit(trained, data, monkeypatch):
@@ -120,8 +133,10 @@ def perceptron():
 
 def test_on_few_samples_the_activation_makes_nothing_worse():
     model, x = perceptron(), torch.randn(1000, 16)
-    pruner = Pruner(analyze(model, x), torch.randn(32, 16), "elimination")
-    assert error(pruner.refit([64, 64]).network, model, x) <= error(pruner.refit([64, 64], rounds=0).network, model, x)
+    pruner = pruner_for(model, torch.randn(32, 16))
+    assert error(full_refit(pruner, [64, 64]).network, model, x) <= error(
+        full_refit(pruner, [64, 64], rounds=0).network, model, x
+    )
 
 
 def test_the_gain_from_the_activation_does_not_depend_on_the_scale():
@@ -131,5 +146,5 @@ def test_the_gain_from_the_activation_does_not_depend_on_the_scale():
         model, x = perceptron(), scale * torch.randn(3000, 16)
         for layer in model[::2]:
             layer.bias.data *= scale
-        errors.append(error(Pruner(analyze(model, x), x, "elimination").refit([32, 64]).network, model, x))
+        errors.append(error(full_refit(pruner_for(model, x), [32, 64]).network, model, x))
     assert errors[1] == pytest.approx(errors[0], rel=0.005)

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from amc_env import InputError, schedule
 from amc_env.base.copying import plain_output
-from amc_env.latency.timing import Timing, num_threads
+from amc_env.base.devices import num_threads
+from amc_env.latency.timing import Timing
 from amc_env.scheduling import scheduler
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
-from experiments.benchmarks.branches import Siblings
 from tests import awkward
-from tests.networks import Net, conv, images, settle, unit
+from tests.networks import Net, conv, images, settle, siblings, unit
 
 X = images(2)
 
@@ -134,7 +134,7 @@ def test_awkward_networks(name, favoured):
 
 
 def test_an_export_carries_the_merges_and_runs_lanes_in_turn(favoured):
-    model, x = settle(nn.Sequential(Siblings(), Siblings()), torch.randn(8, 16, 6, 6)), torch.randn(2, 16, 6, 6)
+    model, x = settle(nn.Sequential(siblings(), siblings()), torch.randn(8, 16, 6, 6)), torch.randn(2, 16, 6, 6)
     program = torch.export.export(schedule(model, x), (x,))
     kinds = [str(node.target).split(".")[1] for node in program.graph.nodes if str(node.target).startswith("aten.")]
     assert (kinds.count("conv2d"), kinds.count("cat")) == ((2, 0) if favoured == "merged" else (8, 2))
@@ -144,7 +144,7 @@ def test_an_export_carries_the_merges_and_runs_lanes_in_turn(favoured):
 
 def test_a_schedule_that_is_no_faster_is_not_kept_and_stages_are_measured_once(monkeypatch):
     monkeypatch.setattr(scheduler, "compare", lambda *_: Timing(0.99, 1.0, 0.0))
-    model, x = nn.Sequential(Siblings(), Siblings(), Siblings()), torch.randn(1, 16, 6, 6)
+    model, x = nn.Sequential(siblings(), siblings(), siblings()), torch.randn(1, 16, 6, 6)
     kept = schedule(model, x)
     assert repr(kept) == repr(model) and kept is not model and model.training and not kept.training
     again = Scheduler(model, x)
@@ -162,7 +162,7 @@ def test_a_schedule_that_is_no_faster_is_not_kept_and_stages_are_measured_once(m
     ],
 )
 def test_a_forward_that_depends_on_the_batch_size_keeps_its_outputs(forward, favoured):
-    model, x = Net(forward, inner=Siblings()).eval(), torch.randn(9, 16, 4, 4)
+    model, x = Net(forward, inner=siblings()).eval(), torch.randn(9, 16, 4, 4)
     scheduled = schedule(model, x[:3])
     assert type(scheduled) is not Net and next(scheduled.parameters()).device == x.device
     for size in (1, 2, 3, 9):
@@ -172,7 +172,7 @@ def test_a_forward_that_depends_on_the_batch_size_keeps_its_outputs(forward, fav
 @pytest.mark.parametrize("favoured", ["merged"], indirect=True)
 def test_named_inputs_are_not_taken_for_each_other(favoured):
     model, (x, y) = (
-        Net(lambda s, both: s.inner(both["x"]) - both["y"], inner=Siblings()).eval(),
+        Net(lambda s, both: s.inner(both["x"]) - both["y"], inner=siblings()).eval(),
         torch.randn(2, 2, 16, 4, 4),
     )
     same_outputs(schedule(model, ({"x": x, "y": y},)), model, {"y": y, "x": x})
@@ -180,4 +180,4 @@ def test_named_inputs_are_not_taken_for_each_other(favoured):
 
 def test_a_wrong_example_is_refused():
     with pytest.raises(InputError, match="fails on its input"):
-        schedule(Siblings(), X)
+        schedule(siblings(), X)

@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from amc_env import InputError, analyze, finetune, load_pruned, prune
-from amc_env.data.samples import Samples
+from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
-from amc_env.evaluation.metrics import Exam
+from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.tuning.augmentation import Augmentation, choose_augmentation
 from amc_env.tuning.checkpoint import TrainingCheckpoint
 from tests.networks import Net, blobs, conv, counted_params, deep_resnet, images, small_resnet
@@ -83,20 +83,20 @@ def test_held_out_samples_are_never_trained_on_whatever_the_data():
 
     for data in ((x, y), x, TensorDataset(x, y), DataLoader(TensorDataset(x, y), 7, shuffle=True), Stream()):
         training_set, held = TrainingSet.of(data, seed=0).hold_out(12)
-        taught = torch.cat([batch.x for batch in training_set.shuffled(5)])
-        assert len(held) == 12 and sorted(torch.cat([taught, held.x]).flatten().tolist()) == list(range(100))
+        taught = torch.cat([batch.args[0] for batch in training_set.shuffled(5)])
+        assert len(held) == 12 and sorted(torch.cat([taught, held.args[0]]).flatten().tolist()) == list(range(100))
 
 
 def test_holding_out_starves_no_rare_class():
     y = torch.tensor([0] * 900 + [1] * 70 + [2] * 30)
-    assert TrainingSet.of((y[:, None], y), seed=0).hold_out(500)[1].y.bincount().tolist() == [180, 14, 6]
+    assert TrainingSet.of((y[:, None], y), seed=0).hold_out(500)[1].target.bincount().tolist() == [180, 14, 6]
 
 
 def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monkeypatch):
     x = torch.arange(100.0)[:, None]
     training_set = TrainingSet.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
     x += 1000
-    assert sorted(torch.cat([batch.x for batch in training_set.shuffled(5)]).flatten().tolist()) == list(
+    assert sorted(torch.cat([batch.args[0] for batch in training_set.shuffled(5)]).flatten().tolist()) == list(
         range(1000, 1030)
     )
     monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 4 * 70)
@@ -137,9 +137,9 @@ def test_images_are_mirrored_only_if_that_keeps_their_class(is_symmetric):
         return torch.stack([half.mean((1, 2, 3)) for half in halves], 1)
 
     x = torch.randn(64, 1, 2, 2).repeat_interleave(8, 2).repeat_interleave(8, 3)
-    exam = Exam.set_by(teacher, Samples(x, teacher(x).argmax(1)), 64, True)
-    assert choose_augmentation("auto", teacher, exam, False) == Augmentation(1 / 8, is_symmetric)
-    table = Exam.set_by(torch.positive, Samples(torch.randn(8, 3), None), 8, False)
+    validation = EvaluationSet.build(teacher, Batch((x,), target=teacher(x).argmax(1)), 64)
+    assert choose_augmentation("auto", teacher, validation, False) == Augmentation(1 / 8, is_symmetric)
+    table = EvaluationSet.build(torch.positive, Batch((torch.randn(8, 3),)), 8)
     assert choose_augmentation("auto", torch.positive, table, True) == Augmentation()
 
 

@@ -20,7 +20,7 @@ def analysis():
 def read(analysis, tmp_path):
     def read(text, encoding="utf-8", rank=None):
         (tmp_path / "actions").write_bytes(text.encode(encoding))
-        return read_action_list(tmp_path / "actions", rank).widths(analysis)
+        return read_action_list(tmp_path / "actions", rank).levels(analysis)
 
     return read
 

@@ -1,18 +1,20 @@
 """`finetune`, `--resume` and sparse exports, as commands."""
 
 import json
-import random
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amc_env import load_pruned
-from experiments.benchmarks.kills import kill_and_resume
 from models.loading.zoo import ARCHITECTURES, EMBEDDED_DATA
-from tests.experiments.test_commands import amc, best
+from tests.experiments.test_commands import ROOT, amc, best
 
 SMALL = ["--calibration-images", "32", "--validation-images", "64", "--quiet"]
 TINY_NETWORK = """
@@ -110,9 +112,32 @@ def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
     assert amc("export", home / "run", "--format", "csr") == 2
 
 
+KILLED_SEARCH = """
+import itertools, os, signal, sys
+from experiments.search import main
+
+writes = itertools.count(1)
+os.fsync = lambda descriptor: next(writes) == int(sys.argv[1]) and os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[2:])
+"""
+
+
+def reward_curve(run):
+    curves = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
+    return [(event.step, event.value) for event in curves.Scalars("reward/episode")]
+
+
 def test_a_few_kills_lose_nothing(home, tmp_path):
     (tmp_path / "net.py").write_text(TINY_NETWORK)
-    line = ["search", "--model", f"{tmp_path}/net.py:build", "--data", str(home / "data"), *SMALL]
+    line = ["--model", f"{tmp_path}/net.py:build", "--data", str(home / "data"), *SMALL]
     line += ["--reward", "divergence", "--allow-chance", "--episodes", "16"]
-    outcome = kill_and_resume(line, tmp_path, 3, random.Random(0))
-    assert outcome.kills == 3 and outcome.same == outcome.finished > 0
+    assert amc("search", *line, "--out", tmp_path / "whole") == 0
+    # After the 4th episode; after 7 more; and while the result is written, between the weights and the program.
+    for writes in (5, 8, 9):
+        command = [sys.executable, "-c", KILLED_SEARCH, str(writes), *line, "--resume", tmp_path / "killed"]
+        assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
+    assert (tmp_path / "killed/pruned.safetensors").exists() and not (tmp_path / "killed/best.json").exists()
+    assert amc("search", "--resume", tmp_path / "killed", "--quiet") == 0
+    for name in ("episodes.jsonl", "pruned.safetensors", "agent.safetensors"):
+        assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert reward_curve(tmp_path / "killed") == reward_curve(tmp_path / "whole")

@@ -17,13 +17,13 @@ from torch import nn
 
 from agents import search
 from amc_env import InputError, load_pruned
-from amc_env.deploy import onnx_export as shipping
+from amc_env.data.batch import Batch
+from amc_env.deploy import onnx_export
 from amc_env.latency.timing import Timing
 from amc_env.scheduling.scheduler import Scheduler
-from experiments.benchmarks.branches import Siblings
 from models.loading.zoo import ARCHITECTURES
 from tests.experiments.test_commands import ROOT, SMALL, amc, best
-from tests.networks import Net, conv, head, images, settle, unit
+from tests.networks import Net, conv, head, images, settle, siblings, unit
 
 IN_A_NEW_PROCESS = """
 import sys, torch
@@ -45,7 +45,7 @@ ODD_NAME = "<img src=x onerror=alert(1)>" + "long" * 30
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, few_images):
     """The embedded ResNet, with a block dropped."""
-    folder = tmp_path_factory.mktemp("shipping")
+    folder = tmp_path_factory.mktemp("onnx_export")
     (folder / "mine.txt").write_text("layer1.1.conv1: 0\nlayer2.0.conv1: 0.5")
     sources = ["--model", "resnet", "--data", few_images, *SMALL]
     assert amc("apply", "--actions", folder / "mine.txt", *sources, "--out", folder / "run") == 0
@@ -56,7 +56,7 @@ def run(tmp_path_factory, few_images):
 def branched(tmp_path_factory):
     """A search from Python, with no labels."""
     torch.manual_seed(0)
-    model, out = nn.Sequential(unit(3, 16), Siblings()), tmp_path_factory.mktemp("branched")
+    model, out = nn.Sequential(unit(3, 16), siblings()), tmp_path_factory.mktemp("branched")
     model.add_module(ODD_NAME, head(16))
     search(settle(model, images()), images(200), 0.7, reward="divergence", episodes=5, out=out, quiet=True)
     return out
@@ -108,14 +108,14 @@ def test_an_old_opset_with_a_free_batch_and_int8_for_two_inputs_that_must_be_pos
 
 def test_a_failed_export_prints_no_graph(capfd):
     with pytest.raises(InputError, match="cannot be written as ONNX"):
-        shipping.checked_onnx(Net(lambda s, x: torch.special.bessel_j0(x)), images(2), 13, None)
+        onnx_export.checked_onnx(Net(lambda s, x: torch.special.bessel_j0(x)), Batch((images(2),)), 13, None)
     assert capfd.readouterr().out == ""
 
 
 def test_a_file_that_computes_something_else_is_not_written(run, tmp_path, monkeypatch, capsys):
-    export = shipping.to_onnx
+    export = onnx_export.to_onnx
     monkeypatch.setattr(
-        shipping, "to_onnx", lambda _, *a, **k: export(ARCHITECTURES["resnet"].build(1, 10).eval(), *a, **k)
+        onnx_export, "to_onnx", lambda _, *a, **k: export(ARCHITECTURES["resnet"].build(1, 10).eval(), *a, **k)
     )
     assert amc("export", run, "--opset", 17, "--out", tmp_path / "net.onnx") == 2
     assert "its outputs differ" in capsys.readouterr().err and not list(tmp_path.iterdir())
@@ -214,8 +214,9 @@ def test_the_report_is_whole_fetches_nothing_and_keeps_names_as_text(branched):
     parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.append((tag, dict(pairs))), texts.append
     parser.feed((branched / "report.html").read_text())
     text = " ".join(texts)
-    assert not any(tag in ("script", "img", "link") or {"src", "href"} & set(attributes) for tag, attributes in tags)
-    assert sum(attributes.get("class") == "dot" for _, attributes in tags) == 2 * 5
+    assert not any(tag in ("script", "img", "image", "link") or "src" in attributes for tag, attributes in tags)
+    assert all(value.startswith("#") for _, pairs in tags for name, value in pairs.items() if name.endswith("href"))
+    assert sum(tag == "use" and "var(--kept)" in attributes["style"] for tag, attributes in tags) == 2 * 5
     assert all(f"{g['width']} of {g['original_width']}" in text and g["name"] in text for g in best(branched)["groups"])
     assert ODD_NAME in text and best(branched)["locked"][0]["reason"] in text and "load_pruned(Sequential" in text
 
