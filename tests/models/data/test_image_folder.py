@@ -1,14 +1,19 @@
+import struct
 import tracemalloc
+import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
-from models.data.image_folder import AllImages, Folder, find_folders, read_image
+from models.data.image_folder import AllImages, Folder, common_size, find_folders, read_image
 from models.data.preprocessing import Preprocessing
-from models.errors import LoadError
+from models.errors import LoadError, SkippedImageWarning
+
+X = np.random.default_rng(0).integers(256, size=(12, 8, 8), dtype=np.uint8)
 
 
 def put(path, size=(6, 4)):
@@ -42,6 +47,33 @@ def test_the_memory_of_a_draw_does_not_grow_with_the_folder(tmp_path):
     assert peaks[1] < 1.5 * peaks[0]
 
 
+def test_a_draw_can_keep_the_classes_shares_and_is_the_same_from_inside_the_folder(tmp_path, monkeypatch):
+    y = np.array([0] * 36 + [1] * 4)
+    for number, label in enumerate(y):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(X[0]).save(tmp_path / str(label) / f"{number}.png")
+    monkeypatch.chdir(tmp_path)
+    outside, inside = (find_folders(path)[0].sample(10, 0, balanced=False) for path in (tmp_path, Path(".")))
+    assert [label for _, label in outside] == [0] * 9 + [1]
+    assert [Path(file).name for file, _ in outside] == [Path(file).name for file, _ in inside]
+
+
+def test_corrupt_images_are_named_and_skipped_and_accents_shift_no_label(tmp_path):
+    for split, form in (("train", "NFC"), ("test", "NFD")):
+        for name in ("ant", unicodedata.normalize(form, "émeu")):
+            (tmp_path / split / name).mkdir(parents=True)
+            for number in range(6):
+                Image.fromarray(X[number]).resize((64, 64)).save(tmp_path / split / name / f"{number}.jpg")
+    train, _, test = find_folders(tmp_path)
+    clean, whole = train.sample(3, seed=0), (tmp_path / "train/ant/0.jpg").read_bytes()
+    for split in ("train", "test"):
+        for number, content in enumerate([b"", b"<html>", whole[:-200]] * 3):
+            (tmp_path / split / "ant" / f"bad{number}.jpg").write_bytes(content)
+    with pytest.warns(SkippedImageWarning, match=r"bad\d\.jpg"):
+        assert train.sample(3, seed=0) == clean
+        assert [label for _, label in AllImages(test, Preprocessing((0,), (1,)), 3)] == [0] * 6 + [1] * 6
+
+
 def test_resizing_is_torchvisions(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
     image = Image.fromarray(pixels).resize((120, 90), Image.Resampling.BICUBIC)
@@ -49,6 +81,37 @@ def test_resizing_is_torchvisions(tmp_path):
     theirs = transforms.Compose([transforms.Resize(36), transforms.CenterCrop(32), transforms.ToTensor()])(image)
     ours = Preprocessing((0,), (1,), (32, 32), 32 / 36)(read_image(str(tmp_path / "a.png"), 3))
     torch.testing.assert_close(ours, theirs, atol=2 / 255, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["L", "RGBA", "CMYK", "I;16", "I", "F", "P", "turned"])
+def test_images(kind, tmp_path):
+    grey, file = X[0, :6], tmp_path / ("A.PNG" if kind == "turned" else "A.TIFF")
+    wide = {"I;16": grey.astype(np.uint16) * 257, "I": grey.astype(np.int32) * 257, "F": grey.astype(np.float32) / 255}
+    if kind == "turned":
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        Image.fromarray(np.rot90(grey)).save(file, exif=exif)
+    else:
+        (Image.fromarray(wide[kind]) if kind in wide else Image.fromarray(grey).convert(kind)).save(file)
+    assert np.array_equal(read_image(str(file), 3), np.stack([grey] * 3))
+    assert common_size([(str(file), 0)]) == (6, 8)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(orientation, suffix, tmp_path):
+    exif, file = Image.Exif(), str(tmp_path / f"a.{suffix}")
+    exif[0x0112] = orientation
+    Image.fromarray(X[0, :6]).convert("RGB").save(file, exif=exif)
+    with Image.open(file) as stored:
+        expected = np.array(ImageOps.exif_transpose(stored))[..., 0]
+    assert np.array_equal(read_image(file, 1)[0], expected) and common_size([(file, 0)]) == expected.shape
+
+
+def test_a_malformed_tag_beside_the_orientation(tmp_path):
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)  # a resolution as text
+    Image.fromarray(X[0, :6]).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert read_image(str(tmp_path / "a.jpg"), 1).shape == (1, 8, 6)
 
 
 def test_a_damaged_image_is_named(tmp_path):

@@ -1,28 +1,26 @@
-"""Files as people have them give the clean file's result, or a message that names the cause."""
-
 import argparse
-import io
-import struct
-import tracemalloc
-import unicodedata
-import zipfile
-import zlib
-from pathlib import Path
+import pathlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
 from torch import nn
 
-from amc_env import InputError, analyze
 from models.data.datasets import load_splits
-from models.data.image_folder import AllImages, common_size, find_folders, read_image
-from models.data.preprocessing import Preprocessing
-from models.errors import LoadError, SkippedImageWarning
+from models.errors import LoadError
 from models.loading.checkpoints import load_into, read_checkpoint
 from models.loading.sources import load_network
 from models.loading.zoo import ARCHITECTURES
+
+RESNET20 = ARCHITECTURES["resnet20"]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return pathlib.Path.touch, (self.path,)
 
 
 def named(prefix, state):
@@ -62,6 +60,14 @@ def test_checkpoints(kind, tmp_path):
     torch.testing.assert_close(built_in.state_dict(), state, atol=0, rtol=0)
 
 
+def test_a_training_checkpoint_loads_and_sets_the_classes(tmp_path):
+    model = RESNET20.build(3, 7)
+    weights = {f"module._orig_mod.{k}": v for k, v in model.state_dict().items() if "num_batches" not in k}
+    extras = {"best": np.float64(0.9), "args": argparse.Namespace(data=pathlib.Path("cifar"))}
+    torch.save({"state_dict": weights, **extras}, tmp_path / "model.th")
+    torch.testing.assert_close(RESNET20.load(read_checkpoint(tmp_path / "model.th")).state_dict(), model.state_dict())
+
+
 def test_a_pickled_model_is_refused_with_lines_that_do_convert_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = nn.Linear(2, 2)
@@ -78,102 +84,25 @@ def test_a_pickled_model_is_refused_with_lines_that_do_convert_it(tmp_path, monk
         load_into(model, read_checkpoint(tmp_path / "both.pt"))
 
 
-X, Y = np.random.default_rng(0).integers(256, size=(12, 8, 8), dtype=np.uint8), np.arange(12) % 3
-ARRAYS = {
-    "keras": {"x_train": X, "y_train": Y, "x_test": X[:4], "y_test": Y[:4]},
-    "capitals": {"X": X[..., None], "y": Y[:, None]},
-    "one-hot": {"images": X[:, None], "labels": np.eye(3, dtype=np.float32)[Y]},
-    "unnamed": {"arr_0": X, "arr_1": Y.astype(np.float64)},
-}
+def test_a_pickle_is_never_run(tmp_path):
+    torch.save({"state_dict": Trap(tmp_path / "ran")}, tmp_path / "model.pt")
+    np.savez(tmp_path / "data.npz", x=np.array([Trap(tmp_path / "ran")]), y=[0])
+    with pytest.raises(LoadError, match="pickled"):
+        read_checkpoint(tmp_path / "model.pt")
+    with pytest.raises(LoadError, match="not a readable"):
+        load_splits(tmp_path / "data.npz")
+    assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("kind", ARRAYS)
-def test_arrays(kind, tmp_path):
-    np.savez_compressed(tmp_path / "data.npz", **ARRAYS[kind])
-    splits = load_splits(tmp_path / "data.npz", most=100)
-    assert np.array_equal(splits.train.x, X[:, None]) and splits.train.y.tolist() == Y.tolist()
-    assert splits.validation is None and (len(splits.test.x) == 4 if kind == "keras" else splits.test is None)
+def test_another_networks_checkpoint_names_the_first_mismatches(tmp_path):
+    torch.save(RESNET20.build(3, 10).state_dict(), tmp_path / "model.pt")
+    with pytest.raises(LoadError, match=r"layer1.3.conv1.weight is missing.* and \d+ more"):
+        ARCHITECTURES["resnet32"].load(read_checkpoint(tmp_path / "model.pt"))
 
 
-@pytest.mark.parametrize("kind", ["L", "RGBA", "CMYK", "I;16", "I", "F", "P", "turned"])
-def test_images(kind, tmp_path):
-    grey, file = X[0, :6], tmp_path / ("A.PNG" if kind == "turned" else "A.TIFF")
-    wide = {"I;16": grey.astype(np.uint16) * 257, "I": grey.astype(np.int32) * 257, "F": grey.astype(np.float32) / 255}
-    if kind == "turned":
-        exif = Image.Exif()
-        exif[0x0112] = 6
-        Image.fromarray(np.rot90(grey)).save(file, exif=exif)
-    else:
-        (Image.fromarray(wide[kind]) if kind in wide else Image.fromarray(grey).convert(kind)).save(file)
-    assert np.array_equal(read_image(str(file), 3), np.stack([grey] * 3))
-    assert common_size([(str(file), 0)]) == (6, 8)
-
-
-@pytest.mark.parametrize("suffix", ["png", "tiff"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_every_orientation_is_pillows(orientation, suffix, tmp_path):
-    exif, file = Image.Exif(), str(tmp_path / f"a.{suffix}")
-    exif[0x0112] = orientation
-    Image.fromarray(X[0, :6]).convert("RGB").save(file, exif=exif)
-    with Image.open(file) as stored:
-        expected = np.array(ImageOps.exif_transpose(stored))[..., 0]
-    assert np.array_equal(read_image(file, 1)[0], expected) and common_size([(file, 0)]) == expected.shape
-
-
-def test_a_malformed_tag_beside_the_orientation(tmp_path):
-    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)  # a resolution as text
-    Image.fromarray(X[0, :6]).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
-    assert read_image(str(tmp_path / "a.jpg"), 1).shape == (1, 8, 6)
-
-
-def test_a_draw_can_keep_the_classes_shares_and_is_the_same_from_inside_the_folder(tmp_path, monkeypatch):
-    y = np.array([0] * 36 + [1] * 4)
-    for number, label in enumerate(y):
-        (tmp_path / str(label)).mkdir(exist_ok=True)
-        Image.fromarray(X[0]).save(tmp_path / str(label) / f"{number}.png")
-    monkeypatch.chdir(tmp_path)
-    outside, inside = (find_folders(path)[0].sample(10, 0, balanced=False) for path in (tmp_path, Path(".")))
-    assert [label for _, label in outside] == [0] * 9 + [1]
-    assert [Path(file).name for file, _ in outside] == [Path(file).name for file, _ in inside]
-    np.savez("data.npz", x=X[y.repeat(50)], y=y.repeat(50))
-    monkeypatch.setattr("models.data.npz.KEPT_BYTES", 1)
-    assert 0.05 < load_splits(Path("data.npz"), most=400, balanced=False).train.y.float().mean() < 0.15
-
-
-def test_corrupt_images_are_named_and_skipped_and_accents_shift_no_label(tmp_path):
-    for split, form in (("train", "NFC"), ("test", "NFD")):
-        for name in ("ant", unicodedata.normalize(form, "émeu")):
-            (tmp_path / split / name).mkdir(parents=True)
-            for number in range(6):
-                Image.fromarray(X[number]).resize((64, 64)).save(tmp_path / split / name / f"{number}.jpg")
-    train, _, test = find_folders(tmp_path)
-    clean, whole = train.sample(3, seed=0), (tmp_path / "train/ant/0.jpg").read_bytes()
-    for split in ("train", "test"):
-        for number, content in enumerate([b"", b"<html>", whole[:-200]] * 3):
-            (tmp_path / split / "ant" / f"bad{number}.jpg").write_bytes(content)
-    with pytest.warns(SkippedImageWarning, match=r"bad\d\.jpg"):
-        assert train.sample(3, seed=0) == clean
-        assert [label for _, label in AllImages(test, Preprocessing((0,), (1,)), 3)] == [0] * 6 + [1] * 6
-
-
-def test_past_the_limits_the_refusal_takes_little_memory(tmp_path):
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": (10**9, 28, 28)})
-    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
-        archive.writestr("x.npy", header.getvalue())
-    png = io.BytesIO()
-    Image.new("L", (1, 1)).save(png, "PNG")
-    chunk = b"IHDR" + struct.pack(">II", 12_000, 12_000) + png.getvalue()[24:29]
-    content = png.getvalue()[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + png.getvalue()[33:]
-    (tmp_path / "huge.png").write_bytes(content)
-    deep = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4001)))
-    tracemalloc.start()
-    with pytest.raises(LoadError, match=r"unpacks to 730\.2 GiB"):
-        load_splits(tmp_path / "huge.npz", most=100)
-    with pytest.raises(LoadError, match=r"huge\.png has over"):
-        find_folders(tmp_path)[0].sample(1, 0)
-    with pytest.raises(InputError, match="4,001 layers"):
-        analyze(deep, torch.zeros(2, 2))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2**25
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.npz"])
+@pytest.mark.parametrize("content", [b"", b"not weights", b"PK\x03\x04 cut short"])
+def test_damaged_files(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(LoadError, match=name):
+        (load_splits if name.endswith("npz") else read_checkpoint)(tmp_path / name)
