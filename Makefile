@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
-# Few of the libraries' modules are ever imported. So the install compiles none, and Python keeps those that it needs.
+# Most of the dependencies' modules are never imported. So pip compiles none, and Python caches bytecode on first import.
 INSTALL := $(BIN)/python -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,7 +18,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Rebuilds the sample and retrains the three networks in models/embedded.
+# Rebuilds the Fashion-MNIST sample and retrains the three networks in models/embedded.
 embedded: .venv/.installed
 	$(BIN)/python -m models.embedded.split $(FASHION_MNIST) build/fashion-mnist
 	set -e; for name in resnet mobilenet vgg; do \

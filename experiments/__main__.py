@@ -6,13 +6,13 @@ import sys
 from experiments.cli.command import run_command
 
 COMMANDS = {
-    "search": "search, then deliver the best network",
-    "inspect": "list a network's groups, their costs and the locks",
-    "export": "write a run's best action lists, or its network",
-    "apply": "prune with an action list, with no search",
-    "finetune": "win accuracy back by distilling from the original",
+    "search": "search for the best pruned network within a budget",
+    "inspect": "list a network's channel groups, their costs, and which are locked",
+    "export": "write a run's pruned network, or its best action lists",
+    "apply": "prune to given preserve ratios, without a search",
+    "finetune": "recover accuracy by distillation from the original network",
     "train": "train a built-in network from scratch",
-    "benchmark": "measure every figure in the docs",
+    "benchmark": "reproduce the measurements in the docs",
 }
 
 
@@ -21,7 +21,7 @@ def main() -> int:
     if name in ("-h", "--help"):
         print(
             "usage: amc COMMAND [--help]\n",
-            *(f"  {name:10} {job}" for name, job in COMMANDS.items()),
+            *(f"  {name:10} {summary}" for name, summary in COMMANDS.items()),
             sep="\n",
         )
         return 0

@@ -1,4 +1,4 @@
-"""Write a run's best distinct action lists, or its network."""
+"""Write a run's pruned network (onnx, pt2, csr, bsr), or its best distinct action lists (json, csv)."""
 
 import sys
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from amc_env.settings import MAX_LATENCY_BATCH
 from experiments.cli.command import command, run_command
 
 FORMATS = ("json", "csv", "onnx", "pt2", "csr", "bsr")
-# The formats that each flag is for.
-ONLY_FOR = {"opset": ["onnx"], "batch": ["onnx"], "int8": ["onnx"], "schedule": ["onnx", "pt2"]}
+# These flags apply only to the listed formats.
+FORMATS_BY_FLAG = {"opset": ["onnx"], "batch": ["onnx"], "int8": ["onnx"], "schedule": ["onnx", "pt2"]}
 MIN_OPSET = 9
 MIN_INT8_OPSET = 13
 
@@ -20,18 +20,22 @@ MIN_INT8_OPSET = 13
 class Export:
     run: Path = option("a run folder", positional=True, type=Path)
     format: str | None = option(f"{', '.join(FORMATS)} (default: the suffix of --out, or json)", None)
-    top: int = option("how many action lists; the first is the delivered one", 1, metavar="K")
+    top: int = option("how many action lists to write; the first is the run's result", 1, metavar="K")
     out: Path | None = option(
-        "the file to write (default: standard output for action lists, and a file in the run for a network)",
+        "the file to write (default: standard output for action lists, and a file in the run folder for a network)",
         None,
         type=Path,
         metavar="FILE",
     )
-    opset: int | None = option("the ONNX operator set (default: PyTorch's)", None, type=int, metavar="N")
-    batch: int | None = option("fix the ONNX file's batch size (default: free)", None, type=int, metavar="N")
-    int8: bool = option("quantise the ONNX file, and report its accuracy and latency", False)
-    data: str | None = option("for --int8, where the run's data is, if it has moved or came from Python", None)
-    schedule: bool = option("fold norms and merge sibling layers, where that measures faster", False)
+    opset: int | None = option("the ONNX opset version (default: PyTorch's)", None, type=int, metavar="N")
+    batch: int | None = option("fix the ONNX file's batch size (default: dynamic)", None, type=int, metavar="N")
+    int8: bool = option("quantise the ONNX file to int8, and report its accuracy and latency", False)
+    data: str | None = option(
+        "calibration data for --int8, if the run's data has moved or the search ran from Python", None
+    )
+    schedule: bool = option(
+        "fold BatchNorms and merge layers that share an input, where that is measurably faster", False
+    )
 
     @property
     def kind(self) -> str:
@@ -41,14 +45,14 @@ class Export:
     def __post_init__(self) -> None:
         check_choice("format", self.kind, FORMATS)
         check_whole_number("--top", self.top, 1)
-        for flag, kinds in ONLY_FOR.items():
+        for flag, kinds in FORMATS_BY_FLAG.items():
             if getattr(self, flag) is not getattr(Export, flag) and self.kind not in kinds:
                 raise InputError(f"--{flag} does not apply to {self.kind}: give --format {' or '.join(kinds)}")
         if self.data and not self.int8:
-            raise InputError("--data is read only to quantise: give --int8 too, or leave it out")
+            raise InputError("--data is used only for quantisation: add --int8, or omit --data")
         if self.opset is not None:
-            least = MIN_INT8_OPSET if self.int8 else MIN_OPSET
-            check_whole_number("--opset" + " with --int8" * self.int8, self.opset, least)
+            min_opset = MIN_INT8_OPSET if self.int8 else MIN_OPSET
+            check_whole_number("--opset" + " with --int8" * self.int8, self.opset, min_opset)
         if self.batch is not None:
             check_whole_number("--batch", self.batch, 1, MAX_LATENCY_BATCH)
 

@@ -1,4 +1,4 @@
-"""Win accuracy back: distil a run's network from its original, and write a run folder."""
+"""Fine-tune a run's pruned network by distillation from the original network, and write a new run folder."""
 
 import sys
 from dataclasses import dataclass
@@ -11,13 +11,17 @@ from experiments.cli.command import command, run_command
 
 @dataclass(frozen=True)
 class Finetune:
-    run: Path | None = option("the run whose network is fine-tuned", None, positional=True, nargs="?", type=Path)
+    run: Path | None = option("the run folder to fine-tune", None, positional=True, nargs="?", type=Path)
     out: Path | None = option("a new or empty folder (default: RUN-tuned)", None, type=Path, metavar="DIR")
-    resume: Path | None = option("go on with this fine-tuning, with its own settings", None, type=Path, metavar="DIR")
-    model: str | None = option("the original, if its code has moved or the search came from Python", None)
-    weights: Path | None = option("the original's weights, if they have moved", None, type=Path)
-    data: str | None = option("the run's data if it has moved, or other data to train on", None)
-    metric: str | None = option("chooses the best epoch (default: the run's)", None, metavar="FILE.py:FUNCTION")
+    resume: Path | None = option(
+        "continue the fine-tuning in this folder, with its stored settings", None, type=Path, metavar="DIR"
+    )
+    model: str | None = option("the original network, if its code has moved or the search ran from Python", None)
+    weights: Path | None = option("the original network's weights, if they have moved", None, type=Path)
+    data: str | None = option("the data to train on (default: the run's data)", None)
+    metric: str | None = option(
+        "your metric, which selects the best epoch (default: the run's)", None, metavar="FILE.py:FUNCTION"
+    )
     quiet: bool = option("show no progress", False)
 
 

@@ -1,4 +1,4 @@
-"""List a network's groups and their costs, what is locked and why, and the least reachable budget."""
+"""List a network's channel groups and their costs, which are locked and why, and the smallest reachable budget."""
 
 import sys
 

@@ -19,11 +19,15 @@ class Training(DeviceSettings):
     data: Path = option("an .npz with x and y, or a folder with train.npz, val.npz, test.npz", type=Path)
     out: Path = option("the .safetensors file to write", type=Path)
     epochs: int = option("passes over the training images", 10)
-    batch_size: int = option("images in a gradient step", 128)
-    learning_rate: float = option("the peak of the one-cycle schedule", 0.1)
-    mean: Sequence[float] | None = option("by default the network's own", None, type=float, nargs="+")
-    std: Sequence[float] | None = option("by default the network's own", None, type=float, nargs="+")
-    seed: int = option("seeds the weights, the order and the augmentation", 0)
+    batch_size: int = option("images per gradient step", 128)
+    learning_rate: float = option("the peak learning rate of the one-cycle schedule", 0.1)
+    mean: Sequence[float] | None = option(
+        "subtracted from images scaled to [0, 1] (default: the architecture's)", None, type=float, nargs="+"
+    )
+    std: Sequence[float] | None = option(
+        "divides the images after --mean is subtracted (default: the architecture's)", None, type=float, nargs="+"
+    )
+    seed: int = option("seeds the initial weights, the shuffling and the augmentation", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,3 +1,3 @@
-"""Built-in networks, checkpoints and data sets. They serve the commands; nothing here is public."""
+"""Loading networks, checkpoints and data sets for the command line. Nothing here is public."""
 
 __all__: list[str] = []

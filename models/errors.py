@@ -3,4 +3,4 @@ class LoadError(ValueError):
 
 
 class SkippedImageWarning(UserWarning):
-    """A file that is no readable image has been left out."""
+    """An image file could not be decoded, and was skipped."""

@@ -1,4 +1,4 @@
-"""The wheel, in an environment of its own. Only the libraries are borrowed from this one."""
+"""The built wheel, installed in a fresh virtual environment that takes only its dependencies from the current one."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ import pytest
 from experiments.__main__ import COMMANDS
 from models.loading.zoo import ARCHITECTURES
 from models.names import NETWORKS
-from tests.experiments.test_commands import run_watching_imports
+from tests.experiments.test_commands import run_recording_imports
 
 ROOT = Path(__file__).parents[1]
 SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-images", "64", "--episodes", "2"]
@@ -47,8 +47,8 @@ def test_the_wheel_runs_beside_the_users_own_models_and_agents(few_images, tmp_p
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_does_not_wait_for_pytorch(name):
-    imported = run_watching_imports("-m", f"experiments.{name}", "--help").imported
+def test_help_does_not_import_pytorch(name):
+    imported = run_recording_imports("-m", f"experiments.{name}", "--help").imported
     assert "argparse" in imported and not {"torch", "scipy", "matplotlib", "ray"} & imported
 
 

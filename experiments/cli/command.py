@@ -1,4 +1,4 @@
-"""What every command shares: flags from dataclasses, and one line with exit status 2 for bad input."""
+"""Building a command's flags from dataclasses, and reporting bad input as one line with exit status 2."""
 
 import argparse
 import errno
@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -25,9 +25,10 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=f"amc {command}", description=description, allow_abbrev=False)
         for option_class in option_classes:
             for field in fields(option_class):
-                self._add_field(field.name, field.default, dict(field.metadata))
+                self._add_field(field.name, field.default, field.metadata)
 
-    def _add_field(self, name: str, default: Any, flag: dict[str, Any]) -> None:
+    def _add_field(self, name: str, default: Any, metadata: Mapping[str, Any]) -> None:
+        flag = dict(metadata)
         if flag.pop("positional", False):
             self.add_argument(name, **flag)
             return
@@ -44,12 +45,12 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}: see '{self.prog} --help'")
 
     def given(self, arguments: Sequence[str] | None) -> dict[str, Any]:
-        """The flags that were typed, by field name."""
+        """The flags that appear in `arguments`, by field name. Defaults are left out."""
         return vars(self.parse_args(arguments))
 
 
 def command(name: str, description: str | None, *option_classes: Any) -> Callable[[Sequence[str] | None], None]:
-    """The command's `main`. Its job, and PyTorch with it, is imported only once the flags have been read."""
+    """Build a command's `main`. It parses the flags before importing `experiments.jobs.NAME`, which loads PyTorch."""
 
     def main(arguments: Sequence[str] | None = None) -> None:
         given = Parser(name, description, *option_classes).given(arguments)
@@ -59,7 +60,7 @@ def command(name: str, description: str | None, *option_classes: Any) -> Callabl
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
-    """Stored settings go through the parser, so that they are checked as typed ones are."""
+    """Convert stored settings to command-line arguments, so that the parser validates them like typed flags."""
     flags = []
     for name, value in settings.items():
         flag = "--" + name.replace("_", "-")
@@ -73,16 +74,17 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     return flags
 
 
-def own_flags(option_class: Any, given: dict[str, Any]) -> dict[str, Any]:
+def flags_for(option_class: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The `given` flags that are fields of `option_class`, and are not None."""
     return {field.name: given[field.name] for field in fields(option_class) if given.get(field.name) is not None}
 
 
 def fill(option_class: Callable[..., Options], given: dict[str, Any]) -> Options:
-    """The dataclass, from those of the `given` flags that are its own."""
+    """Build `option_class` from the `given` flags, ignoring those that are not its fields."""
     for field in fields(option_class):  # type: ignore[arg-type]
         if field.default is MISSING and field.name not in given:
             raise InputError(f"{_flag(field.name)} is required: {field.metadata['help']}")
-    return option_class(**own_flags(option_class, given))
+    return option_class(**flags_for(option_class, given))
 
 
 def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequence[str] | None = None) -> int:
@@ -94,12 +96,12 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
     except (InputError, LoadError) as error:
         return _fail(str(error))
     except NearChanceWarning as warning:
-        return _fail(f"{warning}; --allow-chance goes on regardless")
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        return _fail(f"{warning}; use --allow-chance to continue anyway")
+    except BrokenPipeError:  # a pipe's reader, such as `head`, has exited, which is not an error
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return _fail(f"{error}: free some space; a search or a fine-tuning then goes on with --resume RUN")
+            return _fail(f"{error}: free some space, then continue a search or a fine-tuning with --resume RUN")
         return _fail(f"{error}: check the path and its permissions")
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
@@ -108,11 +110,11 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
 
 
 def _show_warning(
-    usual: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *place: Any
+    default_handler: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *location: Any
 ) -> None:
-    """Ours in one line, and once."""
+    """Print each of this project's warnings once, on one line. Pass any other to `default_handler`."""
     if category not in (NotPromisedWarning, SkippedImageWarning):
-        usual(message, category, *place)
+        default_handler(message, category, *location)
     elif str(message) not in shown:
         shown.add(str(message))
         print("warning:", message, file=sys.stderr)

@@ -17,27 +17,39 @@ class Source:
         f"{', '.join(NETWORKS)}, torchvision:NAME, timm:NAME, FILE.py:FUNCTION or package.module:FUNCTION"
     )
     weights: Path | None = option(
-        "a state dict, training checkpoint or .safetensors file, or an earlier run", None, type=Path
+        "a state dict, training checkpoint or .safetensors file; or a run folder, to start from its pruned network",
+        None,
+        type=Path,
     )
     data: str | None = option(
-        "an .npz with x and y; a folder with train.npz and perhaps val.npz and test.npz; an image folder, with or "
-        f"without such splits; or {', '.join(f'{name}:DIR' for name in PUBLIC_DATA)}",
+        "an .npz with x and y; a folder with train.npz and optionally val.npz and test.npz; an image folder, "
+        f"optionally split into train/, val/ and test/; or {', '.join(f'{name}:DIR' for name in PUBLIC_DATA)}",
         None,
     )
     mean: Sequence[float] | None = option(
-        "subtracted from images scaled to [0, 1] (default: what travels with the weights)", None, type=float, nargs="+"
+        "subtracted from images scaled to [0, 1] (default: stored with the weights, or the model's standard value)",
+        None,
+        type=float,
+        nargs="+",
     )
-    std: Sequence[float] | None = option("the images are then divided by it", None, type=float, nargs="+")
+    std: Sequence[float] | None = option(
+        "divides the images after --mean is subtracted (default: as for --mean)", None, type=float, nargs="+"
+    )
     input_size: Sequence[int] | None = option(
-        "a side, or a height and a width (default: read from the weights and the data)", None, type=int, nargs="+"
+        "the image size in pixels: SIDE, or HEIGHT WIDTH (default: inferred from the weights and the data)",
+        None,
+        type=int,
+        nargs="+",
     )
-    num_classes: int | None = option("(default: read from the weights)", None, type=int, metavar="N")
+    num_classes: int | None = option(
+        "the number of classes (default: read from the weights)", None, type=int, metavar="N"
+    )
 
     def __post_init__(self) -> None:
         if self.num_classes is not None:
             check_whole_number("--num-classes", self.num_classes, 1)
         if self.input_size and len(self.input_size) > 2:
-            raise InputError("--input-size has too many values: give a side, or a height and a width")
+            raise InputError("--input-size has too many values: give SIDE, or HEIGHT WIDTH")
         for side in self.input_size or ():
             check_whole_number("--input-size", side, 1, MAX_SIDE)
 
@@ -49,19 +61,19 @@ class Source:
 @dataclass(frozen=True)
 class Output:
     out: Path | None = option("a new or empty folder (default: runs/MODEL-N)", None, type=Path, metavar="DIR")
-    allow_chance: bool = option("go on even if the unpruned network scores near chance", False)
+    allow_chance: bool = option("continue even if the unpruned network's accuracy is near chance", False)
     quiet: bool = option("show no progress", False)
 
 
 @dataclass(frozen=True)
-class OwnFunctions:
+class UserFunctions:
     metric: str | None = option(
-        "a function of the model that returns a number, higher for better, in place of the accuracy",
+        "your metric, used instead of accuracy: a function that takes the model and returns a score, higher is better",
         None,
         metavar="FILE.py:FUNCTION",
     )
     timer: str | None = option(
-        "a function from an ONNX file's path to its milliseconds on your device, in place of this machine's clock",
+        "a function that takes an ONNX file's path and returns its latency in ms on your device; replaces local timing",
         None,
         metavar="FILE.py:FUNCTION",
     )
@@ -70,7 +82,7 @@ class OwnFunctions:
 @dataclass(frozen=True)
 class Resume:
     resume: Path | None = option(
-        "go on with this run, with its own settings; a folder that holds none yet is started",
+        "continue this run with its stored settings; if the folder has no run yet, start one there",
         None,
         type=Path,
         metavar="RUN",

@@ -1,4 +1,4 @@
-"""What a run prints at its end."""
+"""The summary that is printed at the end of a run."""
 
 import shlex
 import sys
@@ -11,7 +11,7 @@ from amc_env.base.formatting import table
 
 
 def command(name: str) -> str:
-    """A command as the user can type it: by the program that they started this one with."""
+    """How to invoke command `name`, in the form that started this process: `amc NAME` or `python -m ...`."""
     started = sys.orig_argv[0] if "-m" in sys.orig_argv[1:3] else None
     return f"{shlex.quote(started)} -m experiments.{name}" if started else f"amc {name}"
 
@@ -35,27 +35,29 @@ def next_steps(run: Path) -> str:
     rows = [
         ["  read the report", str(run / REPORT)],
         ["  use it in Python", f"model = torch.export.load({str(run / 'model.pt2')!r}).module()"],
-        ["  win accuracy back", f"{command('finetune')} {folder} --epochs 10"],
-        ["  ship it as ONNX", f"{command('export')} {folder} --format onnx"],
-        ["  see the curves", f"{tensorboard} --logdir {folder}"],
+        ["  recover accuracy", f"{command('finetune')} {folder} --epochs 10"],
+        ["  export to ONNX", f"{command('export')} {folder} --format onnx"],
+        ["  view the curves", f"{tensorboard} --logdir {folder}"],
         ["  save action lists", f"{command('export')} {folder} --format csv --top 5"],
     ]
     return "Next\n" + table(rows, "<<")
 
 
-def print_figures(result: Result, own_metric: bool) -> None:
+def print_metrics(result: Result, is_user_metric: bool) -> None:
     assert result.out is not None
-    figures = table([["", "before", "after", ""], *before_and_after(result.before, result.after, own_metric)], "<>><")
-    print("", figures, *remarks(result.after, result.floor), "", next_steps(result.out), sep="\n")
+    rows = before_and_after(result.before, result.after, is_user_metric)
+    metrics = table([["", "before", "after", ""], *rows], "<>><")
+    print("", metrics, *remarks(result.after, result.floor), "", next_steps(result.out), sep="\n")
 
 
-def print_summary(result: Result, own_metric: bool) -> None:
+def print_summary(result: Result, is_user_metric: bool) -> None:
     if not result.sweep:
         print("", action_list(result), sep="\n")
-        print_figures(result, own_metric)
+        print_metrics(result, is_user_metric)
         return
     assert result.out is not None
-    rows = curve_rows(result.sweep, own_metric)
+    rows = curve_rows(result.sweep, is_user_metric)
     lines = [table(rows, "<".ljust(len(rows[0]), ">")), *remarks(result.after, None), ""]
-    print("", *lines, f"The curve is in {result.out.parent / REPORT}. Each budget has a run folder:", sep="\n")
+    report = result.out.parent / REPORT
+    print("", *lines, f"The trade-off curve is in {report}. Each budget has a run folder:", sep="\n")
     print(next_steps(result.out))

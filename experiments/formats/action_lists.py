@@ -1,4 +1,4 @@
-"""Action lists as files: what `export` writes, and what `apply` reads, also when a person typed it."""
+"""Action list files: `amc export` writes them, and `amc apply` reads exported or hand-written ones."""
 
 import codecs
 import json
@@ -18,9 +18,9 @@ from amc_env.settings import RecoverySettings
 from experiments.cli.source import Source
 from experiments.formats import sheets
 
-# What `apply` needs besides the ratios to arrive at the same weights.
-CARRIED = [setting.name for part in (Source, RecoverySettings) for setting in fields(part)]
-COLUMNS = ["rank", "group", "original_width", "width", "preserve_ratio", "reward", "macs", "format", *CARRIED]
+# The settings that an exported file stores beside the ratios, so that `apply` reproduces the same weights.
+STORED_SETTINGS = [setting.name for part in (Source, RecoverySettings) for setting in fields(part)]
+COLUMNS = ["rank", "group", "original_width", "width", "preserve_ratio", "reward", "macs", "format", *STORED_SETTINGS]
 SYNONYMS = {
     "layer": "group",
     "name": "group",
@@ -29,12 +29,12 @@ SYNONYMS = {
     "keep": "preserve_ratio",
 }
 MAX_BYTES = 64 * 2**20
-FORMS = "give a file from `amc export`, rows of `group,ratio`, or one ratio for each group"
+FORMAT_HINT = "give a file from `amc export`, rows of `group,ratio`, or one ratio for each group"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One group's line. It has a ratio, a width or both."""
+    """One line of an action list. It gives a preserve ratio, a width (the decision's level), or both."""
 
     name: str | None
     ratio: Any = None
@@ -44,7 +44,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class ActionList:
-    """`settings` are those of the run that it came from, by flag name."""
+    """`settings` are the exporting run's settings, by field name. A hand-written list usually has none."""
 
     entries: list[Entry]
     settings: dict[str, Any] = field(default_factory=dict)
@@ -69,14 +69,16 @@ def as_json(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
         }
         for rank, e in enumerate(episodes, 1)
     ]
-    return to_json({"format": FORMAT, "settings": _carried(config), "groups": config["groups"], "action_lists": lists})
+    return to_json(
+        {"format": FORMAT, "settings": _stored_settings(config), "groups": config["groups"], "action_lists": lists}
+    )
 
 
 def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
-    """A row for each rank and group. What holds for a whole list stands in its first row."""
+    """One row per rank and group. The reward, MACs, format and settings appear only in each list's first row."""
     rows = []
     for rank, episode in enumerate(episodes, 1):
-        shared = {"reward": episode.reward, "macs": episode.macs, "format": FORMAT, **_carried(config)}
+        shared = {"reward": episode.reward, "macs": episode.macs, "format": FORMAT, **_stored_settings(config)}
         for group, width, ratio in zip(config["groups"], episode.widths, episode.action_list, strict=True):
             row = {
                 "rank": rank,
@@ -92,27 +94,29 @@ def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
 
 
 def read_action_list(path: Path, rank: int | None = None) -> ActionList:
-    """The list with this rank; by default the best in the file."""
+    """Read the list with this `rank`, or by default the file's best list."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is not a file of action lists: {FORMS}")
+        raise InputError(f"{path} is not a file of action lists: {FORMAT_HINT}")
     text = _decode(path.read_bytes()).strip()
     try:
-        is_json = text.startswith(("{", "["))
-        lists = _from_json(json.loads(text, object_pairs_hook=_unique), path) if is_json else _from_sheet(text, path)
+        if text.startswith(("{", "[")):
+            lists = _from_json(json.loads(text, object_pairs_hook=_reject_duplicate_keys), path)
+        else:
+            lists = _from_sheet(text, path)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         cause = f"has no {error}" if isinstance(error, KeyError) else f"cannot be read ({str(error)[:100]})"
-        raise InputError(f"{path} {cause}: {FORMS}") from error
+        raise InputError(f"{path} {cause}: {FORMAT_HINT}") from error
     if not lists:
-        raise InputError(f"{path} holds no action list: {FORMS}")
+        raise InputError(f"{path} holds no action list: {FORMAT_HINT}")
     if rank is not None and rank not in lists:
         raise InputError(f"{path} has no rank {rank}: give --rank one of {', '.join(map(str, sorted(lists)))}")
     return lists[min(lists) if rank is None else rank]
 
 
-def _carried(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: config[name] for name in CARRIED if config.get(name) is not None}
+def _stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: config[name] for name in STORED_SETTINGS if config.get(name) is not None}
 
 
 def _decode(raw: bytes) -> str:
@@ -124,7 +128,7 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise ValueError(f"it has {key!r} twice")
@@ -136,7 +140,8 @@ def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
         return sheets.number(value) if isinstance(value, str) else value
 
     if isinstance(content, dict) and "format" in content:
-        check_format(int(content.pop("format")), path)
+        check_format(int(content["format"]), path)
+        content = {key: value for key, value in content.items() if key != "format"}
     if not isinstance(content, dict) or not {"action_list", "action_lists"} & set(content):
         content = {"action_list": content}
     lists = {}
@@ -153,7 +158,8 @@ def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
                 for group, value in zip(groups, ratios, strict=True)
             ]
         if entries:
-            lists[int(record.get("rank", position))] = ActionList(entries, _carried(content.get("settings", {})))
+            settings = _stored_settings(content.get("settings", {}))
+            lists[int(record.get("rank", position))] = ActionList(entries, settings)
     return lists
 
 
@@ -177,11 +183,12 @@ def _from_sheet(text: str, path: Path) -> dict[int, ActionList]:
         action_list = lists.setdefault(rank, ActionList([]))
         sizes = (numbers.get(key) for key in ("width", "original_width"))
         action_list.entries.append(Entry(record.get("group"), numbers.get("preserve_ratio"), *sizes))
-        action_list.settings.update(_carried(record))
+        action_list.settings.update(_stored_settings(record))
     return lists
 
 
 def _ratio(entry: Entry, original: int | None) -> Any:
+    """The entry's preserve ratio, checked against its width and the group's `original` width."""
     if entry.name is None:
         raise InputError("a line of the action list names no group: name the group on every line")
     if original is None:  # an unknown name, which `levels_for` reports
@@ -196,7 +203,7 @@ def _ratio(entry: Entry, original: int | None) -> Any:
     if isinstance(entry.ratio, float | int) and abs(entry.ratio * original - entry.width) > max(0.5, 0.005 * original):
         raise InputError(
             f"{entry.name} has width {entry.width:g} of {original} but preserve ratio {entry.ratio:g}: "
-            "clear the one that you did not mean"
+            "clear one of the two"
         )
     if entry.width % 1:
         raise InputError(f"the width of {entry.name} is {entry.width}: give a whole number of channels")

@@ -1,4 +1,4 @@
-"""Tables as text, to and from spreadsheets and people."""
+"""Writing CSV that spreadsheets open safely, and parsing tables that a spreadsheet saved or a person typed."""
 
 import csv
 import io
@@ -7,8 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+# Each row's line number, and its cells by column name.
 Records = list[tuple[int, dict[str, str]]]
-# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
+# Cells with these first characters get an apostrophe in front, so that a spreadsheet reads text and not a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 DELIMITERS = ",;\t|"
 TITLE = re.compile(r"[^\d,;|:=\t]+:?")
@@ -16,7 +17,7 @@ NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)
 
 
 def write(rows: Iterable[Sequence[Any]]) -> str:
-    """CSV in which text stays text. A list becomes its items with spaces between."""
+    """The rows as CSV, with formula-like text escaped. A list in a cell is joined with spaces."""
 
     def cell(value: Any) -> Any:
         value = " ".join(map(str, value)) if isinstance(value, list) else value
@@ -28,7 +29,7 @@ def write(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def number(text: str) -> float:
-    """0.5, 0,5 or 50%."""
+    """Parse a number written as `0.5`, `0,5` or `50%`."""
     match = NUMBER.fullmatch(unicodedata.normalize("NFKC", text).strip())
     if match is None:
         raise ValueError(f"{text[:40]!r} is not a number")
@@ -36,9 +37,10 @@ def number(text: str) -> float:
 
 
 def read_records(text: str, synonyms: Mapping[str, str], known: Set[str]) -> Records | None:
-    """The numbered rows below the first that has a `known` column name, without their empty cells.
+    """Parse a table with a header, leaving out empty cells. Return None if there is no header.
 
-    None where there is no such header.
+    The header is the first row with a `known` column name or a synonym of one. The delimiter is the one that yields
+    the most known names; a tie goes to one under which no row is longer than the header.
     """
     headers = []
     for delimiter in DELIMITERS:
@@ -63,22 +65,26 @@ def read_records(text: str, synonyms: Mapping[str, str], known: Set[str]) -> Rec
 
 
 def read_pairs(text: str, name: str, value: str) -> Records:
-    """Text with no header: a name and a value on each line, or values alone."""
+    """Parse text without a header into the columns `name` and `value`. Lines hold such pairs, or only values."""
     cleaned = (_clean(line.partition("#")[0]).replace('"', "").strip(",;| \t") for line in text.splitlines())
     lines = {number: re.sub(r"\s+%", "%", line) for number, line in enumerate(cleaned, 1) if line}
     if len(lines) > 1 and TITLE.fullmatch(lines[min(lines)]):
         del lines[min(lines)]
     pairs = {number: re.split(r"\s*[,;|:=\s]\s*", line, maxsplit=1) for number, line in lines.items()}
-    # Commas separate values, unless each stands where a ratio's decimal mark would.
+    # Commas separate values, unless every one can be read as the decimal comma of a ratio, as in `0,5`.
     decimal = all(re.fullmatch(r"((0,\d+|[01]|1,0+|\d+(,\d+)?%)([;|\s]+|$))+", line) for line in lines.values())
-    if all(re.fullmatch(r"[-+.,;|%eE\d\s]+", line) for line in lines.values()) and (decimal or not _is_named(pairs)):
+    only_numbers = all(re.fullmatch(r"[-+.,;|%eE\d\s]+", line) for line in lines.values())
+    if only_numbers and (decimal or not _has_numeric_names(pairs)):
         separator = r"[;|\s]+" if decimal else r"\s*,?[;|\s]+|,"
         return [(number, {value: cell}) for number, line in lines.items() for cell in re.split(separator, line)]
     return [(number, dict(zip((name, value), pair, strict=False))) for number, pair in pairs.items()]
 
 
-def _is_named(pairs: Mapping[int, list[str]]) -> bool:
-    """The layers of an `nn.Sequential` have numbers for names, and one above 1 is no ratio."""
+def _has_numeric_names(pairs: Mapping[int, list[str]]) -> bool:
+    """Whether lines of two numbers are (name, ratio) pairs, as for the numbered layers of an `nn.Sequential`.
+
+    A first number of 2 or more cannot be a ratio, so it must be a name.
+    """
     is_paired = all(len(pair) == 2 and NUMBER.fullmatch(pair[1]) for pair in pairs.values())
     return is_paired and any(re.fullmatch(r"([2-9]|[1-9]\d+)(\.\d+)*", pair[0]) for pair in pairs.values())
 
@@ -95,5 +101,5 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _clean(cell: str) -> str:
-    """Without the invisible characters that pasting leaves, and the end-of-file mark of old editors."""
+    """Strip whitespace, invisible Unicode format characters left by pasting, and the DOS end-of-file mark."""
     return "".join(c for c in cell if unicodedata.category(c) != "Cf" and c != "\x1a").strip()

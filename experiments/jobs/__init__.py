@@ -1,1 +1,1 @@
-"""What each command does once its flags are read. The commands themselves import no PyTorch, so `--help` is quick."""
+"""Each command's work. It is kept apart from the command's flags, so that `--help` does not import PyTorch."""

@@ -17,30 +17,29 @@ from amc_env.problem.problem import Problem, build_evaluator
 from amc_env.settings import ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
-from experiments.cli.flags import Output, OwnFunctions
+from experiments.cli.flags import Output, UserFunctions
 from experiments.cli.source import Source
 from experiments.cli.summary import print_summary
 from experiments.formats.action_lists import read_action_list
 from experiments.jobs.common import announce, load_and_check, location_for
-from models.loading.sources import runs_code
+from models.loading.sources import is_user_code
 
 
 def run(given: dict[str, Any]) -> None:
     actions = fill(Actions, given)
     action_list = read_action_list(actions.actions, actions.rank)
-    carried = action_list.settings
-    # The files of one network are not another's. The user's code, though, may be reached by another path.
-    named, stored = given.get("model"), str(carried.get("model"))
-    if named and named != stored and not (runs_code(named) and named.rpartition(":")[2] == stored.rpartition(":")[2]):
-        carried = {name: value for name, value in carried.items() if name not in {f.name for f in fields(Source)}}
-    if "model" not in given and runs_code(model := str(carried.get("model", ""))):
+    stored = action_list.settings
+    # The stored weights, data and preprocessing belong to the stored model, so a different --model discards them.
+    if given.get("model") and not _is_same_model(given["model"], str(stored.get("model"))):
+        stored = {name: value for name, value in stored.items() if name not in {f.name for f in fields(Source)}}
+    if "model" not in given and is_user_code(model := str(stored.get("model", ""))):
         raise InputError(
-            f"{actions.actions} names code to run: if you trust it, say so with --model {shlex.quote(model)}"
+            f"{actions.actions} names a model in Python code: if you trust that code, give --model {shlex.quote(model)}"
         )
     try:
         given = (
             Parser("apply", None, *FLAGS).given(
-                as_flags({name: value for name, value in carried.items() if name not in given})
+                as_flags({name: value for name, value in stored.items() if name not in given})
             )
             | given
         )
@@ -48,14 +47,14 @@ def run(given: dict[str, Any]) -> None:
         raise InputError(f"in {actions.actions}, {error}") from error
 
     output = fill(Output, given)
-    # No reward guides anything here, and this one needs no labels.
+    # There is no search, so the reward is only recorded. The divergence reward is used because it needs no labels.
     settings = fill(ProblemSettings, given | {"budget": 1.0, "reward": "divergence"})
     if output.out is not None:
         check_unused(output.out)
-    own = fill(OwnFunctions, given)
-    loaded, setup = load_and_check(fill(Source, given), own, settings, output)
+    functions = fill(UserFunctions, given)
+    loaded, setup = load_and_check(fill(Source, given), functions, settings, output)
     levels = setup.analysis.widen_failing(action_list.levels(setup.analysis))
-    location = location_for(loaded, own, output.out)
+    location = location_for(loaded, functions, output.out)
     announce(loaded, setup, location.path)
     with open_run(location, setup, 1) as folder:
         assert folder is not None
@@ -68,3 +67,8 @@ def run(given: dict[str, Any]) -> None:
         candidates = Candidates.refit(problem, levels)
         result = finish(setup, problem, candidates, folder, loaded.test, progress, Interrupt(False))
     print_summary(result, bool(setup.user_metric))
+
+
+def _is_same_model(given: str, stored: str) -> bool:
+    """For the user's code only the function names are compared, because the file may have moved."""
+    return given == stored or (is_user_code(given) and given.rpartition(":")[2] == stored.rpartition(":")[2])

@@ -1,4 +1,4 @@
-"""What the commands that write a run share: posing the problem, and saying what it is."""
+"""Steps shared by the commands that write a run folder: loading and checking the inputs, and printing a header."""
 
 import itertools
 import re
@@ -16,18 +16,18 @@ from amc_env.latency.constraint import describe_timing
 from amc_env.problem.setup import Setup, check_inputs
 from amc_env.settings import ProblemSettings
 from experiments.cli.command import Parser, as_flags
-from experiments.cli.flags import Output, OwnFunctions, Source
-from experiments.cli.source import Loaded, from_anywhere, load, split_public
+from experiments.cli.flags import Output, Source, UserFunctions
+from experiments.cli.source import Loaded, absolute_reference, load, split_public
 from models.loading.user_code import load_function
 
 
 def load_and_check(
-    source: Source, own: OwnFunctions, settings: ProblemSettings, output: Output
+    source: Source, functions: UserFunctions, settings: ProblemSettings, output: Output
 ) -> tuple[Loaded, Setup]:
-    """Load and check everything. Nothing is written yet."""
-    evaluate, timer = (load_function(name) if name else None for name in (own.metric, own.timer))
-    most = settings.calibration_images + settings.validation_images
-    loaded = load(source, most, settings.seed, settings.is_balanced)
+    """Load the network, the data and the user's functions, and validate them. Nothing is written to disk."""
+    evaluate, timer = (load_function(name) if name else None for name in (functions.metric, functions.timer))
+    max_samples = settings.calibration_images + settings.validation_images
+    loaded = load(source, max_samples, settings.seed, settings.is_balanced)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
         setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
     if loaded.test is not None:
@@ -38,9 +38,9 @@ def load_and_check(
     return loaded, setup
 
 
-def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The flags `given`, and the run's own for its network, data and functions where those are still there."""
-    names = [field.name for part in (Source, OwnFunctions) for field in fields(part)]
+def with_stored_sources(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Complete the `given` flags with the run's stored model, data, metric and timer, whose files must still exist."""
+    names = [field.name for part in (Source, UserFunctions) for field in fields(part)]
     stored = {name: config[name] for name in names if config.get(name) is not None and given.get(name) is None}
     if "model" not in config:
         stored = {}
@@ -54,30 +54,31 @@ def sources_again(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -
         else:
             continue
         if not file.exists():
-            raise InputError(f"{file}, the {name} of {run}, is not there: give --{name} the place where it is now")
+            raise InputError(f"{file}, the {name} of {run}, does not exist: give its new location with --{name}")
     typed = {name: value for name, value in given.items() if value is not None}
-    return Parser("search", None, Source, OwnFunctions).given(as_flags(stored)) | typed
+    return Parser("search", None, Source, UserFunctions).given(as_flags(stored)) | typed
 
 
-def location_for(loaded: Loaded, own: OwnFunctions, out: Path | None, resume: bool = False) -> RunLocation:
+def location_for(loaded: Loaded, functions: UserFunctions, out: Path | None, resume: bool = False) -> RunLocation:
+    """The run's location: `out`, or else the first unused `runs/MODEL-N`."""
     name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
-    functions = {flag: reference and from_anywhere(reference) for flag, reference in asdict(own).items()}
+    references = {flag: reference and absolute_reference(reference) for flag, reference in asdict(functions).items()}
     return RunLocation(
-        out or next(path for path in numbered if not path.exists()), loaded.describe() | functions, resume
+        out or next(path for path in numbered if not path.exists()), loaded.describe() | references, resume
     )
 
 
-def announce(loaded: Loaded, setup: Setup, run: Path, finalists: int = 1) -> None:
+def announce(loaded: Loaded, setup: Setup, run: Path, candidates: int = 1) -> None:
     analysis, shape = setup.analysis, " x ".join(map(str, setup.calibration.sample_shapes[0]))
-    plan = describe_timing(setup.profiler, setup.constraints.budget, finalists)
+    timing = describe_timing(setup.profiler, setup.constraints.budget, candidates)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
-        f"parameters, {len(analysis.decisions)} groups to cut, {len(analysis.locked_decisions)} locked\n"
+        f"parameters, {len(analysis.decisions)} prunable groups, {len(analysis.locked_decisions)} locked\n"
         f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
-        f"Images   {len(setup.calibration):,} to calibrate, {len(setup.splits.validation):,} to validate"
-        + (f", {len(setup.splits.held_out):,} held back to check the floor\n" if len(setup.splits.held_out) else "\n")
-        + (f"Latency  {plan}\n" if plan else "")
+        f"Images   {len(setup.calibration):,} for calibration, {len(setup.splits.validation):,} for validation"
+        + (f", {len(setup.splits.held_out):,} held out to check --max-drop\n" if len(setup.splits.held_out) else "\n")
+        + (f"Latency  {timing}\n" if timing else "")
         + (f"Device   {setup.device}\n" if setup.settings.device != "cpu" else "")
         + f"Run      {run}",
         flush=True,

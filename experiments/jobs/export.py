@@ -25,7 +25,7 @@ def run(given: dict[str, Any]) -> None:
     export = fill(Export, given)
     if export.kind == "onnx":
         require_onnx("--format onnx")
-    run, out = read_run(export.run), export.out or _usual_file(export)
+    run, out = read_run(export.run), export.out or _default_out(export)
     if out and out.exists():
         raise InputError(f"{out} exists and is never overwritten: remove it, or give another --out")
 
@@ -33,24 +33,25 @@ def run(given: dict[str, Any]) -> None:
     if export.kind in WRITERS:
         episodes = run.ranking()[: export.top]
         if not episodes:
-            raise InputError(f"{export.run} has no episodes yet: wait for the first, or search again")
+            raise InputError(f"{export.run} has no episodes yet: wait for the first one, or start the search again")
         content = WRITERS[export.kind](run.config, episodes)
-        done = f"; prune with it by: {command('apply')} --actions {shlex.quote(str(out))}"
+        note = f"; to prune with it, run: {command('apply')} --actions {shlex.quote(str(out))}"
     elif not run.finalists:
-        raise InputError(f"{export.run} has delivered no network: export its action lists, and apply one")
+        raise InputError(f"{export.run} has no pruned network yet: export its action lists, and use `amc apply`")
     elif out is None:
-        raise InputError(f"a network cannot be printed: give --out, or use {export.run / PROGRAM} itself")
+        raise InputError(f"{export.run / PROGRAM} already holds this network: use it, or give --out for a copy")
     else:
-        content, done = _network(export, run), ", checked in ONNX Runtime" * (export.kind == "onnx")
+        content, note = _network(export, run), ", checked in ONNX Runtime" * (export.kind == "onnx")
     if out is None:
         print(content, end="", flush=True)
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
         atomic_write(out, content)
-        print(f"wrote {out}{done}")
+        print(f"wrote {out}{note}")
 
 
-def _usual_file(export: Export) -> Path | None:
+def _default_out(export: Export) -> Path | None:
+    """None for action lists, which go to standard output, and for a plain pt2, which the run folder already has."""
     name = f"model{'-scheduled' * export.schedule}{'-int8' * export.int8}.{export.kind}"
     name += ".pt" * (export.kind in ("csr", "bsr"))
     return None if export.kind in WRITERS or name == PROGRAM else export.run / name
@@ -71,9 +72,9 @@ def _network(export: Export, run: Run) -> bytes:
     if export.kind == "pt2":
         return program_bytes(model, example, description)
     proto = checked_onnx(model, example, export.opset, export.batch)
-    whole = with_description(proto, description)
+    float32_file = with_description(proto, description)
     if data is None:
-        return whole
-    small = with_description(quantise(proto, data.calibration, export.batch), description)
-    print(data.compare(whole, small, export.batch, timing))
-    return small
+        return float32_file
+    int8_file = with_description(quantise(proto, data.calibration, export.batch), description)
+    print(data.compare(float32_file, int8_file, export.batch, timing))
+    return int8_file

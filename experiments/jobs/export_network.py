@@ -1,4 +1,4 @@
-"""`export` for the network itself: scheduled, as ONNX, quantised."""
+"""The parts of `amc export` that handle the network: `--schedule`, sparse formats, and the data for `--int8`."""
 
 import io
 from collections.abc import Mapping
@@ -29,11 +29,11 @@ from amc_env.scheduling.scheduler import Scheduler
 from amc_env.settings import LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed
-from experiments.cli.source import load_data_again
+from experiments.cli.source import reload_data
 
 
 def scheduled(model: nn.Module, example: Batch, settings: LatencySettings) -> tuple[nn.Module, str]:
-    """The fastest form in that runtime, and a line about it."""
+    """The fastest schedule of `model` in `settings.runtime`, and a message that says what changed."""
     inputs = example_batch(example, settings.latency_batch)
     with num_threads(settings.latency_threads):
         scheduler = Scheduler(model, inputs.args, for_export=True)
@@ -41,22 +41,23 @@ def scheduled(model: nn.Module, example: Batch, settings: LatencySettings) -> tu
         best = scheduler.fastest(found)
         if best is not found.original and settings.runtime == "onnx":
             files = (onnx_for_timing(module, inputs) for module in (model, best))
-            if best is not found.staged or _race(*files, inputs=inputs, threads=settings.latency_threads).share >= 1:
-                return model, "Scheduled: no merge measures faster in ONNX Runtime, so the network is as it was"
+            threads = settings.latency_threads
+            if best is not found.staged or _compare_latency(*files, inputs=inputs, threads=threads).share >= 1:
+                return model, "Scheduled: no merge is measurably faster in ONNX Runtime, so the network is unchanged"
     if best is found.original:
-        return model, "Scheduled: nothing measures faster, so the network is as it was"
+        return model, "Scheduled: no schedule is measurably faster, so the network is unchanged"
     merges = found.merges if best is found.staged else 0
-    return best, f"Scheduled: norms folded, and {merges} set{'s' * (merges != 1)} of sibling layers merged"
+    return best, f"Scheduled: BatchNorms folded, and {merges} set{'s' * (merges != 1)} of sibling layers merged"
 
 
 def compressed(run: Path, in_blocks: bool) -> bytes:
-    """The state dict with its sparse weights in CSR or BSR, for `torch.load`, which needs no more than its default."""
+    """The state dict with its sparse weights in CSR or BSR layout. `torch.load` reads it with `weights_only=True`."""
     _, tensors, metadata = read_pruned(run)
     if not (sparsity := metadata.get("sparsity")):
         raise InputError(f"{run} has no sparse weights: search with --granularity, or export as onnx or pt2")
     pattern = Pattern.parse(sparsity["granularity"])
     if in_blocks and pattern and pattern.rows * pattern.columns == 1:
-        raise InputError(f"the weights of {run} are {pattern}, and lie in no blocks: give --format csr")
+        raise InputError(f"{run} has {pattern} sparsity, but bsr needs HxW blocks: give --format csr")
     sparse = {name: as_compressed(tensors[name], pattern if in_blocks else None) for name in sparsity["weights"]}
     buffer = io.BytesIO()
     torch.save({"format": FORMAT, "state_dict": tensors | sparse, "shapes": metadata["packed"]}, buffer)
@@ -64,7 +65,7 @@ def compressed(run: Path, in_blocks: bool) -> bytes:
 
 
 class RunData:
-    """The samples that a run calibrated and validated on, drawn again, and its test split."""
+    """A run's calibration and validation samples, redrawn with its seed, and its test split."""
 
     def __init__(self, config: Mapping[str, Any], example: Batch, data: str | None) -> None:
         try:
@@ -78,7 +79,7 @@ class RunData:
         counts = settings.calibration_images, settings.validation_images
         train: Data
         if "model" in config:
-            loaded = load_data_again(config, example.sample_shapes[0], data, sum(counts), settings.seed)
+            loaded = reload_data(config, example.sample_shapes[0], data, sum(counts), settings.seed)
             train, validation, self._test = loaded.train, loaded.validation, loaded.test
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
@@ -87,24 +88,27 @@ class RunData:
         if self.calibration.sample_shapes != example.sample_shapes:
             raise InputError(
                 f"the data's samples have the shape {self.calibration.sample_shapes} and the network takes "
-                f"{example.sample_shapes}: give --data the run's data"
+                f"{example.sample_shapes}: give the run's data with --data"
             )
 
-    def compare(self, whole: bytes, small: bytes, batch: int | None, settings: LatencySettings) -> str:
-        """A table of both files, as ONNX Runtime runs them."""
-        functions = [as_function(content, batch) for content in (whole, small)]
+    def compare(self, float32_file: bytes, int8_file: bytes, batch: int | None, settings: LatencySettings) -> str:
+        """A table of both ONNX files' size, accuracy, divergence and latency in ONNX Runtime."""
+        functions = [as_function(content, batch) for content in (float32_file, int8_file)]
         validation = EvaluationSet.build(functions[0], self._validation, BATCH_SIZE)
         before, after = map(validation.score_predictions, (validation.reference, validation.predict(functions[1])))
         accuracies = {"validation": [before.accuracy, after.accuracy]}
         if self._test is not None and after.accuracy is not None:
             accuracies["test"] = [measure_accuracy(function, self._test) for function in functions]
-        rows = [["", "float32", "int8", ""], ["file", *(f"{len(file) / 1e6:.2f} MB" for file in (whole, small)), ""]]
+        rows = [
+            ["", "float32", "int8", ""],
+            ["file", *(f"{len(file) / 1e6:.2f} MB" for file in (float32_file, int8_file)), ""],
+        ]
         for split, (old, new) in accuracies.items():
             if old is not None and new is not None:
                 rows.append([f"{split} accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points"])
         rows.append(["divergence", "0", f"{after.divergence:.4f}", "of the outputs' variance"])
         inputs = example_batch(self.calibration, settings.latency_batch)
-        timing = _race(whole, small, inputs=inputs, threads=settings.latency_threads)
+        timing = _compare_latency(float32_file, int8_file, inputs=inputs, threads=settings.latency_threads)
         conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}
         times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
@@ -112,11 +116,11 @@ class RunData:
 
 
 def _read_inputs(path: str | None, example: Batch) -> Data:
-    """A search from Python took its inputs ready-made, so they are read unchanged."""
+    """Read an `.npz` without preprocessing, because a search from Python was given ready-made network inputs."""
     keys = names("x", len(example.tensors))
-    remedy = f"give --data an .npz with {', '.join(keys)} as the network takes them, and perhaps y"
+    remedy = f"give --data an .npz with {', '.join(keys)} already preprocessed, and optionally labels y"
     if path is None:
-        raise InputError(f"a search from Python keeps no data: {remedy}")
+        raise InputError(f"a search from Python does not record where its data is: {remedy}")
     try:
         with np.load(path, allow_pickle=False) as arrays:
             x = tuple(
@@ -127,6 +131,6 @@ def _read_inputs(path: str | None, example: Batch) -> Data:
         raise InputError(f"{path} cannot be read ({first_line(error)[:80]}): {remedy}") from error
 
 
-def _race(*files: bytes, inputs: Batch, threads: int) -> Timing:
+def _compare_latency(*files: bytes, inputs: Batch, threads: int) -> Timing:
     reference, subject = (timed(session(file, threads), *(x.numpy() for x in inputs.tensors)) for file in files)
     return compare(reference, subject, SECONDS)

@@ -20,12 +20,12 @@ from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.metrics import check_labels
 from amc_env.settings import TuningSettings
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
-from experiments.cli.command import fill, own_flags
+from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source
-from experiments.cli.source import Loaded, from_anywhere, network_of, with_data
-from experiments.cli.summary import command, print_figures
+from experiments.cli.source import Loaded, absolute_reference, network_of, with_data
+from experiments.cli.summary import command, print_metrics
 from experiments.finetune import Finetune
-from experiments.jobs.common import sources_again
+from experiments.jobs.common import with_stored_sources
 from models.errors import LoadError
 from models.loading.sources import Network
 from models.loading.user_code import load_function
@@ -34,46 +34,44 @@ ALL_IMAGES = 2**31
 
 
 def run(given: dict[str, Any]) -> None:
-    flags, typed = fill(Finetune, given), own_flags(TuningSettings, given)
+    flags, typed = fill(Finetune, given), flags_for(TuningSettings, given)
     config = None
     if flags.resume and not is_unused(flags.resume):
         config = read_config(flags.resume)
         if "finetune" not in config:
-            raise InputError(f"{flags.resume} is not a fine-tuning: give it as the run, and --out a new folder")
+            raise InputError(f"{flags.resume} is not a fine-tuning: to fine-tune it, give it without --resume")
         if (flags.resume / BEST).exists() and not (read_run(flags.resume).best or {})["interrupted"]:
-            print(f"{flags.resume} is finished; fine-tune it again for more epochs")
+            print(f"{flags.resume} is finished; for more epochs, start a new fine-tuning from it")
             return
         stored = dict(config["finetune"])
         flags, typed = (
             replace(flags, run=flags.run or Path(stored.pop("run"))),
-            own_flags(TuningSettings, stored) | typed,
+            flags_for(TuningSettings, stored) | typed,
         )
     if flags.run is None:
         raise InputError("there is no run to fine-tune: give its folder, as in `amc finetune runs/resnet-1`")
     if flags.resume and flags.out and flags.out.resolve() != flags.resume.resolve():
-        raise InputError("a resumed fine-tuning writes into its own folder: leave --out out")
+        raise InputError("a resumed fine-tuning writes into its own folder: omit --out")
     out = flags.resume or flags.out or Path(os.path.relpath(f"{flags.run.resolve()}-tuned"))
     if config is None:
         check_unused(out)
     settings, searched = TuningSettings.from_keywords(**typed), read_run(flags.run)
     if searched.best is None:
-        raise InputError(f"{flags.run} has delivered no network: finish it with --resume")
+        raise InputError(f"{flags.run} has no pruned network yet: finish it with --resume")
     _finetune(flags, settings, searched, config, out)
 
 
 def _finetune(
-    flags: Finetune, settings: TuningSettings, searched: Run, stopped: dict[str, Any] | None, out: Path
+    flags: Finetune, settings: TuningSettings, searched: Run, resumed_config: dict[str, Any] | None, out: Path
 ) -> None:
-    config = stopped or searched.config
-    sources = sources_again(
+    config = resumed_config or searched.config
+    sources = with_stored_sources(
         searched.path, config | {"timer": None}, {n: getattr(flags, n) for n in ("model", "weights", "data", "metric")}
     )
-    loaded = _load(fill(Source, sources), searched.path, config, check_data=not (flags.data or stopped))
+    loaded = _load(fill(Source, sources), searched.path, config, check_data=not (flags.data or resumed_config))
     metric = sources.get("metric")
     if config.get("metric") and not metric:
-        raise InputError(
-            f"{searched.path} was judged by a metric of yours: name it again with --metric FILE.py:FUNCTION"
-        )
+        raise InputError(f"{searched.path} was scored by your metric: give it again with --metric FILE.py:FUNCTION")
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
     is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
@@ -85,25 +83,26 @@ def _finetune(
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
-    config = config | loaded.describe() | {"metric": metric and from_anywhere(metric), "fingerprints": fingerprints}
+    metric_reference = metric and absolute_reference(metric)
+    config = config | loaded.describe() | {"metric": metric_reference, "fingerprints": fingerprints}
     config["finetune"] = {"run": str(searched.path.resolve()), **settings.describe()}
     print(
-        f"Network  {searched.path}, taught by {loaded.source.model}\n"
+        f"Network  {searched.path}, distilled from {loaded.source.model}\n"
         f"Device   {trainer.device}, in {trainer.settings.precision}\n"
         f"Input    scaled to [0, 1], {loaded.preprocessing}; {trainer.augmentation}\n"
-        f"Images   {len(trainer.training_set):,} to train on, {len(trainer.validation):,} to validate\n"
+        f"Images   {len(trainer.training_set):,} for training, {len(trainer.validation):,} for validation\n"
         f"Run      {out}",
         flush=True,
     )
     resume, progress = bool(flags.resume), Progress(flags.quiet)
     result, tuned = finetune_run(searched, config, trainer, loaded.model, loaded.test, out, resume, progress)
-    kept = f"epoch {tuned.best}" if tuned.best else "the network as it came"
+    kept = f"epoch {tuned.best}" if tuned.best else "the starting weights"
     if tuned.stopped not in (None, INTERRUPTED):
         raise InputError(f"{tuned.stopped}, and {out} keeps {kept}: lower --learning-rate, and check the data for NaN")
-    print(f"\nDelivered: {kept}, the best by validation")
+    print(f"\nSaved {kept}, which scored best on the validation data")
     if tuned.stopped:
-        print(f"Go on with: {command('finetune')} --resume {shlex.quote(str(out))}")
-    print_figures(result, evaluate is not None)
+        print(f"To continue, run: {command('finetune')} --resume {shlex.quote(str(out))}")
+    print_metrics(result, evaluate is not None)
 
 
 def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool) -> Loaded:
@@ -111,22 +110,24 @@ def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool
     try:
         network = network_of(source)
     except LoadError as error:
-        raise InputError(f"the original of {run} cannot be loaded, since {error}") from error
+        raise InputError(f"the original network of {run} cannot be loaded, because {error}") from error
     if known.get("weights") not in (None, digest_weights(network.model)):
         raise InputError(
             f"the weights of {source.weights or source.model} are not those that {run} was pruned from: "
-            "give --weights the original's"
+            "give the original weights with --weights"
         )
-    if check_data and known.get("data") not in (None, _digest_as_searched(source, network, config) if known else None):
+    data_digest = _digest_search_samples(source, network, config) if check_data and known else None
+    if check_data and known.get("data") not in (None, data_digest):
         raise InputError(
-            f"the data in {source.data or network.data} has changed since {run} was searched: give --data the place of "
-            "that data, or this one to train on it as it is"
+            f"the data in {source.data or network.data} has changed since {run} was searched: use --data to give "
+            "the original data, or this path to train on the changed data"
         )
     return with_data(source, network, ALL_IMAGES, 0)
 
 
-def _digest_as_searched(source: Source, network: Network, config: Mapping[str, Any]) -> str:
+def _digest_search_samples(source: Source, network: Network, config: Mapping[str, Any]) -> str:
+    """Redraw the search's calibration and validation samples from `source`, and return their fingerprint."""
     counts = config["calibration_images"], config["validation_images"]
-    how = config["seed"], not config.get("max_drop")
-    loaded = with_data(source, network, sum(counts), *how)
-    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, *how))
+    seed, balanced = config["seed"], not config.get("max_drop")
+    loaded = with_data(source, network, sum(counts), seed, balanced)
+    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, seed, balanced))

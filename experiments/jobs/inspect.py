@@ -16,4 +16,4 @@ def run(given: dict[str, Any]) -> None:
     analysis = analyze(*load_with_example(fill(Source, given))).with_granularity(pattern)
     choices = choices_for(analysis, widths)
     print(analysis)
-    print("\nLeast reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))
+    print("\nSmallest reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))

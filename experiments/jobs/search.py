@@ -10,23 +10,23 @@ from agents.settings import SearchSettings
 from amc_env.base.folders import is_unused
 from amc_env.base.progress import Progress
 from amc_env.errors import InputError
-from experiments.cli.command import fill, own_flags
-from experiments.cli.flags import Output, OwnFunctions, Source
+from experiments.cli.command import fill, flags_for
+from experiments.cli.flags import Output, Source, UserFunctions
 from experiments.cli.summary import print_summary
-from experiments.jobs.common import announce, load_and_check, location_for, sources_again
+from experiments.jobs.common import announce, load_and_check, location_for, with_stored_sources
 
 
 def run(given: dict[str, Any]) -> None:
     resume = given.get("resume")
-    path, settings = check_search(own_flags(SearchSettings, given), given.get("out"), resume)
+    path, settings = check_search(flags_for(SearchSettings, given), given.get("out"), resume)
     if resume and not is_unused(resume):
-        given = sources_again(resume, read_config(resume), given) | {"allow_chance": True}
+        given = with_stored_sources(resume, read_config(resume), given) | {"allow_chance": True}
     elif resume and "model" not in given:
-        raise InputError(f"{resume} holds no run, so nothing had been done yet: give the search's first command again")
-    own, output = fill(OwnFunctions, given), fill(Output, given)
+        raise InputError(f"{resume} holds no run to resume: repeat the original search command, with all its flags")
+    functions, output = fill(UserFunctions, given), fill(Output, given)
     with RunLocation(path, {}, bool(resume)).threads() if path else nullcontext():
-        loaded, setup = load_and_check(fill(Source, given), own, settings, output)
+        loaded, setup = load_and_check(fill(Source, given), functions, settings, output)
         search = Search(setup, settings, loaded.test, Progress(output.quiet))
-        location = location_for(loaded, own, path, bool(resume))
+        location = location_for(loaded, functions, path, bool(resume))
         announce(loaded, setup, location.path, settings.finalists)
         print_summary(search.run(location), bool(setup.user_metric))

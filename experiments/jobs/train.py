@@ -28,7 +28,7 @@ def run(given: dict[str, Any]) -> None:
     architecture = find_architecture(training.model)
     splits = load_splits(training.data)
     if splits.train.y is None or any(part.y is None for part in splits.present()):
-        raise InputError(f"{training.data} lacks class labels: give every split a y with one class index an image")
+        raise InputError(f"{training.data} lacks class labels: give every split a y with one class index per image")
     default = architecture.preprocessing
     preprocessing = Preprocessing(training.mean or default.mean, training.std or default.std)
     channels = splits.train.x.shape[1]
@@ -38,7 +38,7 @@ def run(given: dict[str, Any]) -> None:
 
     torch.manual_seed(training.seed)
     model = architecture.build(channels, int(splits.train.y.max()) + 1)
-    training_set, good = TrainingSet.of(NormalisedImages(splits.train, preprocessing), training.seed), None
+    training_set, last_good = TrainingSet.of(NormalisedImages(splits.train, preprocessing), training.seed), None
     loop = SupervisedTraining(
         model, training_set, training.epochs, training.batch_size, training.seed, training.learning_rate, device
     )
@@ -46,11 +46,11 @@ def run(given: dict[str, Any]) -> None:
         try:
             line = f"epoch {epoch}: loss {loop.run_epoch(epoch, Progress(not sys.stderr.isatty())):.4f}"
         except DivergenceError as error:
-            if good is not None:
-                atomic_write(training.out, checkpoint_bytes(good, preprocessing))
-            kept = f"; {training.out} has the epoch before" if good is not None else ""
+            if last_good is not None:
+                atomic_write(training.out, checkpoint_bytes(last_good, preprocessing))
+            kept = f"; {training.out} has the previous epoch's weights" if last_good is not None else ""
             raise InputError(f"{error}{kept}: lower --learning-rate") from error
-        good = copy_module(model).cpu()
+        last_good = copy_module(model).cpu()
         if splits.validation:
             accuracy = measure_accuracy(working_copy(model, device), NormalisedImages(splits.validation, preprocessing))
             line += f", validation accuracy {accuracy:.2%}"

@@ -1,4 +1,4 @@
-"""Labelled images, or other samples, from `.npz` files."""
+"""Loading and validating the training, validation and test splits of `.npz` files."""
 
 import zipfile
 import zlib
@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from models.data.npz import array_names, class_column, find_keys, read_arrays
+from models.data.npz import array_names, as_class_indices, find_keys, read_arrays
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
 
 CHANNEL_COUNTS = (1, 3)
-# Floats that reach from 0 to above this are pixels that were never divided by 255.
-UNSCALED = 100
+# Float images within [0, 255] whose maximum exceeds this are refused: they were probably never divided by 255.
+UNSCALED_THRESHOLD = 100
 
 
 @dataclass(frozen=True)
 class Images:
-    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices, if the file has such.
+    """`x` is N x C x H x W, uint8 or float32; `y` holds N class indices, or None if the file has none.
 
     Samples that are not images keep the shape that they were saved in, and may be int64.
     """
@@ -43,7 +43,7 @@ class Splits:
 
 
 class NormalisedImages(Dataset[Any]):
-    """Normalises on access, so that only the images in use are ever held as floats."""
+    """Preprocesses each image on access, so that uint8 data is never converted to float all at once."""
 
     def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
         self.images = images.x
@@ -59,24 +59,28 @@ class NormalisedImages(Dataset[Any]):
 
 
 def load_splits(
-    path: Path, signals: bool = False, most: int | None = None, seed: int = 0, balanced: bool = True
+    path: Path, allow_non_images: bool = False, max_samples: int | None = None, seed: int = 0, balanced: bool = True
 ) -> Splits:
-    """One `.npz`, perhaps with Keras's splits, or a folder with `train.npz` and perhaps `val.npz` and `test.npz`.
+    """Read one `.npz` file, or a folder with `train.npz` and optionally `val.npz` and `test.npz`.
 
-    With `signals`, an `x` of other than four axes is not taken for images. Given the `most` samples that will be
-    drawn, only a part of a large training or validation file is kept: `balanced`, or with the classes as they come.
+    One file may hold several splits under Keras-style names, such as `x_train` and `x_test`.
+    With `allow_non_images`, an `x` with 2, 3 or more than 4 axes keeps its shape: signals, volumes, tables or tokens.
+    `max_samples` is the number of samples that the caller will draw. If it is given, a large training or validation
+    array is subsampled: evenly by class if `balanced`, and otherwise uniformly.
     """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
     if path.is_dir() and not (path / "train.npz").is_file():
-        raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or name an .npz file itself")
+        raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or give --data an .npz file")
     file = path / "train.npz" if path.is_dir() else path
-    train, others = _read_split(file, "train", True, signals, most, seed, balanced), []
+    train, others = _read_split(file, "train", True, allow_non_images, max_samples, seed, balanced), []
     assert train is not None
-    for split, wanted in (("val", most), ("test", None)):
-        own = path / f"{split}.npz"
-        is_own = path.is_dir() and own.exists()
-        others.append(_read_split(own if is_own else file, split, is_own, signals, wanted, seed, balanced))
+    for split, limit in (("val", max_samples), ("test", None)):
+        split_file = path / f"{split}.npz"
+        has_file = path.is_dir() and split_file.exists()
+        others.append(
+            _read_split(split_file if has_file else file, split, has_file, allow_non_images, limit, seed, balanced)
+        )
     splits = Splits(train, *others)
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
@@ -88,32 +92,36 @@ def load_splits(
 
 
 def _read_split(
-    path: Path, split: str, is_own: bool, signals: bool, most: int | None, seed: int, balanced: bool
+    path: Path, split: str, required: bool, allow_non_images: bool, max_samples: int | None, seed: int, balanced: bool
 ) -> Images | None:
-    """A file that is not the split's own may hold it under Keras's names, or not at all."""
+    """Read one split from `path`.
+
+    A `required` split must be there, and may use the plain names `x` and `y`. Any other is looked for only under
+    Keras-style names such as `x_test`, and is None if the file lacks it.
+    """
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
         names = array_names(path)
-        keys = find_keys(names, split, plain=is_own)
-        if keys is None and is_own:
+        keys = find_keys(names, split, allow_plain=required)
+        if keys is None and required:
             raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
-        arrays = keys and read_arrays(path, keys, most, seed, balanced)
+        arrays = keys and read_arrays(path, keys, max_samples, seed, balanced)
     except LoadError:
         raise
     except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
-    return as_images(*arrays, path, signals) if arrays else None
+    return as_images(*arrays, path, allow_non_images) if arrays else None
 
 
-def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, signals: bool = False) -> Images:
-    is_signal = signals and x.ndim not in (0, 1, 4) and x.size > 0 and x.dtype.kind in "uif"
-    images = _as_signals(x, path) if is_signal else _as_images(x, path)
+def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, allow_non_images: bool = False) -> Images:
+    is_non_image = allow_non_images and x.ndim not in (0, 1, 4) and x.size > 0 and x.dtype.kind in "uif"
+    images = _as_non_images(x, path) if is_non_image else _as_images(x, path)
     if y is not None and y.shape[:1] != (len(images),):
-        raise LoadError(f"{path} has {len(images)} images and {len(np.atleast_1d(y))} labels: give one label an image")
+        raise LoadError(f"{path} has {len(images)} images and {len(np.atleast_1d(y))} labels: give one label per image")
     return Images(images, None if y is None else _as_labels(y, path), path)
 
 
-def _as_signals(x: np.ndarray, path: Path) -> Tensor:
+def _as_non_images(x: np.ndarray, path: Path) -> Tensor:
     if not np.isfinite([x.min(), x.max()]).all():
         raise LoadError(f"x in {path} holds NaN or infinite values: remove those samples")
     dtype = np.float32 if x.dtype.kind == "f" else np.uint8 if x.dtype == np.uint8 else np.int64
@@ -134,16 +142,16 @@ def _as_images(x: np.ndarray, path: Path) -> Tensor:
     if not np.isfinite([low, high]).all():
         raise LoadError(f"x in {path} holds NaN or infinite values: remove those images")
     is_float = x.dtype.kind == "f"
-    if (low >= 0 and UNSCALED < high <= 255) if is_float else (low < 0 or high > 255):
-        raise LoadError(f"x in {path} runs from {low:g} to {high:g}: save uint8, or floats in [0, 1]")
+    if (low >= 0 and UNSCALED_THRESHOLD < high <= 255) if is_float else (low < 0 or high > 255):
+        raise LoadError(f"x in {path} ranges from {low:g} to {high:g}: save uint8, or floats in [0, 1]")
     return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32 if is_float else np.uint8))
 
 
 def _as_labels(y: np.ndarray, path: Path) -> Tensor | None:
-    """None for masks and real-valued targets, which only the user's own metric can judge."""
-    y = class_column(y)
+    """Class indices, or None for segmentation masks and real-valued targets, which only a user's metric can score."""
+    y = as_class_indices(y)
     if y.ndim > 1 or (y.dtype.kind == "f" and np.isfinite(y).all() and (y % 1).any()):
         return None
     if y.dtype.kind not in "uifb" or not (np.isfinite(y) & (y >= 0)).all():
-        raise LoadError(f"y in {path} is not a list of class indices: save one whole number from 0 an image")
+        raise LoadError(f"y in {path} is not a list of class indices: save one non-negative integer per image")
     return torch.from_numpy(y.astype(np.int64))

@@ -1,4 +1,4 @@
-"""Folders of images: one subfolder a class, or none for images without labels."""
+"""Image folders: one subfolder per class, or no subfolders if the images have no labels."""
 
 import hashlib
 import heapq
@@ -22,10 +22,10 @@ from models.errors import LoadError, SkippedImageWarning
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
-SIZES_LOOKED_AT = 32
+SIZE_SAMPLES = 32
 MAX_PIXELS = 2**27
-# What sets each of EXIF's orientations upright.
-TURNS = {
+# For each EXIF orientation, the operation that makes the image upright.
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -35,51 +35,63 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 # What Pillow raises for a file that it cannot decode.
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
+DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
 
 
 @dataclass(frozen=True)
 class Folder:
-    """`classes` are the training split's, in sorted order, so that a class missing here shifts no label."""
+    """One split's folder.
+
+    `classes` are always the training split's sorted class names, so labels agree even if this split lacks a class.
+    """
 
     path: Path
     classes: tuple[str, ...]
 
     def by_class(self) -> Iterator[tuple[int, Path]]:
+        """Each class's label and subfolder. A folder without labels counts as class 0."""
         if not self.classes:
             yield 0, self.path
-        labels = {_spelling(name): label for label, name in enumerate(self.classes)}
-        yield from ((labels[_spelling(name)], self.path / name) for name in _subfolders(self.path) if labels)
+        labels = {_nfc(name): label for label, name in enumerate(self.classes)}
+        yield from ((labels[_nfc(name)], self.path / name) for name in _subfolders(self.path) if labels)
 
-    def sample(self, most: int, seed: int, balanced: bool = True) -> list[tuple[str, int]]:
-        """Enough files for a draw of `most`. Only those are held, whatever the order of the listing."""
+    def sample(self, max_samples: int, seed: int, balanced: bool = True) -> list[tuple[str, int]]:
+        """Random (file, label) pairs, enough for the caller to draw `max_samples` from.
 
-        def lot(file: str) -> bytes:
-            name = os.fsencode(_spelling(os.sep + os.path.relpath(file, self.path)))
+        Each class keeps the files with the smallest seeded hash of their relative path. So the result does not depend
+        on the order of the directory listing, and the memory does not grow with the folder.
+        """
+
+        def sort_key(file: str) -> bytes:
+            name = os.fsencode(_nfc(os.sep + os.path.relpath(file, self.path)))
             return hashlib.blake2b(f"{seed}/".encode() + name, digest_size=8).digest()
 
-        def readable(folder: Path, share: int) -> list[str]:
-            """The draw is that of a folder without the damaged files."""
+        def draw_readable(folder: Path, quota: int) -> list[str]:
+            """Redraw until every file decodes. The result is the same as if the damaged files did not exist."""
             known: dict[str, bool] = {}
             while True:
-                drawn = heapq.nsmallest(share, (file for file in _image_files(folder) if known.get(file, True)), lot)
+                files = (file for file in _image_files(folder) if known.get(file, True))
+                drawn = heapq.nsmallest(quota, files, sort_key)
                 known |= {file: _is_readable(file) for file in drawn if file not in known}
                 if all(known[file] for file in drawn):
                     return drawn
 
         folders = dict(self.by_class())
-        if balanced:  # twice the even share, so that large classes can make up for small ones
-            shares = dict.fromkeys(folders, min(2 * most // max(len(self.classes), 1) + 1, most))
+        if balanced:  # twice an equal share, so that large classes can make up for small ones
+            quotas = dict.fromkeys(folders, min(2 * max_samples // max(len(self.classes), 1) + 1, max_samples))
         else:
             sizes = {label: sum(1 for _ in _image_files(folder)) for label, folder in folders.items()}
-            shares = {label: math.ceil(most * size / max(sum(sizes.values()), 1)) for label, size in sizes.items()}
-        files = [(file, label) for label, folder in folders.items() for file in readable(folder, shares[label])]
+            total = max(sum(sizes.values()), 1)
+            quotas = {label: math.ceil(max_samples * size / total) for label, size in sizes.items()}
+        files = [(file, label) for label, folder in folders.items() for file in draw_readable(folder, quotas[label])]
         if not files:
             raise LoadError(f"{self.path} has no train.npz and no images: give --data a folder with one or the other")
         return files
 
 
 class SampledImages(Dataset[Any]):
+    """The files from `Folder.sample`, decoded on access."""
+
     def __init__(
         self, folder: Folder, files: list[tuple[str, int]], preprocessing: Preprocessing, channels: int
     ) -> None:
@@ -96,6 +108,8 @@ class SampledImages(Dataset[Any]):
 
 
 class AllImages(IterableDataset[tuple[Tensor, int]]):
+    """Streams every readable image of a folder."""
+
     def __init__(self, folder: Folder, preprocessing: Preprocessing, channels: int) -> None:
         self._folder, self._preprocessing, self._channels = folder, preprocessing, channels
 
@@ -106,17 +120,17 @@ class AllImages(IterableDataset[tuple[Tensor, int]]):
 
 
 def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
-    """The training, validation and test splits. A test folder without classes has nothing to report on."""
+    """The training, validation and test splits. A test folder without classes is ignored: it gives no accuracy."""
     train, validation, test = (next((path / n for n in names if (path / n).is_dir()), None) for names in SPLIT_NAMES)
     if train is None and (split := validation or test) and _subfolders(split):
-        raise LoadError(f"{path} has {split.name}/ but no train/: add that, or give --data {split}")
+        raise LoadError(f"{path} has {split.name}/ but no train/: add train/, or give --data {split}")
     if train is None:
         return Folder(path, _subfolders(path)), None, None
     classes = _subfolders(train)
     for split in filter(None, (validation, test)):
-        if unknown := [name for name in _subfolders(split) if _spelling(name) not in map(_spelling, classes)]:
+        if unknown := [name for name in _subfolders(split) if _nfc(name) not in map(_nfc, classes)]:
             raise LoadError(
-                f"{split} has the class {unknown[0]!r} and {train} has not: give both the same class folders"
+                f"{split} has the class {unknown[0]!r} but {train} does not: give both the same class folders"
             )
     return (
         Folder(train, classes),
@@ -126,42 +140,42 @@ def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
 
 
 def read_image(file: str, channels: int) -> Tensor:
-    """Upright, as uint8 of shape `channels` x H x W."""
+    """The image as uint8 of shape `channels` x H x W, with its EXIF orientation applied."""
     try:
         with _open(file) as stored:
             image = _upright(stored)
             if image.mode.startswith("I") or image.mode == "F":
-                image = _in_eight_bits(image)
+                image = _to_uint8(image)
             pixels = np.array(image.convert({1: "L", 4: "RGBA"}.get(channels, "RGB")))
     except LoadError:
         raise
-    except DAMAGE as error:
+    except DECODE_ERRORS as error:
         raise LoadError(f"{file} is a damaged image: remove or replace it") from error
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
 
 
 def common_size(files: list[tuple[str, int]]) -> tuple[int, int] | None:
-    """The height and width of the images, if a spread of them agree on one."""
+    """The (height, width) shared by about `SIZE_SAMPLES` evenly spaced files, or None if their sizes differ."""
     sizes = set()
-    for file, _ in files[:: max(len(files) // SIZES_LOOKED_AT, 1)]:
+    for file, _ in files[:: max(len(files) // SIZE_SAMPLES, 1)]:
         with _open(file) as image:
             sizes.add(_upright(image).size[::-1])
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a camera's malformed ones."""
-    image.load()  # a TIFF turns itself
+    """Apply the EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on bad ones."""
+    image.load()  # Pillow applies a TIFF's orientation while loading it
     try:
         with warnings.catch_warnings(action="ignore"):
-            turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            transpose = EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged tags can raise nearly anything, and the pixels are still good
         return image
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip them."""
+def _to_uint8(image: Image.Image) -> Image.Image:
+    """Rescale a 16-bit, 32-bit or float image to 8 bits. Pillow's `convert` would clip the values instead."""
     values = np.asarray(image)
     if image.mode == "F":
         values = np.nan_to_num(values * (255 if values.max() <= 1 else 1)).round()
@@ -177,8 +191,8 @@ def _is_readable(file: str) -> bool:
             image.load()
     except LoadError:
         raise
-    except DAMAGE:
-        warnings.warn(f"{file} is no readable image, and is skipped", SkippedImageWarning, stacklevel=1)
+    except DECODE_ERRORS:
+        warnings.warn(f"{file} cannot be decoded as an image, and is skipped", SkippedImageWarning, stacklevel=1)
         return False
     return True
 
@@ -196,8 +210,8 @@ def _open(file: str) -> Image.Image:
     return image
 
 
-def _spelling(name: str) -> str:
-    """macOS writes an accent as a character of its own."""
+def _nfc(name: str) -> str:
+    """Normalise a name's Unicode, because macOS stores an accent as a separate combining character."""
     return unicodedata.normalize("NFC", name)
 
 

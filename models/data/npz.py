@@ -1,4 +1,4 @@
-"""Reading samples and labels from an `.npz` file, without holding more of a large one than is needed."""
+"""Reading samples and labels from an `.npz` file. A large array is streamed and subsampled, to bound the memory."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from numpy.lib import format as npy
 
 from models.errors import LoadError
 
-# Of an `x` beyond this size, a random part is kept: this much, or the samples wanted if they are more.
-KEPT_BYTES = 2**27
-READ_BYTES = 2**24
-# The most that an array may unpack to, and the most of one that is ever held.
+# A larger `x` is randomly subsampled to this size, or to `max_samples` rows if that is more.
+SUBSAMPLE_BYTES = 2**27
+CHUNK_BYTES = 2**24
+# Limits on an array's uncompressed size, and on the part of it that is loaded into memory.
 MAX_UNPACKED_BYTES = 2**35
-MAX_HELD_BYTES = 2**33
-# Names of samples and labels, in lower case. Keras's add the split: `x_train`.
-PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
+MAX_LOADED_BYTES = 2**33
+# The accepted names of the samples and the labels, in lower case. Keras-style names add the split, as in `x_train`.
+KEY_PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
 SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
@@ -32,30 +32,32 @@ def array_names(path: Path) -> list[str]:
         return list(arrays)
 
 
-def find_keys(names: list[str], split: str, plain: bool = True) -> Keys | None:
-    """The arrays that are named for this split or, if `plain`, for none."""
+def find_keys(names: list[str], split: str, allow_plain: bool = True) -> Keys | None:
+    """The names of a split's arrays, such as `x_val` and `y_val`. With `allow_plain`, `x` and `y` are tried first."""
     known = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
-    forms = ["{}"] * plain + [form for word in SPLIT_NAMES[split] for form in (f"{{}}_{word}", f"{word}_{{}}")]
-    found = [Keys(known[f.format(x)], known.get(f.format(y))) for f in forms for x, y in PAIRS if f.format(x) in known]
+    forms = ["{}"] * allow_plain + [form for word in SPLIT_NAMES[split] for form in (f"{{}}_{word}", f"{word}_{{}}")]
+    found = [
+        Keys(known[f.format(x)], known.get(f.format(y))) for f in forms for x, y in KEY_PAIRS if f.format(x) in known
+    ]
     return next((keys for keys in found if keys.y and keys.x == found[0].x), found[0] if found else None)
 
 
 def read_arrays(
-    path: Path, keys: Keys, most: int | None, seed: int, balanced: bool
+    path: Path, keys: Keys, max_samples: int | None, seed: int, balanced: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Given the `most` samples that will be drawn, the others may be left out."""
+    """The samples and their labels. If `max_samples` is given, an `x` over `SUBSAMPLE_BYTES` is subsampled."""
     with np.load(path, allow_pickle=False) as arrays:
-        _check_size(arrays, path, keys.x, MAX_UNPACKED_BYTES if most else MAX_HELD_BYTES)
+        _check_size(arrays, path, keys.x, MAX_UNPACKED_BYTES if max_samples else MAX_LOADED_BYTES)
         y = None if keys.y is None else _read_whole(arrays, path, keys.y)
-        if most is not None:
+        if max_samples is not None:
             with arrays.zip.open(f"{keys.x}.npy") as stream:
-                if part := _read_part(stream, y, most, seed, balanced):
-                    return part
+                if subsample := _read_subsample(stream, y, max_samples, seed, balanced):
+                    return subsample
         return _read_whole(arrays, path, keys.x), y
 
 
-def class_column(y: np.ndarray) -> np.ndarray:
-    """Labels that were saved as a column, or one-hot, as one index a sample. Others stay as they are."""
+def as_class_indices(y: np.ndarray) -> np.ndarray:
+    """Convert an N x 1 column or a one-hot matrix to N class indices. Any other `y` is returned unchanged."""
     if y.ndim == 2 and y.shape[1] == 1:
         return y[:, 0]
     is_one_hot = y.ndim == 2 and y.dtype.kind in "uifb" and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()
@@ -63,17 +65,18 @@ def class_column(y: np.ndarray) -> np.ndarray:
 
 
 def _read_whole(arrays: Any, path: Path, name: str) -> np.ndarray:
-    _check_size(arrays, path, name, MAX_HELD_BYTES)
+    _check_size(arrays, path, name, MAX_LOADED_BYTES)
     return np.asarray(arrays[name])
 
 
-def _check_size(arrays: Any, path: Path, name: str, most: int) -> None:
-    """From the header alone."""
+def _check_size(arrays: Any, path: Path, name: str, max_bytes: int) -> None:
+    """Refuse an array over `max_bytes`. Only its header is read."""
     with arrays.zip.open(f"{name}.npy") as stream:
         shape, _, dtype = _read_header(stream)
-    if (size := math.prod(shape) * dtype.itemsize) > most:
+    if (size := math.prod(shape) * dtype.itemsize) > max_bytes:
         raise LoadError(
-            f"{name} in {path} unpacks to {size / 2**30:,.1f} GiB, over the limit of {most >> 30}: save a sample"
+            f"{name} in {path} unpacks to {size / 2**30:,.1f} GiB, over the limit of {max_bytes >> 30} GiB: "
+            "save fewer samples"
         )
 
 
@@ -81,18 +84,20 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0)(stream)
 
 
-def _read_part(
-    stream: IO[bytes], y: np.ndarray | None, most: int, seed: int, balanced: bool
+def _read_subsample(
+    stream: IO[bytes], y: np.ndarray | None, max_samples: int, seed: int, balanced: bool
 ) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """Stream `x` in chunks and keep a random subset of its rows. None if it is small, or cannot be read by rows."""
     shape, is_fortran, dtype = _read_header(stream)
     row_bytes = max(math.prod(shape[1:]) * dtype.itemsize, 1)
-    kept = max(KEPT_BYTES // row_bytes, min(most, MAX_HELD_BYTES // row_bytes), 1)
+    kept = max(SUBSAMPLE_BYTES // row_bytes, min(max_samples, MAX_LOADED_BYTES // row_bytes), 1)
     if not shape or shape[0] <= kept or is_fortran or dtype.kind not in "uif":
         return None
     if y is not None and y.shape[:1] != shape[:1]:
         return None
-    rows = np.sort(_balanced_shuffle(shape[0], class_column(y) if balanced and y is not None else None, seed)[:kept])
-    x, step = np.empty((kept, *shape[1:]), dtype), max(READ_BYTES // row_bytes, 1)
+    labels = as_class_indices(y) if balanced and y is not None else None
+    rows = np.sort(_balanced_shuffle(shape[0], labels, seed)[:kept])
+    x, step = np.empty((kept, *shape[1:]), dtype), max(CHUNK_BYTES // row_bytes, 1)
     for start in range(0, shape[0], step):
         block = np.frombuffer(stream.read(step * row_bytes), dtype).reshape(min(step, shape[0] - start), *shape[1:])
         first, last = rows.searchsorted([start, start + step])
@@ -101,12 +106,12 @@ def _read_part(
 
 
 def _balanced_shuffle(count: int, y: np.ndarray | None, seed: int) -> np.ndarray:
-    """The classes take turns, so that a rare one is kept whole."""
+    """A random order that takes one sample of each class in turn, so that truncating it spares the rare classes."""
     shuffled = np.random.default_rng(seed).permutation(count)
     if y is None or y.size != count:
         return shuffled
     by_class = shuffled[y.ravel()[shuffled].argsort(kind="stable")]
     labels = y.ravel()[by_class]
-    turns = np.empty(count, np.int64)
-    turns[by_class] = np.arange(count) - labels.searchsorted(labels)
-    return shuffled[turns[shuffled].argsort(kind="stable")]
+    rank_in_class = np.empty(count, np.int64)
+    rank_in_class[by_class] = np.arange(count) - labels.searchsorted(labels)
+    return shuffled[rank_in_class[shuffled].argsort(kind="stable")]

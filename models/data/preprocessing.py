@@ -13,10 +13,10 @@ from models.errors import LoadError
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Scale to [0, 1], subtract `mean`, divide by `std`; one value serves every channel.
+    """Scale to [0, 1], subtract `mean`, divide by `std`. A single mean or std applies to every channel.
 
-    Given a `size`, an image of another size is first scaled until it covers `size / crop`, and cut to its centre.
-    `axes` counts those after the channels: it is not 2 for signals, volumes and rows of a table.
+    If `size` is set, an image of another size is first resized to cover `size / crop`, then centre-cropped to `size`.
+    `axes` is the number of axes after the channel axis: 2 for images, 1 for signals, 3 for volumes, 0 for table rows.
     """
 
     mean: Sequence[float]
@@ -31,7 +31,7 @@ class Preprocessing:
             raise LoadError(f"cannot normalise with {self}: give finite numbers, and a --std above 0")
 
     def __call__(self, images: Tensor) -> Tensor:
-        if images.dtype == torch.int64:  # tokens
+        if images.dtype == torch.int64:  # token ids are not normalised
             return images
         if self.size and images.shape[-2:] != self.size:
             images = self._resize(images, *self.size)
@@ -41,7 +41,9 @@ class Preprocessing:
 
     def _resize(self, images: Tensor, height: int, width: int) -> Tensor:
         scale = max(height / images.shape[-2], width / images.shape[-1]) / min(self.crop, 1)
-        sides = [max(int(side * scale), least) for side, least in zip(images.shape[-2:], (height, width), strict=True)]
+        sides = [
+            max(int(side * scale), minimum) for side, minimum in zip(images.shape[-2:], (height, width), strict=True)
+        ]
         mode = "bicubic" if self.interpolation == "bicubic" else "bilinear"
         resized = F.interpolate(images.reshape(-1, *images.shape[-3:]), sides, mode=mode, antialias=True)
         top, left = (sides[0] - height) // 2, (sides[1] - width) // 2

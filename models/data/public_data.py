@@ -10,7 +10,7 @@ from models.names import PUBLIC_DATA
 
 
 def load_public(name: str, root: Path) -> Splits:
-    from torchvision import datasets  # its import takes a second, which other data need not wait for
+    from torchvision import datasets  # imported lazily, because it takes a second
 
     def split(train: bool) -> Images:
         try:
@@ -18,9 +18,7 @@ def load_public(name: str, root: Path) -> Splits:
             data = getattr(datasets, PUBLIC_DATA[name])(str(root), train=train)
         except (RuntimeError, OSError) as error:
             fetch = f"import torchvision; torchvision.datasets.{PUBLIC_DATA[name]}({str(root)!r}, download=True)"
-            raise LoadError(
-                f'{root} does not hold {name}, or holds it damaged: fetch it with python -c "{fetch}"'
-            ) from error
+            raise LoadError(f'{root} has no intact copy of {name}: download it with python -c "{fetch}"') from error
         return as_images(np.asarray(data.data), np.asarray(data.targets), root)
 
     return Splits(split(train=True), None, split(train=False))

@@ -1,8 +1,8 @@
-"""Split Fashion-MNIST into what the embedded networks are trained on and what ships with them.
+"""Split Fashion-MNIST into the embedded networks' training set and the sample that ships with them.
 
     python -m models.embedded.split IDX_FOLDER TRAINING_FOLDER
 
-The two never overlap: training uses the official training set, the sample is from the official test set.
+The two never overlap: training uses the official training set, and the sample comes from the official test set.
 """
 
 import argparse
@@ -34,14 +34,14 @@ def write_parts(x: np.ndarray, y: np.ndarray, per_class: dict[str, int], folder:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Split Fashion-MNIST for the embedded default.")
+    parser = argparse.ArgumentParser(description="Split Fashion-MNIST for the embedded networks.")
     parser.add_argument("source", type=Path, help="the folder with the four idx .gz files")
     parser.add_argument("training", type=Path, help="where to write the training set")
     arguments = parser.parse_args()
     try:
         training, held_out = read_idx(arguments.source, "train"), read_idx(arguments.source, "t10k")
     except OSError as error:
-        parser.exit(2, f"error: {error}: install Debian's dataset-fashion-mnist, or name its folder\n")
+        parser.exit(2, f"error: {error}: install Debian's dataset-fashion-mnist, or give the idx files' folder\n")
     write_parts(*training, TRAINING_PER_CLASS, arguments.training)
     write_parts(*held_out, EMBEDDED_PER_CLASS, EMBEDDED_DATA)
 

@@ -1,4 +1,4 @@
-"""Reading checkpoints as their authors saved them, without running any code that they hold."""
+"""Reading the common checkpoint layouts, without running any pickled code."""
 
 import argparse
 import json
@@ -24,16 +24,17 @@ from models.errors import LoadError
 FORMAT = 1
 METADATA_KEY = "amc_checkpoint"
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net")
-# A moving average of the weights is read where the weights themselves are absent.
-AVERAGE_KEYS = ("state_dict_ema", "ema_state_dict", "model_ema", "ema_model", "ema")
-# What `torch.optim.swa_utils.AveragedModel` keeps beside them.
-AVERAGE_COUNT = "n_averaged"
-# A LightningModule has the network under a name of its author's choice, most often one of these.
+# An exponential moving average (EMA) of the weights is used only if none of `WEIGHT_KEYS` holds a state dict.
+EMA_KEYS = ("state_dict_ema", "ema_state_dict", "model_ema", "ema_model", "ema")
+# The step counter that `torch.optim.swa_utils.AveragedModel` adds to its state dict.
+EMA_COUNTER = "n_averaged"
+# The usual names of the attribute in which a LightningModule stores its network.
 LIGHTNING_PREFIXES = ("model.", "net.", "network.")
+# The prefixes that DataParallel and `torch.compile` add.
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 MISMATCHES_SHOWN = 3
-# Training checkpoints keep these beside the weights, and none of them runs code when it is rebuilt.
-HARMLESS_TYPES: list[Any] = [
+# Training checkpoints often store these types beside the weights. Unpickling them runs no arbitrary code.
+SAFE_GLOBALS: list[Any] = [
     argparse.Namespace,
     pathlib.PosixPath,
     pathlib.PurePosixPath,
@@ -57,13 +58,17 @@ class Checkpoint:
         return tensor.shape[axis] if tensor is not None and tensor.ndim > axis else None
 
     def under(self, prefix: str) -> "Checkpoint":
-        """Only the weights with that prefix, without it and without the wrappers' inside it."""
+        """The tensors whose names start with `prefix`, stripped of it and of any wrapper prefixes that all share."""
         tensors = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
         wrapper = next((p for p in WRAPPER_PREFIXES if tensors and all(name.startswith(p) for name in tensors)), None)
         return replace(self, tensors=tensors).under(wrapper) if wrapper else replace(self, tensors=tensors)
 
-    def out_of_lightning(self) -> "Checkpoint":
-        """For a library's network, which has no such names itself, and whose sizes are read before it is built."""
+    def without_lightning_prefix(self) -> "Checkpoint":
+        """Strip a Lightning prefix that more than half of the tensors have.
+
+        This is for built-in, torchvision and timm networks, whose sizes are read from the checkpoint before they are
+        built. It is unsafe for a user's network, which may itself have a submodule called `model`.
+        """
         counts = {prefix: sum(name.startswith(prefix) for name in self.tensors) for prefix in LIGHTNING_PREFIXES}
         return self.under(next((prefix for prefix, count in counts.items() if 2 * count > len(self.tensors)), ""))
 
@@ -71,8 +76,8 @@ class Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise LoadError(f"{path} is not a file: give --weights a state dict, checkpoint or .safetensors file")
-    tensors, preprocessing = _read_safetensors(path) if path.suffix == ".safetensors" else (_read(path), None)
-    tensors.pop(AVERAGE_COUNT, None)
+    tensors, preprocessing = _read_safetensors(path) if path.suffix == ".safetensors" else (_read_torch(path), None)
+    tensors.pop(EMA_COUNTER, None)
     return Checkpoint(path, tensors, preprocessing).under("")
 
 
@@ -82,12 +87,12 @@ def checkpoint_bytes(model: nn.Module, preprocessing: Preprocessing) -> bytes:
     return save(tensors, metadata)
 
 
-def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Load every weight, or name the first ones that do not fit."""
+def load_weights_(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Load the checkpoint into `model`, or raise a `LoadError` that lists the first mismatches."""
     expected = model.state_dict()
-    found = _named_as([name for name in expected if not name.endswith("num_batches_tracked")], checkpoint)
-    own_names = {_unwrapped(name): name for name in expected}
-    found = {name if name in expected else own_names.get(_unwrapped(name), name): t for name, t in found.items()}
+    found = _strip_parent_prefix([name for name in expected if not name.endswith("num_batches_tracked")], checkpoint)
+    model_names = {_unwrapped(name): name for name in expected}
+    found = {name if name in expected else model_names.get(_unwrapped(name), name): t for name, t in found.items()}
     mismatches = []
     for name, tensor in expected.items():
         if name not in found:
@@ -109,12 +114,12 @@ def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def _unwrapped(name: str) -> str:
-    """A part of the network may have been compiled, or run in parallel, on its own."""
+    """Remove wrapper prefixes anywhere in `name`: a submodule may have been compiled or parallelised separately."""
     return ".".join(part for part in name.split(".") if f"{part}." not in WRAPPER_PREFIXES)
 
 
-def _named_as(names: list[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The checkpoint's weights, out of whatever module held the network when it was saved."""
+def _strip_parent_prefix(names: list[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors of the network whose state dict has `names`, even if it was saved as part of a larger module."""
     tensors = checkpoint.tensors
     if not names or names[0] in tensors:
         return tensors
@@ -122,7 +127,7 @@ def _named_as(names: list[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
     prefixes = [prefix for prefix in prefixes if all(prefix + name in tensors for name in names)]
     if len(prefixes) > 1:
         raise LoadError(
-            f"{checkpoint.path} holds this network under both {prefixes[0]} and {prefixes[1]}: save the one you mean"
+            f"{checkpoint.path} holds this network under both {prefixes[0]} and {prefixes[1]}: save only one of them"
         )
     return {n.removeprefix(p): t for p in prefixes for n, t in tensors.items() if n.startswith(p)} or tensors
 
@@ -143,9 +148,9 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], Preprocessing | No
     return tensors, Preprocessing(tuple(stored["mean"]), tuple(stored["std"]))
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read_torch(path: Path) -> dict[str, Tensor]:
     try:
-        with torch.serialization.safe_globals(HARMLESS_TYPES), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(SAFE_GLOBALS), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything from the loader
         refused = re.search(r"GLOBAL (\S+)", str(error))
@@ -154,13 +159,13 @@ def _read(path: Path) -> dict[str, Tensor]:
                 f"{path} holds a pickled {refused[1] if refused else 'object'}, which could run code: "
                 "if you trust it, convert it with "
                 f"`model = torch.load({str(path)!r}, weights_only=False)` and "
-                "`torch.save(model.state_dict(), 'weights.pt')`, taking the weights out first if that loads a dict"
+                "`torch.save(model.state_dict(), 'weights.pt')`; if torch.load returns a dict, save its weights instead"
             ) from error
         raise LoadError(
             f"{path} is not a checkpoint: save the weights with torch.save(model.state_dict(), path)"
         ) from error
     if isinstance(content, Mapping):
-        for candidate in (*(content.get(key) for key in (*WEIGHT_KEYS, *AVERAGE_KEYS)), content):
+        for candidate in (*(content.get(key) for key in (*WEIGHT_KEYS, *EMA_KEYS)), content):
             if _is_state_dict(candidate):
                 return dict(candidate)
     raise LoadError(

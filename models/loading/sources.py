@@ -1,4 +1,4 @@
-"""What `--model` can name: a built-in network, one of torchvision's or timm's, or the user's function."""
+"""Resolving `--model`: a built-in network, a torchvision or timm model, or a function in the user's code."""
 
 import difflib
 import inspect
@@ -13,7 +13,7 @@ from torch import nn
 
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.loading.checkpoints import Checkpoint, load_into, read_checkpoint
+from models.loading.checkpoints import Checkpoint, load_weights_, read_checkpoint
 from models.loading.user_code import load_function
 from models.loading.zoo import find_architecture
 
@@ -23,9 +23,9 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class Network:
-    """A trained network, how its images are prepared, and the data that ships with it.
+    """A trained network, its preprocessing, and the path of the data that ships with it, if any.
 
-    `size_is_fixed` says that it runs at `preprocessing.size` alone, as a transformer with learnt positions does.
+    `size_is_fixed` means that it accepts only `preprocessing.size`, like a transformer with learnt position embeddings.
     """
 
     model: nn.Module
@@ -35,11 +35,11 @@ class Network:
 
     @property
     def channels(self) -> int | None:
-        """Of the first convolution, which is nearly always the one that reads the image."""
+        """The input channels of the first Conv2d, which is nearly always the layer that reads the image."""
         return next((module.in_channels for module in self.model.modules() if isinstance(module, nn.Conv2d)), None)
 
 
-def runs_code(name: str) -> bool:
+def is_user_code(name: str) -> bool:
     return ":" in name and name.partition(":")[0] not in ("torchvision", "timm")
 
 
@@ -48,28 +48,30 @@ def load_network(name: str, weights: Checkpoint | Path | None, num_classes: int 
     if not member:
         architecture = find_architecture(name)
         if not (weights := weights or architecture.weights):
-            raise LoadError(f"{name} ships without weights: give --weights, or make some with `amc train`")
-        checkpoint = _read(weights).out_of_lightning()
-        model = architecture.load(checkpoint, num_classes)
-        return _normalised_as_stored(Network(model, architecture.preprocessing, architecture.data), checkpoint)
-    given = _read(weights) if weights else None
-    given = given.out_of_lightning() if given and not runs_code(name) else given
+            raise LoadError(f"{name} ships without weights: give --weights, or train it with `amc train`")
+        stripped = _read(weights).without_lightning_prefix()
+        model = architecture.load(stripped, num_classes)
+        return _with_stored_normalisation(Network(model, architecture.preprocessing, architecture.data), stripped)
+    checkpoint = _read(weights) if weights else None
+    if checkpoint and not is_user_code(name):
+        checkpoint = checkpoint.without_lightning_prefix()
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        if runs_code(name):
+        if is_user_code(name):
             network = _from_function(name, num_classes)
         else:
-            network = (_from_torchvision if library == "torchvision" else _from_timm)(member, given, num_classes, size)
-    if given:
-        load_into(network.model, given)
+            from_library = _from_torchvision if library == "torchvision" else _from_timm
+            network = from_library(member, checkpoint, num_classes, size)
+    if checkpoint:
+        load_weights_(network.model, checkpoint)
     network.model.eval()
-    return _normalised_as_stored(network, given)
+    return _with_stored_normalisation(network, checkpoint)
 
 
 def _read(weights: Checkpoint | Path) -> Checkpoint:
     return weights if isinstance(weights, Checkpoint) else read_checkpoint(weights)
 
 
-def _normalised_as_stored(network: Network, checkpoint: Checkpoint | None) -> Network:
+def _with_stored_normalisation(network: Network, checkpoint: Checkpoint | None) -> Network:
     if checkpoint is None or (stored := checkpoint.preprocessing) is None:
         return network
     return replace(network, preprocessing=replace(network.preprocessing, mean=stored.mean, std=stored.std))
@@ -78,7 +80,7 @@ def _normalised_as_stored(network: Network, checkpoint: Checkpoint | None) -> Ne
 def _from_function(name: str, num_classes: int | None) -> Network:
     function = load_function(name)
     if num_classes and not {"num_classes", "kwargs"} & set(inspect.signature(function).parameters):
-        raise LoadError(f"{name} takes no num_classes: give it that parameter, or leave out --num-classes")
+        raise LoadError(f"{name} has no num_classes parameter: add one, or omit --num-classes")
     model = function(num_classes=num_classes) if num_classes else function()
     if not isinstance(model, nn.Module):
         raise LoadError(f"{name} returned a {type(model).__name__}: make it return a torch.nn.Module")
@@ -87,7 +89,7 @@ def _from_function(name: str, num_classes: int | None) -> Network:
 
 
 def _from_torchvision(name: str, checkpoint: Checkpoint | None, classes: int | None, size: Size | None) -> Network:
-    from torchvision import models  # its import takes a second, which the built-in networks need not wait for
+    from torchvision import models  # imported lazily, because it takes a second
 
     _check_name("torchvision", name, models.list_models(models) + models.list_models(models.segmentation))
     published = getattr(models.get_model_weights(name), "DEFAULT", None)
@@ -103,7 +105,7 @@ def _from_torchvision(name: str, checkpoint: Checkpoint | None, classes: int | N
         return Network(model, preprocessing, size_is_fixed=is_fixed)
 
     names, options = checkpoint.tensors, dict[str, Any]()
-    if name in ("googlenet", "inception_v3"):  # as when they are built from the published weights
+    if name in ("googlenet", "inception_v3"):  # match the options that torchvision uses with its published weights
         has_auxiliary = any(key.lower().startswith("aux") for key in names)
         options = {"aux_logits": has_auxiliary, "transform_input": True, "init_weights": False}
     elif name in models.list_models(models.segmentation):
@@ -113,7 +115,7 @@ def _from_torchvision(name: str, checkpoint: Checkpoint | None, classes: int | N
         options, preprocessing = {"image_size": side}, replace(preprocessing, size=(side, side))
     elif is_fixed and size:
         options = {"input_size": size}
-    model = _build_to_fit(lambda **more: models.get_model(name, **options, **more), checkpoint, classes)
+    model = _build_for_checkpoint(lambda **more: models.get_model(name, **options, **more), checkpoint, classes)
     return Network(model, preprocessing, size_is_fixed=is_fixed)
 
 
@@ -132,7 +134,7 @@ def _from_timm(name: str, checkpoint: Checkpoint | None, classes: int | None, si
     if checkpoint is None:
         model = _download(f"timm:{name}", classes, lambda: timm.create_model(name, pretrained=True, **options))
     else:
-        model = _build_to_fit(lambda **more: timm.create_model(name, **options, **more), checkpoint, classes)
+        model = _build_for_checkpoint(lambda **more: timm.create_model(name, **options, **more), checkpoint, classes)
     return Network(model, _timm_preprocessing(model.pretrained_cfg), size_is_fixed=is_fixed)
 
 
@@ -156,18 +158,23 @@ def _check_name(library: str, name: str, known: Iterable[str]) -> None:
 
 def _download(name: str, classes: int | None, fetch: Callable[[], nn.Module]) -> nn.Module:
     if classes:
-        raise LoadError(f"the published weights of {name} fix its classes: give --weights, or leave out --num-classes")
+        raise LoadError(
+            f"the published weights of {name} have a fixed number of classes: give --weights, or omit --num-classes"
+        )
     try:
         return fetch()
-    except Exception as error:  # each library, and each way of being offline, has its own
+    except Exception as error:  # the type depends on the library, and on how the download fails
         cause = str(error).strip().partition("\n")[0][:120]
         raise LoadError(
-            f"cannot get the weights of {name} ({cause}): check the connection, or give --weights"
+            f"cannot download the weights of {name} ({cause}): check the connection, or give --weights"
         ) from error
 
 
-def _build_to_fit(build: Callable[..., nn.Module], checkpoint: Checkpoint, classes: int | None) -> nn.Module:
-    """The network with as many classes as the checkpoint's last layer of another length has outputs."""
+def _build_for_checkpoint(build: Callable[..., nn.Module], checkpoint: Checkpoint, classes: int | None) -> nn.Module:
+    """Build the network with `classes` outputs, or else with the number that the checkpoint implies.
+
+    The classifier is taken to be the last weight whose stored shape differs from the default only in its outputs.
+    """
     if classes:
         return build(num_classes=classes)
     model = build()

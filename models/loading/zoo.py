@@ -10,7 +10,7 @@ from torch import nn
 
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.loading.checkpoints import Checkpoint, load_into
+from models.loading.checkpoints import Checkpoint, load_weights_
 from models.names import CIFAR_DEPTHS
 from models.networks.mobilenet import MobileNet
 from models.networks.resnet import ResNet
@@ -25,7 +25,7 @@ CIFAR = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (32, 32))
 
 @dataclass(frozen=True)
 class Architecture:
-    """`build` takes the input channels and the classes. `weights` and `data` are what ships with it."""
+    """`build(in_channels, num_classes)` makes the network. Only the embedded networks have `weights` and `data`."""
 
     build: Callable[[int, int], nn.Module]
     preprocessing: Preprocessing
@@ -34,9 +34,9 @@ class Architecture:
     first_weight: str = "conv1.weight"
 
     def load(self, checkpoint: Checkpoint, num_classes: int | None = None) -> nn.Module:
-        """The network in evaluation mode, with the checkpoint's weights, input channels and classes."""
+        """The trained network in evaluation mode. Its input channels and classes are read from the checkpoint."""
         model = self.build(self.in_channels(checkpoint), num_classes or self.classes(checkpoint))
-        load_into(model, checkpoint)
+        load_weights_(model, checkpoint)
         return model.eval()
 
     def classes(self, checkpoint: Checkpoint) -> int:
@@ -65,6 +65,6 @@ def find_architecture(name: str) -> Architecture:
     nearest = difflib.get_close_matches(name.lower(), ARCHITECTURES, n=1, cutoff=0.5)
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     raise LoadError(
-        f"unknown model {name!r}: {hint}Built in are {', '.join(ARCHITECTURES)}; "
-        "others are named torchvision:NAME, timm:NAME or FILE.py:FUNCTION"
+        f"unknown model {name!r}: {hint}The built-in models are {', '.join(ARCHITECTURES)}; "
+        "for any other, give torchvision:NAME, timm:NAME or FILE.py:FUNCTION"
     )

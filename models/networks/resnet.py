@@ -10,7 +10,7 @@ Shortcut = Literal["pad", "project", "none"]
 
 
 class PaddedShortcut(nn.Module):
-    """Changes shape without weights: every second pixel, and zero channels on both sides."""
+    """The paper's option A, which has no weights: subsample by `stride`, and pad the channels with zeros."""
 
     def __init__(self, added_channels: int, stride: int) -> None:
         super().__init__()

@@ -32,9 +32,9 @@ x = (torch.tensor(test["x"])[:, None] / 255 - 0.286) / 0.353
 with FlopCounterMode(display=False) as counter:
     model(x[:1])
 with torch.no_grad():
-    guesses = torch.cat([model(batch).argmax(1) for batch in x.split(125)])
+    predictions = torch.cat([model(batch).argmax(1) for batch in x.split(125)])
 assert "amc_env" not in sys.modules and "models" not in sys.modules
-print(counter.get_total_flops() // 2, (guesses.numpy() == test["y"]).mean())
+print(counter.get_total_flops() // 2, (predictions.numpy() == test["y"]).mean())
 """
 
 
@@ -46,8 +46,8 @@ def best(run):
     return json.loads((run / "best.json").read_text())
 
 
-def run_watching_imports(*arguments):
-    """The finished Python process, with its own standard error alone, and as `imported` the packages that it loaded."""
+def run_recording_imports(*arguments):
+    """Run Python under `-X importtime`. The result's `imported` has the packages loaded; `stderr` omits that log."""
     done = subprocess.run([sys.executable, "-X", "importtime", *arguments], cwd=ROOT, capture_output=True, text=True)
     done.imported = set(IMPORT_LINE.findall(done.stderr))
     done.stderr = IMPORT_LINE.sub("", done.stderr)
@@ -59,10 +59,10 @@ def run_watching_imports(*arguments):
 def searched(tmp_path_factory, few_images):
     run = tmp_path_factory.mktemp("runs") / "a run"
     flags = ["--episodes", "10", "--finalists", "2", "--seed", "5", "--criterion", "l1", "--out", run]
-    return run, run_watching_imports(*SEARCH, "--data", few_images, *flags)
+    return run, run_recording_imports(*SEARCH, "--data", few_images, *flags)
 
 
-def test_search_shows_its_work_and_plain_pytorch_confirms_it(searched, few_images, tmp_path):
+def test_search_prints_its_metrics_and_plain_pytorch_confirms_them(searched, few_images, tmp_path):
     run, done = searched
     for text in ("mean 0.286, std 0.353", "MACs", "parameters", "test accuracy", "latency", "layer2.1.conv1", "export"):
         assert text in done.stdout
@@ -104,7 +104,7 @@ def test_export_then_apply_gives_the_same_network(searched, kind, tmp_path):
     assert best(tmp_path / "again")["groups"] == best(run)["groups"]
 
 
-def test_exported_lists_are_distinct_named_and_led_by_the_delivered_one(searched, capsys):
+def test_exported_lists_are_distinct_and_named_and_the_result_comes_first(searched, capsys):
     run, _ = searched
     amc("export", run, "--format", "csv", "--top", 4)
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
@@ -121,7 +121,7 @@ def test_an_unfinished_run_can_be_exported(searched, tmp_path, capsys):
     assert 1 < len(rewards) <= 9 and rewards == sorted(rewards, reverse=True)
 
 
-def test_ctrl_c_delivers(few_images, tmp_path):
+def test_ctrl_c_saves_the_best_network_so_far(few_images, tmp_path):
     log = tmp_path / "episodes.jsonl"
     flags = ["--data", few_images, "--episodes", "50000", "--episode-images", "50", "--out", tmp_path]
     command = [sys.executable, *SEARCH, *flags]
@@ -143,7 +143,7 @@ def test_ctrl_c_delivers(few_images, tmp_path):
     assert (tmp_path / "model.pt2").exists()
 
 
-def test_train_learns_and_its_preprocessing_travels_with_the_weights(few_images, tmp_path, capsys):
+def test_train_learns_and_stores_its_preprocessing_with_the_weights(few_images, tmp_path, capsys):
     out = tmp_path / "net.safetensors"
     flags = ["--epochs", 2, "--batch-size", 32, "--learning-rate", 0.03, "--mean", 0.5, "--std", 0.25]
     assert amc("train", "--model", "vgg", "--data", EMBEDDED_DATA, "--out", out, *flags) == 0
@@ -157,7 +157,8 @@ def test_train_learns_and_its_preprocessing_travels_with_the_weights(few_images,
 def test_inspect(capsys):
     assert amc("inspect", "--model", "mobilenet") == 0
     out = capsys.readouterr().out
-    assert "blocks.5.pointwise" in out and "output of the network" in out and "Least reachable budget: macs=0.0" in out
+    assert "blocks.5.pointwise" in out and "output of the network" in out
+    assert "Smallest reachable budget: macs=0.0" in out
 
 
 @pytest.mark.parametrize(
@@ -210,9 +211,9 @@ def test_help(name, capsys):
     assert f"usage: amc {name}" in capsys.readouterr().out
 
 
-def test_a_full_disk_says_how_to_go_on(capsys):
+def test_a_full_disk_error_says_how_to_resume(capsys):
     def writing(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     assert run_command(writing) == 2
-    assert "free some space" in (said := capsys.readouterr().err) and "--resume" in said
+    assert "free some space" in (error := capsys.readouterr().err) and "--resume" in error

@@ -15,7 +15,7 @@ from experiments.cli.source import Source, load, network_of
 from models.loading.zoo import EMBEDDED_DATA
 from tests.experiments.test_commands import ROOT, amc, best
 
-QUICK = ["--episodes", 3, "--finalists", 1, "--quiet"]
+BRIEF = ["--episodes", 3, "--finalists", 1, "--quiet"]
 LAYERS = """
 from torch import nn
 def stack(classes):
@@ -39,7 +39,7 @@ def crash(model=None):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """A user's folder, with modules that are named as ours are."""
+    """A user's project folder, whose `models.py` and `agents.py` clash with our package names."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("models.py").write_text(LAYERS)
@@ -56,7 +56,7 @@ def project(tmp_path, monkeypatch):
 
 def test_the_users_file_finds_the_users_models_module(project):
     command = [sys.executable, "-m", "experiments.search", "--model", "net.py:build", "--metric", "net.py:width"]
-    command += ["--data", "images", "--out", "run", *map(str, QUICK)]
+    command += ["--data", "images", "--out", "run", *map(str, BRIEF)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.returncode == 0 and "your metric" in done.stdout and "3 x 12 x 10" in done.stdout, done.stderr
     result = best(project / "run")
@@ -66,9 +66,9 @@ def test_the_users_file_finds_the_users_models_module(project):
     )
 
 
-def test_an_action_list_never_runs_code_by_itself(project, capsys):
+def test_an_action_list_runs_user_code_only_with_an_explicit_model_flag(project, capsys):
     assert (
-        amc("search", "--model", "net:build", "--data", "images/a", "--reward", "divergence", "--out", "run", *QUICK)
+        amc("search", "--model", "net:build", "--data", "images/a", "--reward", "divergence", "--out", "run", *BRIEF)
         == 0
     )
     assert amc("export", "run", "--out", "top.csv") == 0
@@ -146,7 +146,7 @@ def test_fashion_mnist_in_torchvisions_layout(tmp_path):
         (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, *x.shape) + x.tobytes())
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(y)) + y.tobytes())
     assert (
-        amc("search", "--model", "vgg", "--data", f"fashion-mnist:{tmp_path}", "--out", tmp_path / "run", *QUICK) == 0
+        amc("search", "--model", "vgg", "--data", f"fashion-mnist:{tmp_path}", "--out", tmp_path / "run", *BRIEF) == 0
     )
     assert best(tmp_path / "run")["before"]["test_accuracy"] > 0.85
     assert json.loads((tmp_path / "run/config.json").read_text())["data"] == f"fashion-mnist:{tmp_path}"
@@ -160,12 +160,12 @@ def test_fashion_mnist_in_torchvisions_layout(tmp_path):
         ("Embedding(1000, 16)", np.arange(900, 960)[:, None]),
     ],
 )
-def test_samples_that_are_not_images_are_taken_as_saved(first, x, project):
+def test_samples_that_are_not_images_keep_their_shape_and_values(first, x, project):
     layers = f"{first}, Flatten(), Linear(16, 16), Tanh(), Linear(16, 3)"
     Path("signal_net.py").write_text(f"from torch.nn import *\ndef build():\n    return Sequential({layers})")
     np.savez("x.npz", x=x)
     assert np.allclose(load(Source("signal_net.py:build", data="x.npz")).train[7], x[7])
-    flags = ["--data", "x.npz", "--reward", "divergence", "--out", "run", *QUICK]
+    flags = ["--data", "x.npz", "--reward", "divergence", "--out", "run", *BRIEF]
     assert amc("search", "--model", "signal_net.py:build", *flags) == 0
     assert best(project / "run")["input"]["shape"] == list(x.shape[1:])
 
@@ -179,7 +179,7 @@ def test_data_that_would_be_misread_is_refused(project, capsys):
         assert message in capsys.readouterr().err
 
 
-def test_camera_sized_photographs_get_the_published_size(tmp_path):
+def test_large_photographs_are_resized_to_the_published_size(tmp_path):
     torch.save(torchvision.models.squeezenet1_1(num_classes=2).state_dict(), tmp_path / "tuned.pt")
     (tmp_path / "photos").mkdir()
     Image.new("RGB", (800, 600)).save(tmp_path / "photos/1.jpg")

@@ -46,7 +46,7 @@ def read(analysis, tmp_path):
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_forms_that_people_type(read, text, encoding):
+def test_hand_written_formats_are_read(read, text, encoding):
     assert read(text, encoding) == WIDTHS
 
 
@@ -64,11 +64,11 @@ def test_forms_that_people_type(read, text, encoding):
         ("group,ratio\n1.conv1,", "line 2 has no preserve ratio"),
         ("group,ratio\n1.conv1,0.5\n1.conv1,0.6", "twice"),
         ("group,ratio\nconv9,0.5", "no group 'conv9'"),
-        ("group,width,ratio\n1.conv1,8,0.25", "clear the one"),
+        ("group,width,ratio\n1.conv1,8,0.25", "clear one of the two"),
         ("group,original_width,ratio\n1.conv1,64,0.25", "made for"),
     ],
 )
-def test_what_is_unclear_is_refused(read, text, message):
+def test_malformed_or_ambiguous_lists_are_refused(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
 
@@ -77,7 +77,7 @@ def test_what_is_unclear_is_refused(read, text, message):
     ("text", "entries"),
     [("0,5\n0\n0,75", [(None, 0.5), (None, 0), (None, 0.75)]), ("0;0,5\n3;0,75", [("0", 0.5), ("3", 0.75)])],
 )
-def test_decimal_commas_beside_a_dropped_block_and_numbered_layers(text, entries, tmp_path):
+def test_decimal_commas_are_read_with_a_zero_ratio_and_with_numeric_layer_names(text, entries, tmp_path):
     (tmp_path / "list.csv").write_text(text)
     assert [(entry.name, entry.ratio) for entry in read_action_list(tmp_path / "list.csv").entries] == entries
 
@@ -89,7 +89,7 @@ def test_a_rank_is_chosen(read):
         read(text, rank=3)
 
 
-def test_a_name_is_never_a_formula_and_comes_back_whole(tmp_path):
+def test_formula_like_text_is_escaped_and_round_trips(tmp_path):
     config = {"groups": [{"name": "=1+1", "original_width": 4}], "data": "@home, sweet"}
     text = as_csv(config, [Episode(0, [0.5], [2], -0.5, 0, 0, 0, 0, 0, 0)])
     (row,) = csv.DictReader(text.splitlines())

@@ -1,4 +1,4 @@
-"""`finetune`, `--resume` and sparse exports, as commands."""
+"""The commands that follow a search: `finetune`, `--resume` and sparse exports."""
 
 import json
 import shutil
@@ -42,7 +42,7 @@ def sources(home):
 
 
 @pytest.mark.parametrize("flags", [[], ["--gradual"]])
-def test_finetune_writes_a_whole_run(flags, home, tmp_path, capsys):
+def test_finetune_writes_a_complete_run_folder(flags, home, tmp_path, capsys):
     assert amc("finetune", home / "run", "--epochs", 3, "--batch-size", 16, "--out", tmp_path, *flags) == 0
     record, printed = best(tmp_path), capsys.readouterr()
     assert "Epoch 3 of 3" in printed.err and "test accuracy" in printed.out
@@ -58,10 +58,10 @@ def test_finetune_writes_a_whole_run(flags, home, tmp_path, capsys):
     assert amc("search", "--resume", tmp_path) == 2 and not (tmp_path / "training.safetensors").exists()
 
 
-def test_a_nan_is_bad_input_and_the_good_weights_are_kept(home, tmp_path, capsys):
+def test_a_nan_loss_exits_with_status_2_and_keeps_the_last_good_weights(home, tmp_path, capsys):
     assert amc("finetune", home / "run", "--learning-rate", 1e30, "--out", tmp_path, "--quiet") == 2
     error = capsys.readouterr().err
-    assert "keeps the network as it came" in error and error.count("\n") == 1
+    assert "keeps the starting weights" in error and error.count("\n") == 1
     torch.testing.assert_close(*(load_file(run / "pruned.safetensors") for run in (tmp_path, home / "run")))
 
 
@@ -72,9 +72,9 @@ def test_moved_or_changed_files_are_named(name, home, tmp_path, capsys):
     save_file(weights | {"linear.bias": weights["linear.bias"] + 1}, tmp_path / "other.safetensors")
     line = ["finetune", run, "--epochs", 1, "--quiet"] if name == "finetune" else ["search", "--resume", run]
     for key, value, message in (
-        ("weights", tmp_path / "gone.pt", "give --weights the place"),
+        ("weights", tmp_path / "gone.pt", "give its new location with --weights"),
         ("weights", tmp_path / "other.safetensors", "are not those"),
-        ("data", tmp_path / "gone", "give --data the place"),
+        ("data", tmp_path / "gone", "give its new location with --data"),
         ("data", EMBEDDED_DATA, "--data"),
     ):
         (run / "config.json").write_text(json.dumps(config | {key: str(value)}))
@@ -127,12 +127,12 @@ def reward_curve(run):
     return [(event.step, event.value) for event in curves.Scalars("reward/episode")]
 
 
-def test_a_few_kills_lose_nothing(home, tmp_path):
+def test_a_search_killed_three_times_resumes_to_the_same_result(home, tmp_path):
     (tmp_path / "net.py").write_text(TINY_NETWORK)
     line = ["--model", f"{tmp_path}/net.py:build", "--data", str(home / "data"), *SMALL]
     line += ["--reward", "divergence", "--allow-chance", "--episodes", "16"]
     assert amc("search", *line, "--out", tmp_path / "whole") == 0
-    # After the 4th episode; after 7 more; and while the result is written, between the weights and the program.
+    # Kill it after the 4th episode, after 7 more, and between writing pruned.safetensors and model.pt2.
     for writes in (5, 8, 9):
         command = [sys.executable, "-c", KILLED_SEARCH, str(writes), *line, "--resume", tmp_path / "killed"]
         assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL

@@ -70,7 +70,7 @@ def expected_of(run, x):
     return torch.export.load(run / "model.pt2").module()(x)
 
 
-def test_one_file_with_a_free_batch_and_its_preprocessing(run, tmp_path):
+def test_onnx_is_one_file_with_a_dynamic_batch_and_its_preprocessing(run, tmp_path):
     assert amc("export", run, "--out", tmp_path / "net.onnx") == 0
     (file,) = tmp_path.iterdir()
     for x in (torch.randn(1, 1, 28, 28), torch.randn(7, 1, 28, 28)):
@@ -80,11 +80,11 @@ def test_one_file_with_a_free_batch_and_its_preprocessing(run, tmp_path):
     assert str(ROOT).encode() not in file.read_bytes()
 
 
-def test_the_program_names_none_of_the_users_folders(run):
+def test_the_pt2_file_contains_no_local_paths(run):
     assert str(ROOT).encode() not in (run / "model.pt2").read_bytes()
 
 
-def test_a_strict_runtime_gets_its_opset_and_batch(run, tmp_path):
+def test_the_opset_and_the_batch_size_can_be_fixed(run, tmp_path):
     assert amc("export", run, "--opset", 11, "--batch", 3, "--out", tmp_path / "net.onnx") == 0
     model, x = onnx.load(tmp_path / "net.onnx"), torch.randn(3, 1, 28, 28)
     assert model.opset_import[0].version == 11 and model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
@@ -92,7 +92,7 @@ def test_a_strict_runtime_gets_its_opset_and_batch(run, tmp_path):
     torch.testing.assert_close(outputs_of(tmp_path / "net.onnx", x), expected_of(run, x), atol=1e-3, rtol=1e-3)
 
 
-def test_an_old_opset_with_a_free_batch_and_int8_for_two_inputs_that_must_be_positive(tmp_path, capfd):
+def test_int8_with_an_old_opset_a_dynamic_batch_and_two_inputs_that_must_be_positive(tmp_path, capfd):
     def forward(s, x, y):
         return s.b(s.a(x.log()).relu().view(x.size(0), -1)) + y
 
@@ -112,7 +112,7 @@ def test_a_failed_export_prints_no_graph(capfd):
     assert capfd.readouterr().out == ""
 
 
-def test_a_file_that_computes_something_else_is_not_written(run, tmp_path, monkeypatch, capsys):
+def test_an_onnx_file_with_wrong_outputs_is_not_written(run, tmp_path, monkeypatch, capsys):
     export = onnx_export.to_onnx
     monkeypatch.setattr(
         onnx_export, "to_onnx", lambda _, *a, **k: export(ARCHITECTURES["resnet"].build(1, 10).eval(), *a, **k)
@@ -121,13 +121,13 @@ def test_a_file_that_computes_something_else_is_not_written(run, tmp_path, monke
     assert "its outputs differ" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_int8_reports_the_accuracy_that_the_file_has(run, few_images, tmp_path, capsys):
+def test_int8_reports_the_files_actual_accuracy(run, few_images, tmp_path, capsys):
     file, test = tmp_path / "small.onnx", np.load(few_images / "test.npz")
     assert amc("export", run, "--int8", "--opset", 17, "--out", file) == 0
     out = capsys.readouterr().out
     whole, small = map(float, re.search(r"test accuracy +([\d.]+)% +([\d.]+)%", out).groups())
-    guesses = outputs_of(file, (torch.tensor(test["x"])[:, None] / 255 - 0.286) / 0.353).argmax(1).numpy()
-    assert small == pytest.approx(100 * (guesses == test["y"]).mean(), abs=0.1) and small > whole - 2
+    predictions = outputs_of(file, (torch.tensor(test["x"])[:, None] / 255 - 0.286) / 0.353).argmax(1).numpy()
+    assert small == pytest.approx(100 * (predictions == test["y"]).mean(), abs=0.1) and small > whole - 2
     assert "latency" in out and "QuantizeLinear" in {node.op_type for node in onnx.load(file).graph.node}
 
 
@@ -139,7 +139,7 @@ def test_int8_after_a_search_from_python_asks_for_data(branched, tmp_path, capsy
 
 
 @pytest.mark.parametrize("kind", ["onnx", "pt2"])
-def test_exports_carry_the_merges(kind, branched, tmp_path, monkeypatch):
+def test_scheduled_exports_contain_the_merged_layers(kind, branched, tmp_path, monkeypatch):
     monkeypatch.setattr(Scheduler, "_measure", lambda self, window, stages, values: [1.0] * len(stages))
     monkeypatch.setattr(Scheduler, "_beats", lambda *_: True)
     monkeypatch.setattr("experiments.jobs.export_network.compare", lambda *_: Timing(0.5, 1.0, 0.0))
@@ -165,7 +165,7 @@ class Touch:
 @pytest.mark.parametrize(
     "entry", ["data/sample_inputs/model.pt", "data/weights/model.pt", "data/constants/opaque_obj_0"]
 )
-def test_a_program_that_holds_a_pickle_is_refused_unopened(entry, run, tmp_path, capsys):
+def test_a_pt2_file_that_holds_a_pickle_is_refused_without_unpickling(entry, run, tmp_path, capsys):
     changed, payload = shutil.copytree(run, tmp_path / "run"), io.BytesIO()
     torch.save(Touch(tmp_path / "opened"), payload, pickle_module=pickle)
     with zipfile.ZipFile(run / "model.pt2") as old, zipfile.ZipFile(changed / "model.pt2", "w") as new:
@@ -184,7 +184,7 @@ def test_a_program_that_holds_a_pickle_is_refused_unopened(entry, run, tmp_path,
         ("--format csv --schedule", "onnx or pt2"),
         ("--format onnx --batch 0", "whole number"),
         ("--format onnx --int8 --opset 11", "13 or more"),
-        ("--format onnx --int8 --data nowhere", "is not there"),
+        ("--format onnx --int8 --data nowhere", "does not exist"),
         ("--format onnx --opset 99", "cannot write opset 99"),
     ],
 )
@@ -194,7 +194,7 @@ def test_bad_flags(flags, message, run, capsys):
     assert message in capsys.readouterr().err and set(run.iterdir()) == before
 
 
-def test_a_run_is_searched_again_and_reloads_from_the_first_class_in_a_new_process(run, few_images, tmp_path):
+def test_a_twice_pruned_network_loads_into_the_original_class_in_a_new_process(run, few_images, tmp_path):
     flags = ["--model", "resnet", "--weights", run / "pruned.safetensors", "--budget", 0.7, "--agent", "sensitivity"]
     assert amc("search", *flags, "--data", few_images, *SMALL, "--out", tmp_path) == 0
     assert best(tmp_path)["before"]["macs"] == best(run)["after"]["macs"] and best(run)["dropped"] == ["layer1.1"]
@@ -202,14 +202,14 @@ def test_a_run_is_searched_again_and_reloads_from_the_first_class_in_a_new_proce
     subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path], cwd=ROOT, check=True)
 
 
-def test_a_dropped_block_survives_its_action_list(run, tmp_path):
+def test_a_dropped_block_stays_dropped_through_export_and_apply(run, tmp_path):
     assert amc("export", run, "--out", tmp_path / "list.csv") == 0
     assert amc("apply", "--actions", tmp_path / "list.csv", "--out", tmp_path / "again") == 0
     models = [load_pruned(ARCHITECTURES["resnet"].build(1, 10), folder) for folder in (run, tmp_path / "again")]
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-def test_the_report_is_whole_fetches_nothing_and_keeps_names_as_text(branched):
+def test_the_report_is_complete_and_self_contained_and_escapes_names(branched):
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.append((tag, dict(pairs))), texts.append
     parser.feed((branched / "report.html").read_text())

@@ -20,14 +20,14 @@ ARRAYS = {
 
 
 @pytest.mark.parametrize("kind", ARRAYS)
-def test_arrays(kind, tmp_path):
+def test_common_array_names_and_label_formats_are_read(kind, tmp_path):
     np.savez_compressed(tmp_path / "data.npz", **ARRAYS[kind])
-    splits = load_splits(tmp_path / "data.npz", most=100)
+    splits = load_splits(tmp_path / "data.npz", max_samples=100)
     assert np.array_equal(splits.train.x, X[:, None]) and splits.train.y.tolist() == Y.tolist()
     assert splits.validation is None and (len(splits.test.x) == 4 if kind == "keras" else splits.test is None)
 
 
-def test_array_layouts_give_one_result(tmp_path):
+def test_channel_order_and_dtype_do_not_change_the_result(tmp_path):
     x, y = np.random.default_rng(0).integers(256, size=(5, 3, 32, 32), dtype=np.uint8), np.arange(5)
     last = x.transpose(0, 2, 3, 1)
     for images, labels in [(x, y), (last, y[:, None]), (last / 255, y * 1.0), (x.astype(np.int64), y)]:
@@ -49,20 +49,20 @@ def test_array_layouts_give_one_result(tmp_path):
         ({"x": np.zeros((1, 4, 4)), "y": [-1]}, "class indices"),
     ],
 )
-def test_bad_arrays(arrays, message, tmp_path):
+def test_bad_arrays_are_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(LoadError, match=message):
         load_splits(tmp_path / "data.npz")
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_of_a_large_array_only_a_part_is_held_with_its_own_labels(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "KEPT_BYTES", 100 * 48)
-    monkeypatch.setattr(npz, "READ_BYTES", 70 * 48)
-    y = (np.arange(1000) // 10).clip(max=10) + (np.arange(1000) == 500)  # ten rare classes, a common one, a lone image
+def test_a_large_array_is_subsampled_by_class_together_with_its_labels(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(npz, "SUBSAMPLE_BYTES", 100 * 48)
+    monkeypatch.setattr(npz, "CHUNK_BYTES", 70 * 48)
+    y = (np.arange(1000) // 10).clip(max=10) + (np.arange(1000) == 500)  # ten rare classes, a common one, a singleton
     for split in ("train", "test"):
         save(tmp_path / split, x=np.broadcast_to(y.astype(np.uint8)[:, None, None, None], (1000, 4, 4, 3)), y=y)
-    splits = load_splits(tmp_path, most=160)
+    splits = load_splits(tmp_path, max_samples=160)
     assert splits.train.x.shape == (160, 3, 4, 4) and len(splits.test.x) == len(load_splits(tmp_path).train.x) == 1000
     assert torch.equal(splits.train.x[:, 2, 3, 3].long(), splits.train.y)
     assert splits.train.y.bincount().tolist() == [10] * 10 + [59, 1]
@@ -72,5 +72,5 @@ def test_an_unbalanced_subsample_keeps_the_class_proportions(tmp_path, monkeypat
     y = np.array([0] * 36 + [1] * 4)
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", x=X[y.repeat(50)], y=y.repeat(50))
-    monkeypatch.setattr("models.data.npz.KEPT_BYTES", 1)
-    assert 0.05 < load_splits(Path("data.npz"), most=400, balanced=False).train.y.float().mean() < 0.15
+    monkeypatch.setattr("models.data.npz.SUBSAMPLE_BYTES", 1)
+    assert 0.05 < load_splits(Path("data.npz"), max_samples=400, balanced=False).train.y.float().mean() < 0.15

@@ -16,15 +16,15 @@ from models.errors import LoadError, SkippedImageWarning
 X = np.random.default_rng(0).integers(256, size=(12, 8, 8), dtype=np.uint8)
 
 
-def put(path, size=(6, 4)):
+def save_image(path, size=(6, 4)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size, (200, 100, 50)).save(path, "PNG")
 
 
-def test_a_class_missing_from_a_split_shifts_no_label_and_clutter_is_ignored(tmp_path):
+def test_a_class_missing_from_a_split_shifts_no_label_and_hidden_files_are_ignored(tmp_path):
     for name in ("train/cat/1.png", "train/dog/2.PNG", "train/émeu/deep/3.png", "test/émeu/4.png"):
-        put(tmp_path / name)
-    put(tmp_path / "train/.ipynb_checkpoints/5.png")
+        save_image(tmp_path / name)
+    save_image(tmp_path / "train/.ipynb_checkpoints/5.png")
     (tmp_path / "train/cat/.DS_Store").touch()
     train, validation, test = find_folders(tmp_path)
     assert train.classes == ("cat", "dog", "émeu") and validation is None
@@ -47,7 +47,7 @@ def test_the_memory_of_a_draw_does_not_grow_with_the_folder(tmp_path):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-def test_a_draw_can_keep_the_classes_shares_and_is_the_same_from_inside_the_folder(tmp_path, monkeypatch):
+def test_an_unbalanced_draw_keeps_the_class_proportions_and_is_the_same_for_a_relative_path(tmp_path, monkeypatch):
     y = np.array([0] * 36 + [1] * 4)
     for number, label in enumerate(y):
         (tmp_path / str(label)).mkdir(exist_ok=True)
@@ -74,20 +74,20 @@ def test_corrupt_images_are_named_and_skipped_and_accents_shift_no_label(tmp_pat
         assert [label for _, label in AllImages(test, Preprocessing((0,), (1,)), 3)] == [0] * 6 + [1] * 6
 
 
-def test_resizing_is_torchvisions(tmp_path):
+def test_resizing_matches_torchvision(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
     image = Image.fromarray(pixels).resize((120, 90), Image.Resampling.BICUBIC)
     image.save(tmp_path / "a.png")
-    theirs = transforms.Compose([transforms.Resize(36), transforms.CenterCrop(32), transforms.ToTensor()])(image)
-    ours = Preprocessing((0,), (1,), (32, 32), 32 / 36)(read_image(str(tmp_path / "a.png"), 3))
-    torch.testing.assert_close(ours, theirs, atol=2 / 255, rtol=0)
+    expected = transforms.Compose([transforms.Resize(36), transforms.CenterCrop(32), transforms.ToTensor()])(image)
+    actual = Preprocessing((0,), (1,), (32, 32), 32 / 36)(read_image(str(tmp_path / "a.png"), 3))
+    torch.testing.assert_close(actual, expected, atol=2 / 255, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["L", "RGBA", "CMYK", "I;16", "I", "F", "P", "turned"])
-def test_images(kind, tmp_path):
-    grey, file = X[0, :6], tmp_path / ("A.PNG" if kind == "turned" else "A.TIFF")
+@pytest.mark.parametrize("kind", ["L", "RGBA", "CMYK", "I;16", "I", "F", "P", "rotated"])
+def test_every_image_mode_gives_the_same_pixels(kind, tmp_path):
+    grey, file = X[0, :6], tmp_path / ("A.PNG" if kind == "rotated" else "A.TIFF")
     wide = {"I;16": grey.astype(np.uint16) * 257, "I": grey.astype(np.int32) * 257, "F": grey.astype(np.float32) / 255}
-    if kind == "turned":
+    if kind == "rotated":
         exif = Image.Exif()
         exif[0x0112] = 6
         Image.fromarray(np.rot90(grey)).save(file, exif=exif)
@@ -99,7 +99,7 @@ def test_images(kind, tmp_path):
 
 @pytest.mark.parametrize("suffix", ["png", "tiff"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_every_orientation_is_pillows(orientation, suffix, tmp_path):
+def test_every_exif_orientation_matches_pillow(orientation, suffix, tmp_path):
     exif, file = Image.Exif(), str(tmp_path / f"a.{suffix}")
     exif[0x0112] = orientation
     Image.fromarray(X[0, :6]).convert("RGB").save(file, exif=exif)
@@ -108,7 +108,7 @@ def test_every_orientation_is_pillows(orientation, suffix, tmp_path):
     assert np.array_equal(read_image(file, 1)[0], expected) and common_size([(file, 0)]) == expected.shape
 
 
-def test_a_malformed_tag_beside_the_orientation(tmp_path):
+def test_the_orientation_is_applied_despite_another_malformed_tag(tmp_path):
     tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)  # a resolution as text
     Image.fromarray(X[0, :6]).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
     assert read_image(str(tmp_path / "a.jpg"), 1).shape == (1, 8, 6)

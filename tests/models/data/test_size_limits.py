@@ -16,7 +16,7 @@ from models.data.image_folder import find_folders
 from models.errors import LoadError
 
 
-def test_past_the_limits_the_refusal_takes_little_memory(tmp_path):
+def test_oversized_inputs_are_refused_with_little_memory(tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": (10**9, 28, 28)})
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
@@ -29,7 +29,7 @@ def test_past_the_limits_the_refusal_takes_little_memory(tmp_path):
     deep = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4001)))
     tracemalloc.start()
     with pytest.raises(LoadError, match=r"unpacks to 730\.2 GiB"):
-        load_splits(tmp_path / "huge.npz", most=100)
+        load_splits(tmp_path / "huge.npz", max_samples=100)
     with pytest.raises(LoadError, match=r"huge\.png has over"):
         find_folders(tmp_path)[0].sample(1, 0)
     with pytest.raises(InputError, match="4,001 layers"):

@@ -8,7 +8,7 @@ from torch import nn
 
 from models.data.datasets import load_splits
 from models.errors import LoadError
-from models.loading.checkpoints import load_into, read_checkpoint
+from models.loading.checkpoints import load_weights_, read_checkpoint
 from models.loading.sources import load_network
 from models.loading.zoo import ARCHITECTURES
 
@@ -16,6 +16,8 @@ RESNET20 = ARCHITECTURES["resnet20"]
 
 
 class Trap:
+    """Creates the file `path` if it is ever unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -23,17 +25,17 @@ class Trap:
         return pathlib.Path.touch, (self.path,)
 
 
-def named(prefix, state):
+def prefixed(prefix, state):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
 CHECKPOINTS = {
     "ema": lambda state: {"ema": state, "epoch": 3},
-    "timm's ema": lambda state: {"state_dict_ema": named("module.", state)},
-    "averaged": lambda state: {"model_ema": {"n_averaged": torch.tensor(5), **named("module.", state)}},
-    "lightning": lambda state: {"state_dict": {**named("model.", state), "loss.weight": torch.ones(3)}},
-    "compiled in lightning": lambda state: {"state_dict": named("net._orig_mod.", state)},
-    "another attribute": lambda state: {"state_dict": {**named("backbone.", state), "loss.weight": torch.ones(3)}},
+    "timm's ema": lambda state: {"state_dict_ema": prefixed("module.", state)},
+    "averaged": lambda state: {"model_ema": {"n_averaged": torch.tensor(5), **prefixed("module.", state)}},
+    "lightning": lambda state: {"state_dict": {**prefixed("model.", state), "loss.weight": torch.ones(3)}},
+    "compiled in lightning": lambda state: {"state_dict": prefixed("net._orig_mod.", state)},
+    "another attribute": lambda state: {"state_dict": {**prefixed("backbone.", state), "loss.weight": torch.ones(3)}},
     "compiled part": lambda state: {name.replace(".", "._orig_mod.", 1): t for name, t in state.items()},
     "half": lambda state: {"net": {name: t.half() if t.is_floating_point() else t for name, t in state.items()}},
     "numpy": lambda state: {
@@ -49,13 +51,13 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
-def test_checkpoints(kind, tmp_path):
+def test_common_checkpoint_layouts_give_the_same_weights(kind, tmp_path):
     state = load_network("vgg", None, None, None).model.state_dict()
     state = {name: tensor.half().to(tensor.dtype) for name, tensor in state.items()}
     torch.save(CHECKPOINTS[kind](state), tmp_path / "last.ckpt")
-    own = ARCHITECTURES["vgg"].build(1, 10)
-    load_into(own, read_checkpoint(tmp_path / "last.ckpt"))
-    torch.testing.assert_close(own.state_dict(), state, atol=0, rtol=0)
+    model = ARCHITECTURES["vgg"].build(1, 10)
+    load_weights_(model, read_checkpoint(tmp_path / "last.ckpt"))
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
     built_in = load_network("vgg", tmp_path / "last.ckpt", None, None).model
     torch.testing.assert_close(built_in.state_dict(), state, atol=0, rtol=0)
 
@@ -68,7 +70,7 @@ def test_a_training_checkpoint_loads_and_sets_the_classes(tmp_path):
     torch.testing.assert_close(RESNET20.load(read_checkpoint(tmp_path / "model.th")).state_dict(), model.state_dict())
 
 
-def test_a_pickled_model_is_refused_with_lines_that_do_convert_it(tmp_path, monkeypatch):
+def test_a_pickled_model_is_refused_and_the_suggested_conversion_works(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = nn.Linear(2, 2)
     torch.save(model, "whole.pt")
@@ -79,9 +81,9 @@ def test_a_pickled_model_is_refused_with_lines_that_do_convert_it(tmp_path, monk
     torch.save(model.state_dict(), "newer.pt", pickle_protocol=4)
     with pytest.raises(LoadError, match="convert it"):
         read_checkpoint(tmp_path / "newer.pt")
-    torch.save(named("teacher.", model.state_dict()) | named("student.", model.state_dict()), "both.pt")
+    torch.save(prefixed("teacher.", model.state_dict()) | prefixed("student.", model.state_dict()), "both.pt")
     with pytest.raises(LoadError, match=r"under both teacher\. and student"):
-        load_into(model, read_checkpoint(tmp_path / "both.pt"))
+        load_weights_(model, read_checkpoint(tmp_path / "both.pt"))
 
 
 def test_a_pickle_is_never_run(tmp_path):
@@ -102,7 +104,7 @@ def test_another_networks_checkpoint_names_the_first_mismatches(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.npz"])
 @pytest.mark.parametrize("content", [b"", b"not weights", b"PK\x03\x04 cut short"])
-def test_damaged_files(name, content, tmp_path):
+def test_a_damaged_file_is_named_in_the_error(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(LoadError, match=name):
         (load_splits if name.endswith("npz") else read_checkpoint)(tmp_path / name)

@@ -9,14 +9,14 @@ from models.loading.checkpoints import read_checkpoint
 from models.loading.zoo import ARCHITECTURES, EMBEDDED, EMBEDDED_DATA, find_architecture
 from tests.networks import counted_params
 
-SHARED = pathlib.Path(__file__).parents[4] / "shared" / "data"
+PUBLIC_FILES = pathlib.Path(__file__).parents[4] / "shared" / "data"
 
 
 def accuracy(architecture, weights, images, count=None):
     model = architecture.load(read_checkpoint(weights))
     with torch.no_grad():
-        guesses = [model(architecture.preprocessing(x)).argmax(1) for x in images.x[:count].split(250)]
-    return (torch.cat(guesses) == images.y[:count]).float().mean()
+        predictions = [model(architecture.preprocessing(x)).argmax(1) for x in images.x[:count].split(250)]
+    return (torch.cat(predictions) == images.y[:count]).float().mean()
 
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "vgg"])
@@ -24,17 +24,17 @@ def test_the_embedded_networks_reach_91_percent(name):
     assert accuracy(ARCHITECTURES[name], ARCHITECTURES[name].weights, load_splits(EMBEDDED_DATA).test) >= 0.91
 
 
-def test_the_embedded_default_is_small_and_its_parts_are_disjoint():
+def test_the_embedded_files_are_small_and_their_splits_are_disjoint():
     assert sum(file.stat().st_size for file in EMBEDDED.rglob("*") if file.is_file()) < 10e6
     parts = [{image.numpy().tobytes() for image in part.x} for part in load_splits(EMBEDDED_DATA).present()]
     assert len(set.union(*parts)) == sum(map(len, parts)) == 7000
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the public CIFAR-10 checkpoints")
+@pytest.mark.skipif(not PUBLIC_FILES.exists(), reason="needs the public CIFAR-10 checkpoints")
 @pytest.mark.parametrize("name", ["resnet20", "resnet56"])
 def test_the_public_checkpoints_load_as_published(name):
-    images = load_splits(SHARED / "cifar10/train.npz").train
-    assert accuracy(ARCHITECTURES[name], SHARED / f"checkpoints/{name}.th", images, 250) > 0.98
+    images = load_splits(PUBLIC_FILES / "cifar10/train.npz").train
+    assert accuracy(ARCHITECTURES[name], PUBLIC_FILES / f"checkpoints/{name}.th", images, 250) > 0.98
 
 
 @pytest.mark.parametrize(
