@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """The libraries' million objects stay, so the collector need not walk them again and again."""
+    """Imported libraries hold about a million permanent objects. Freezing them makes garbage collection faster."""
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -34,7 +34,7 @@ def latency_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
-    """A latency that is only reported takes its fewest rounds. One that a budget rests on takes its time."""
+    """Use the minimum number of rounds for a latency that is only reported. Budgets still get a full measurement."""
 
     def compare(reference, subject, seconds, patient):
         return timing.compare(reference, subject, seconds if patient else 0, patient)
@@ -51,7 +51,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def few_images(tmp_path_factory):
-    """A data folder with the first of the embedded images."""
+    """A data folder with the first few hundred of the embedded images."""
     folder = tmp_path_factory.mktemp("few-images")
     for split, count in (("train", 400), ("test", 250)):
         with np.load(EMBEDDED_DATA / f"{split}.npz") as arrays:

@@ -1,1 +1,1 @@
-"""Latency: measuring it, remembering it, and predicting it from the widths."""
+"""Latency: the profiler, the latency cache, and the model that predicts latency from a plan's levels."""

@@ -1,4 +1,4 @@
-"""Measurements remembered on disk, a file for each processor, runtime, version, thread count and batch."""
+"""The latency cache: one JSON file for each processor, runtime, version, thread count and batch size."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,7 @@ def processor() -> str:
 
 
 def machine() -> str:
-    """A virtual machine's processor may have a name that says little."""
+    """Identifies the CPU. Its name alone is not enough, because a virtual machine often reports a generic one."""
     return f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} threads"
 
 
@@ -38,14 +38,15 @@ def digest(value: Any) -> str:
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amc-prune")
-    return Path(os.environ.get(FOLDER_VARIABLE) or usual)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amc-prune")
+    return Path(os.environ.get(FOLDER_VARIABLE) or default)
 
 
 class LatencyCache:
-    """Positive numbers by name. Without a `context`, or where its file cannot be written, they last for this run.
+    """Measurements by key, stored in a file that is named for a digest of `context`, the conditions of measurement.
 
-    What is damaged is forgotten, and so measured again. `added` counts what this run has measured.
+    Without a `context`, or if the file cannot be written, the values are only kept in memory. A damaged file or entry
+    is ignored, and so is measured again. `added` counts the new measurements.
     """
 
     def __init__(self, context: Mapping[str, Any] | None) -> None:

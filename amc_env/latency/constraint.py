@@ -1,4 +1,4 @@
-"""A latency budget: the wall that the cost model gives it, and the measurement that has the last word."""
+"""A latency budget. The wall enforces the predicted latency, and a measurement decides whether a candidate meets it."""
 
 import math
 from collections.abc import Sequence
@@ -14,45 +14,48 @@ from amc_env.latency.profiler import FIRST_TIMER_CALLS, Profiler, UserTimerProfi
 from amc_env.latency.timing import Timing
 from amc_env.wall import Limit, Wall
 
-# The search aims this far under the budget. If its finalists still measure over, it aims lower by the next margins.
+# The wall's limit is this share below the budget. If every candidate still measures over the budget, the limit is
+# tightened with each of the later margins in turn.
 FIRST_MARGIN = 0.02
 LATER_MARGINS = (0.02, 0.05, 0.15)
 
 
-def describe_timing(profiler: Profiler, budget: Budget, finalists: int) -> str | None:
-    """How the latency will be measured, to be said beforehand."""
+def describe_timing(profiler: Profiler, budget: Budget, candidates: int) -> str | None:
+    """A line that tells the user beforehand how latency will be measured, or how often their timer will be called."""
     conditions, is_budgeted = profiler.conditions, budget.latency is not None
     if not isinstance(profiler, UserTimerProfiler):
         return describe_conditions(conditions) if is_budgeted else None
     if not is_budgeted:
         return "your timer is called 2 times"
-    first = FIRST_TIMER_CALLS + len(ANCHORS) + 1
+    model_calls = FIRST_TIMER_CALLS + len(ANCHORS) + 1
+    total = model_calls + 2 * (candidates + len(LATER_MARGINS) + 1)
     return (
-        f"your timer is called at most {first + 2 * (finalists + len(LATER_MARGINS) + 1)} times: {first} for the cost "
-        "model unless it is remembered, and 2 for each finalist and each tightening"
+        f"your timer is called at most {total} times: {model_calls} for the cost model unless it is cached, "
+        "and 2 for each candidate and each further cut"
     )
 
 
 class LatencyConstraint:
-    """Building it measures whatever is not remembered. `counted` is the wall of the other budgets, if any.
+    """Adds a latency limit to `exact_wall`, which holds the limits on MACs and parameters. The result is `wall`.
 
-    `fastest` has the widths that measured fastest among those that meet the other budgets.
+    The constructor measures whatever is not cached, and raises InputError if the budget is out of reach. `fastest` has
+    the levels of the plan that measured fastest, among the anchors and the smallest plan, and that fits `exact_wall`.
     """
 
-    def __init__(self, analysis: Analysis, counted: Wall, budget: Budget, profiler: Profiler) -> None:
+    def __init__(self, analysis: Analysis, exact_wall: Wall, budget: Budget, profiler: Profiler) -> None:
         self.profiler, self._budget, self._gates = profiler, budget, analysis.gates
-        self.model = model = LatencyModel(analysis, counted.choices, profiler)
+        self.model = model = LatencyModel(analysis, exact_wall.choices, profiler)
         if isinstance(budget.latency, str) and not model.cache.added:
             model.refresh()
         allowed = budget.latency_share(model.original_ms)
-        self._others = counted.limits if len(budget.given()) > 1 else []
-        self._choices = model.undominated(counted.choices)
-        self._least = np.array([options[0] for options in self._choices])
-        # A width that is no faster than a wider one may still help another budget.
-        if self._others and (model(counted.min_levels) <= allowed or not counted.fits(self._least)):
-            self._choices, self._least = counted.choices, counted.min_levels
-        plans = [counted.apply_gates(self._least).tolist(), *model.anchors]
-        self.fastest = min((plan for plan in plans if counted.fits(np.array(plan))), key=model.measure)
+        self._other_limits = exact_wall.limits if len(budget.given()) > 1 else []
+        self._choices = model.undominated(exact_wall.choices)
+        self._min_levels = np.array([options[0] for options in self._choices])
+        # A choice that saves no time may still be needed to meet a limit on MACs or parameters.
+        if self._other_limits and (model(exact_wall.min_levels) <= allowed or not exact_wall.fits(self._min_levels)):
+            self._choices, self._min_levels = exact_wall.choices, exact_wall.min_levels
+        plans = [exact_wall.apply_gates(self._min_levels).tolist(), *model.anchors]
+        self.fastest = min((plan for plan in plans if exact_wall.fits(np.array(plan))), key=model.measure)
         fastest = Timing(model.measure(self.fastest), model.original_ms, 0.0)
         if allowed < 1 and not self.is_met(fastest):
             raise self.out_of_reach(fastest)
@@ -61,10 +64,13 @@ class LatencyConstraint:
     def is_met(self, timing: Timing) -> bool:
         return timing.share <= self._budget.latency_share(timing.reference_ms)
 
-    def tightened(self, widths: Sequence[int], timing: Timing, margin: float) -> Wall:
-        """The wall for a model that erred at `widths` as `timing` shows."""
+    def tightened(self, levels: Sequence[int], timing: Timing, margin: float) -> Wall:
+        """A tighter wall, for when the plan `levels` was measured at `timing` and missed the budget.
+
+        The limit is rescaled by the model's error at that plan: budget * (predicted / measured) * (1 - margin).
+        """
         allowed = self._budget.latency_share(timing.reference_ms)
-        return self._wall(self.model(widths) * allowed / timing.share * (1 - margin))
+        return self._wall(self.model(levels) * allowed / timing.share * (1 - margin))
 
     def out_of_reach(self, fastest: Timing) -> InputError:
         share, ms = math.ceil(100 * fastest.share) / 100, fastest.ms
@@ -75,6 +81,6 @@ class LatencyConstraint:
 
     def _wall(self, share: float) -> Wall:
         limit = Limit(self.model, share, 1.0, is_estimate=True)
-        # Sums in another order differ in their last digits, and the least plan must fit in any.
-        least = float(self.model(self._least)) * (1 + 1e-9)
-        return Wall(self._choices, [*self._others, replace(limit, maximum=max(share, least))], self._gates)
+        # The smallest plan must always fit, although rounding makes its cost depend on the order of summation.
+        floor = float(self.model(self._min_levels)) * (1 + 1e-9)
+        return Wall(self._choices, [*self._other_limits, replace(limit, maximum=max(share, floor))], self._gates)

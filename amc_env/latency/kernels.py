@@ -1,4 +1,4 @@
-"""One layer's shape, timed on its own."""
+"""Kernels: a single convolution or Linear of a given shape, built so that it can be timed alone."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,9 +13,10 @@ from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
 from amc_env.latency.timing import Timed, timed, timed_on
 
-# A heavy layer is timed on fewer samples than the batch, and its time scaled.
+# A layer that would exceed this many MACs is timed on fewer samples than the batch, and its time is scaled up.
 MAX_MACS = 2 * 10**8
-# ONNX Runtime changes the layout of what enters and leaves a graph. Copies of a light layer share that cost.
+# ONNX Runtime converts the memory layout of a graph's inputs and outputs. To amortise that overhead, a layer with few
+# weights is timed as several copies in one graph.
 COPIES = 4
 MAX_COPIED_WEIGHTS = 2**18
 OPSET, IR_VERSION = 17, 8
@@ -23,7 +24,10 @@ OPSET, IR_VERSION = 17, 8
 
 @dataclass(frozen=True)
 class Kernel:
-    """A convolution or, with no `sides`, a Linear on `samples` rows."""
+    """A convolution on inputs of spatial size `sides`, or a Linear on `samples` rows if `sides` is empty.
+
+    Its repr is its key in the latency cache, so renaming the class or a field invalidates users' caches.
+    """
 
     inputs: int
     outputs: int
@@ -39,7 +43,7 @@ class Kernel:
 
     @classmethod
     def of(cls, layer: Layer, trace: Trace, batch: int) -> tuple["Kernel", float]:
-        """The layer's kernel, and how many of it make the batch."""
+        """The layer's kernel, and the factor that scales its time to `batch` samples."""
         window, shape = layer.window, trace.shapes[layer.input]
         weights, outputs = math.prod(trace.shapes[layer.weight]), trace.shapes[layer.output][1 if window else -1]
         samples = min(batch, max(MAX_MACS // (weights * layer.positions), 1))
@@ -72,16 +76,16 @@ class Kernel:
 
     @property
     def nbytes(self) -> int:
-        """Roughly what it holds while it waits for its turn."""
+        """Roughly the memory that its weights and activations take while it is being timed."""
         values = self.samples * math.prod(self.sides) * (self.inputs + self.outputs)
         return 8 * self.copies * (math.prod(self.weight_shape) + values)
 
 
-# Every kernel is timed beside this one, and kept as a multiple of it: a machine's speed changes from hour to hour.
+# A machine's speed drifts, so each kernel is timed alongside this one, and cached as a multiple of this one's time.
 REFERENCE_KERNEL = Kernel(32, 32, 1, (24, 24), (3, 3), (1, 1), (1, 1), (1, 1))
 
 
-def in_torch(kernel: Kernel, device: torch.device) -> Timed:
+def timed_in_torch(kernel: Kernel, device: torch.device) -> Timed:
     x, weight = torch.rand(kernel.input_shape).to(device), torch.rand(kernel.weight_shape).to(device)
     if not kernel.sides:
         return timed_on(device, lambda: F.linear(x, weight))
@@ -89,7 +93,7 @@ def in_torch(kernel: Kernel, device: torch.device) -> Timed:
     return timed_on(device, lambda: torch.convolution(x, weight, None, *geometry))
 
 
-def in_onnx(kernel: Kernel, threads: int) -> Timed:
+def timed_in_onnx(kernel: Kernel, threads: int) -> Timed:
     from onnx import TensorProto, helper, numpy_helper
 
     operator, attributes = "Gemm", dict[str, Any](transB=1)
@@ -107,11 +111,11 @@ def in_onnx(kernel: Kernel, threads: int) -> Timed:
         nodes.append(helper.make_node(operator, ["input", f"w{copy}"], [f"y{copy}"], **attributes))
         if copy:
             nodes.append(helper.make_node("Add", [f"y{copy}", total], [total := f"sum{copy}"]))
-    ends = (
+    interface = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
         for name, shape in (("input", kernel.input_shape), (total, None))
     )
-    graph = helper.make_graph(nodes, "kernel", next(ends), next(ends), weights)
+    graph = helper.make_graph(nodes, "kernel", next(interface), next(interface), weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     all_copies = timed(session(model.SerializeToString(), threads), torch.rand(kernel.input_shape).numpy())
     return lambda: all_copies() / kernel.copies

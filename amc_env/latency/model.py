@@ -1,4 +1,4 @@
-"""The cost model: a network's latency at any widths, as a share of the original's."""
+"""The cost model: predicts a plan's latency from its levels, as a share of the original's latency."""
 
 import math
 from collections import Counter
@@ -18,8 +18,9 @@ from amc_env.latency.profiler import Profiler, UserTimerProfiler
 from amc_env.latency.tables import LayerTimes
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
-# The networks that are timed whole: their mean preserve ratio, its change from the first group to the last, and the
-# share of their blocks that is dropped. Every second one has aligned widths.
+# The anchors are the pruned networks that are timed whole, to fit the model. Each row has the mean preserve ratio, the
+# ratio's change from the first decision to the last, and the share of blocks that is dropped. Every second anchor has
+# widths that are multiples of `ALIGNMENT`.
 ANCHORS = (
     (1.0, 0.0, 0.0),
     (0.75, 0.0, 0.0),
@@ -31,22 +32,25 @@ ANCHORS = (
     (0.6, 0.0, 0.3),
     (0.35, 0.0, 0.6),
 )
-SCATTER = 0.2
-# The terms rise and fall together, so the fit leans on the measured layers, and on the others only as it must.
+RATIO_JITTER = 0.2
+# The terms are strongly correlated. A ridge penalty on all but the constant and the layer times makes the fit rely on
+# the measured layers, and use the other terms only where it must.
 RIDGE = 0.15
 TIMER_RIDGE = 0.02
-# The widths that most kernels like are multiples of this.
+# Most kernels are fastest at widths that are multiples of this.
 ALIGNMENT = 8
-STALE = 0.1
-# Errors count relative to the latency, but no more below this share.
+# The original's cached milliseconds are replaced if a new measurement differs by more than this share.
+MAX_DRIFT = 0.1
+# The fit minimises relative errors: each is divided by max(measured share, MIN_SCALE).
 MIN_SCALE = 0.3
 
 
 class LatencyModel:
-    """A weighted sum of the layers' measured times, the operations, the values that they write, MACs and parameters.
+    """latency(levels) = w[0] + sum over terms t of w[t] * t(levels), with all w >= 0.
 
-    The weights are fitted to the `ANCHORS`. With the user's own timer, no layer is measured, and terms for widths
-    that are not aligned take their place.
+    The terms are the number of operations, the number of elements that they write, MACs, parameters, and the sum of the
+    layers' measured times. The weights are fitted to the `ANCHORS` by non-negative least squares. With the user's timer
+    no layer is timed alone, and two terms for unaligned widths replace the layer times.
     """
 
     def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], profiler: Profiler) -> None:
@@ -62,37 +66,38 @@ class LatencyModel:
             self._terms.append(LayerTimes(analysis, choices, profiler, self.cache))
 
         self.anchors = _anchors(analysis, choices)
-        shares, plans = np.array([self.measure(widths) for widths in self.anchors]), np.array(self.anchors)
+        shares, plans = np.array([self.measure(levels) for levels in self.anchors]), np.array(self.anchors)
         terms = np.stack([np.ones(len(plans)), *(term(plans) for term in self._terms)], 1)
         largest, scales = np.maximum(terms.max(0), 1e-9), np.maximum(shares, MIN_SCALE)
         rows = np.concatenate([terms / largest / scales[:, None], np.diag(ridge)])
         self._weights = nnls(rows, np.pad(shares / scales, (0, len(ridge))))[0] / largest
 
     def refresh(self) -> None:
-        """Shares last, but the milliseconds remembered may be those of a busier or an idler hour."""
+        """Time the original again. Cached shares stay valid, but its milliseconds depend on the machine's load."""
         if not isinstance(self._profiler, UserTimerProfiler):
-            now = self._profiler.time(self._analysis.dummy_model(self._analysis.sizes), patient=False).reference_ms
-            if abs(now / self.original_ms - 1) > STALE:
-                self.cache.add({self._network: now})
+            unpruned = self._analysis.dummy_model(self._analysis.sizes)
+            current_ms = self._profiler.time(unpruned, patient=False).reference_ms
+            if abs(current_ms / self.original_ms - 1) > MAX_DRIFT:
+                self.cache.add({self._network: current_ms})
 
     @property
     def original_ms(self) -> float:
         return self.cache.values[self._network]
 
-    def __call__(self, widths: Sequence[int] | np.ndarray) -> Any:
-        widths, (constant, *weights) = np.asarray(widths), self._weights
-        used = (weight * term(widths) for weight, term in zip(weights, self._terms, strict=True) if weight)
-        return sum(used, np.full(widths.shape[:-1], constant))
+    def __call__(self, levels: Sequence[int] | np.ndarray) -> Any:
+        levels, (constant, *weights) = np.asarray(levels), self._weights
+        used = (weight * term(levels) for weight, term in zip(weights, self._terms, strict=True) if weight)
+        return sum(used, np.full(levels.shape[:-1], constant))
 
-    def measure(self, widths: Sequence[int]) -> float:
-        """The share that a network of these widths takes when it is timed whole."""
+    def measure(self, levels: Sequence[int]) -> float:
+        """The measured latency of a dummy model with these levels, as a share of the original's. It is cached."""
         name = digest(
-            (self._network, [(g.name, int(w)) for g, w in zip(self._analysis.decisions, widths, strict=True)])
+            (self._network, [(d.name, int(level)) for d, level in zip(self._analysis.decisions, levels, strict=True)])
         )
         if not self.cache.values.keys() >= {name, self._network}:
-            model = self._analysis.dummy_model(self._analysis.widen_failing(widths))
+            model = self._analysis.dummy_model(self._analysis.widen_failing(levels))
             for tensor in filter(torch.is_floating_point, model.state_dict().values()):
-                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as a refit does, for subnormals are slow
+                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as in a refit: subnormal floats are slow
             timing = self._profiler.time_anchor(model)
             self.cache.add(
                 {name: timing.share}
@@ -101,16 +106,20 @@ class LatencyModel:
         return self.cache.values[name]
 
     def undominated(self, choices: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The choices less each that some wider one is as fast as."""
-        widest, kept = np.array([options[-1] for options in choices]), []
+        """`choices` without each level for which a higher level is predicted to be at least as fast.
+
+        Each decision is varied alone, with the others at their highest level.
+        """
+        highest, kept = np.array([options[-1] for options in choices]), []
         for index, options in enumerate(choices):
-            times = self(np.where(np.arange(len(choices)) == index, options[:, None], widest))
-            best_wider = np.append(np.minimum.accumulate(times[::-1])[::-1][1:], np.inf)
-            kept.append(options[times < best_wider])
+            times = self(np.where(np.arange(len(choices)) == index, options[:, None], highest))
+            best_above = np.append(np.minimum.accumulate(times[::-1])[::-1][1:], np.inf)
+            kept.append(options[times < best_above])
         return kept
 
 
 def _fingerprint(trace: Trace) -> str:
+    """A digest of the network's operations and shapes, which identifies it in the latency cache."""
     return digest(
         [
             (op.kind, op.args, op.kwargs, [trace.shapes.get(name) for name in (*op.inputs, op.output)])
@@ -120,16 +129,16 @@ def _fingerprint(trace: Trace) -> str:
 
 
 def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
-    """The MACs with every width padded to the alignment, and the number of widths that need padding."""
+    """Two terms: the MACs with every width rounded up to `ALIGNMENT`, and the number of unaligned widths."""
     original, gates = np.array(analysis.sizes), analysis.gates
     return [
-        lambda widths: analysis.costs["macs"](np.minimum(widths + -widths % ALIGNMENT, original)),
-        lambda widths: ((widths % ALIGNMENT > 0) & (widths[..., gates] > 0)).sum(-1),
+        lambda levels: analysis.costs["macs"](np.minimum(levels + -levels % ALIGNMENT, original)),
+        lambda levels: ((levels % ALIGNMENT > 0) & (levels[..., gates] > 0)).sum(-1),
     ]
 
 
 def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
-    """The number of operations, and of the values that they write."""
+    """Two terms: the number of operations, and the number of tensor elements that they write."""
     trace, channels = analysis.program.trace, analysis.program.channels
     index = DecisionIndex(channels, analysis.decisions, analysis.blocks)
     operations: Counter[tuple[int, ...]] = Counter()
@@ -146,13 +155,14 @@ def _operation_costs(analysis: Analysis) -> tuple[Cost, Cost]:
 
 
 def _anchors(analysis: Analysis, choices: Sequence[np.ndarray]) -> list[list[int]]:
+    """The levels of each row of `ANCHORS`. The seed is fixed, so that later runs find them in the cache."""
     generator, depths = np.random.default_rng(0), np.linspace(-0.5, 0.5, len(choices))
-    optional, plans = np.flatnonzero([options[0] == 0 for options in choices]), []
-    for number, (level, slope, dropped) in enumerate(ANCHORS):
-        ratios = level + slope * depths + generator.uniform(-SCATTER, SCATTER, len(choices)) * (level < 1)
+    droppable, plans = np.flatnonzero([options[0] == 0 for options in choices]), []
+    for number, (mean, slope, dropped) in enumerate(ANCHORS):
+        ratios = mean + slope * depths + generator.uniform(-RATIO_JITTER, RATIO_JITTER, len(choices)) * (mean < 1)
         multiple = ALIGNMENT if number % 2 else 1
         allowed = (c[(c > 0) & ((c % multiple == 0) | (c == c[-1]))] for c in choices)
-        widths = np.array([nearest(c, r * c[-1]) for c, r in zip(allowed, ratios, strict=True)])
-        widths[generator.permutation(optional)[: math.ceil(dropped * len(optional))]] = 0
-        plans.append((widths * (widths[analysis.gates] > 0)).tolist())
+        levels = np.array([nearest(c, r * c[-1]) for c, r in zip(allowed, ratios, strict=True)])
+        levels[generator.permutation(droppable)[: math.ceil(dropped * len(droppable))]] = 0
+        plans.append((levels * (levels[analysis.gates] > 0)).tolist())
     return plans

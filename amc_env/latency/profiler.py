@@ -1,4 +1,4 @@
-"""Whole networks timed beside the original: in PyTorch, in ONNX Runtime, or by the user's own timer."""
+"""Profilers, which time a network against the original: in PyTorch, in ONNX Runtime, or with the user's timer."""
 
 import inspect
 import math
@@ -27,10 +27,10 @@ from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
 SECONDS = 1.0
-SECONDS_A_KERNEL = 0.01
+SECONDS_PER_KERNEL = 0.01
 # Beyond this spread, a measurement cannot tell whether a budget is met.
 MAX_SPREAD = 0.15
-# The user's timer is asked about the original this often at first, to learn its spread.
+# The user's timer is first called this many times on the original, to estimate its spread.
 FIRST_TIMER_CALLS = 3
 
 
@@ -51,7 +51,7 @@ def describe_conditions(conditions: Mapping[str, Any]) -> str:
 
 
 class Profiler:
-    """This machine's clock. `conditions` go into a run's files beside each latency."""
+    """Times networks on this machine. `conditions` are stored with each latency in a run's files."""
 
     def __init__(
         self, original: nn.Module, example: Batch, settings: LatencySettings, device: torch.device = CPU
@@ -61,12 +61,12 @@ class Profiler:
         self.batch = settings.latency_batch
         try:
             run_example(self._original, example_batch(example, 1))
-        except Exception:  # a `squeeze()` in forward takes a lone sample's axis away
+        except Exception:  # a `squeeze()` in `forward` removes a batch axis of size 1
             self.batch = max(self.batch, 2)
         self._example = example_batch(example, self.batch)
         if self._runtime == "onnx":
             require_onnx("--runtime onnx")
-            _ = self._reference  # a network that has no ONNX form is refused now
+            _ = self._reference  # fail early if the network cannot be exported to ONNX
 
     @property
     def conditions(self) -> dict[str, Any]:
@@ -75,42 +75,43 @@ class Profiler:
 
     @property
     def context(self) -> dict[str, Any] | None:
-        """All that a remembered measurement depends on; None if that is not known."""
+        """Everything that a measurement depends on, which selects the cache file. None disables the file."""
         version = metadata.version("onnxruntime") if self._runtime == "onnx" else torch.__version__
-        card = {"card": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
-        return {"processor": machine(), "version": str(version), **self.conditions, **card}
+        gpu = {"card": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
+        return {"processor": machine(), "version": str(version), **self.conditions, **gpu}
 
     @cached_property
     def _reference(self) -> Timed:
         return self._prepare_(self._original)
 
     def time(self, model: nn.Module, patient: bool = True) -> Timing:
+        """Time `model` against the original. With `patient`, a noisy measurement is extended: see `compare`."""
         with num_threads(self._threads):
             return compare(self._reference, self._prepare_(working_copy(model)), SECONDS, patient)
 
     def time_checked(self, model: nn.Module) -> Timing:
-        """As `time`, for a figure that a budget rests on."""
+        """`time`, for a measurement that a budget depends on. Raises InputError if it is too noisy twice."""
         timing = self.time(model)
-        if timing.spread > MAX_SPREAD:  # another program may have had its moment
+        if timing.spread > MAX_SPREAD:  # another program may have caused a brief load
             timing = self.time(model)
         check_spread(timing.spread, "this machine", "close other programs")
         return timing
 
     def time_anchor(self, model: nn.Module) -> Timing:
-        """For one of the networks that the cost model is fitted to."""
+        """Time one of the networks that the cost model is fitted to."""
         return self.time_checked(model)
 
-    def time_kernels(self, some: Sequence[kernels.Kernel]) -> list[float]:
-        """Each as a multiple of the yardstick's time."""
+    def time_kernels(self, to_time: Sequence[kernels.Kernel]) -> list[float]:
+        """Each kernel's time, as a multiple of the time of `REFERENCE_KERNEL`."""
         with num_threads(self._threads):
             subjects = [
-                kernels.in_onnx(kernel, self._threads)
+                kernels.timed_in_onnx(kernel, self._threads)
                 if self._runtime == "onnx"
-                else kernels.in_torch(kernel, self._device)
-                for kernel in (kernels.REFERENCE_KERNEL, *some)
+                else kernels.timed_in_torch(kernel, self._device)
+                for kernel in (kernels.REFERENCE_KERNEL, *to_time)
             ]
-            rounds = time_interleaved(subjects, SECONDS_A_KERNEL * len(subjects))
-        # Each round is first put on one scale, by all that ran in it.
+            rounds = time_interleaved(subjects, SECONDS_PER_KERNEL * len(subjects))
+        # Cancel changes in the machine's speed: divide each round by the median slowdown of its kernels.
         rounds /= np.median(rounds / np.median(rounds, 0), 1, keepdims=True)
         times = np.median(rounds, 0)
         return list((times[1:] / times[0]).tolist())
@@ -123,12 +124,15 @@ class Profiler:
 
 
 class UserTimerProfiler(Profiler):
-    """The user's function of an ONNX file in place of the clock. A call may take minutes, so there are few."""
+    """Times networks with the user's `timer`, a function from an ONNX file's path to milliseconds.
+
+    One call may take minutes, so it is called as few times as possible.
+    """
 
     def __init__(self, original: nn.Module, example: Batch, settings: LatencySettings, timer: Timer) -> None:
         if not callable(timer):
             raise InputError(f"the timer is {timer!r:.60}: give a function from an ONNX file's path to milliseconds")
-        require_onnx("a timer of your own")
+        require_onnx("your timer")
         self._timer = timer
         super().__init__(original, example, LatencySettings(latency_batch=settings.latency_batch))
         _ = self._reference
@@ -139,7 +143,10 @@ class UserTimerProfiler(Profiler):
 
     @property
     def context(self) -> dict[str, Any] | None:
-        """The text of the timer's file stands for the device. A closure or an object could hide another."""
+        """The timer's source file identifies the device that it measures.
+
+        A closure, a lambda or a callable object could choose the device elsewhere, so its results are not stored.
+        """
         timer = self._timer
         if not inspect.isfunction(timer) or timer.__closure__ or "<" in timer.__qualname__:
             return None
@@ -164,18 +171,18 @@ class UserTimerProfiler(Profiler):
 
     def _prepare_(self, model: nn.Module) -> Timed:
         content = onnx_for_timing(model, self._example)
-        return lambda: self._ask(content)
+        return lambda: self._call_timer(content)
 
-    def _ask(self, content: bytes) -> float:
+    def _call_timer(self, content: bytes) -> float:
         with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
             file = Path(scratch, "model.onnx")
             file.write_bytes(content)
             try:
-                answer = self._timer(str(file))
+                result = self._timer(str(file))
             except Exception as error:  # the user's function can raise anything
                 raise InputError(
-                    f"the timer fails{failing_line(error)} ({first_line(error)[:160]}): mend it, or check the device"
+                    f"the timer fails{failing_line(error)} ({first_line(error)[:160]}): fix it, or check the device"
                 ) from error
-        if isinstance(answer, bool) or not isinstance(answer, Real) or not 0 < float(answer) < math.inf:
-            raise InputError(f"the timer returned {answer!r:.60}: return the milliseconds, as one number above 0")
-        return float(answer)
+        if isinstance(result, bool) or not isinstance(result, Real) or not 0 < float(result) < math.inf:
+            raise InputError(f"the timer returned {result!r:.60}: return the milliseconds, as one number above 0")
+        return float(result)

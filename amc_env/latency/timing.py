@@ -1,4 +1,8 @@
-"""Timing on a noisy machine. What is compared takes turns, so that a slow spell falls on all alike."""
+"""Timing on a noisy machine.
+
+The functions being compared, the *subjects*, are interleaved: each *round* runs every one of them, so that a slowdown
+of the machine affects all alike.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -16,18 +20,22 @@ Timed = Callable[[], float]
 WARM_UP = 2
 MIN_ROUNDS = 5
 MAX_ROUNDS = 400
-# A call shorter than this is made twice in its turn, and the first only refills the caches.
+# A call shorter than this is made twice in each round. The first only warms the CPU caches, and is discarded.
 SHORT_MS = 20.0
-# The rounds are cut into this many spells, whose disagreement is the spread.
-SPELLS = 5
-WANTED_SPREAD = 0.02
-MAX_STRETCHES = 4
+# To estimate the spread, the rounds are split into this many consecutive windows.
+WINDOWS = 5
+TARGET_SPREAD = 0.02
+MAX_ATTEMPTS = 4
 NO_INPUTS = Batch(())
 
 
 @dataclass(frozen=True)
 class Timing:
-    """A subject beside a reference. `spread` is the standard deviation of `share` between spells, over `share`."""
+    """A subject's time relative to a reference's.
+
+    `share` is the median over the rounds of subject / reference. `spread` is the standard deviation of that median
+    between windows of rounds, divided by `share`.
+    """
 
     share: float
     reference_ms: float
@@ -39,10 +47,10 @@ class Timing:
 
     @classmethod
     def of(cls, reference: np.ndarray, subject: np.ndarray) -> "Timing":
-        """From the milliseconds of each in every round. Medians shrug off the rounds that were interrupted."""
+        """The arrays hold the milliseconds of each round. Medians are robust to rounds that were interrupted."""
         shares = subject / reference
-        spells = [np.median(spell) for spell in np.array_split(shares, min(SPELLS, len(shares)))]
-        return cls(float(np.median(shares)), float(np.median(reference)), float(np.std(spells) / np.median(shares)))
+        medians = [np.median(window) for window in np.array_split(shares, min(WINDOWS, len(shares)))]
+        return cls(float(np.median(shares)), float(np.median(reference)), float(np.std(medians) / np.median(shares)))
 
 
 def timed(function: Callable[..., Any], *inputs: Any, wait: Callable[[], None] = lambda: None) -> Timed:
@@ -83,7 +91,7 @@ def _timed_on_cpu(function: Callable[..., Any], inputs: Batch, wait: Callable[[]
 
 @torch.no_grad()
 def time_interleaved(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
-    """Milliseconds, as rounds x subjects."""
+    """Run the subjects in turn for about `seconds`. Returns milliseconds, with shape (rounds, subjects)."""
     is_short = [min(subject() for _ in range(WARM_UP)) < SHORT_MS for subject in subjects]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
@@ -95,11 +103,11 @@ def time_interleaved(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
 
 
 def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = True) -> Timing:
-    """Measure for `seconds`, and if `patient` again while the spells disagree."""
+    """Measure for `seconds`. With `patient`, add further rounds while the spread is above `TARGET_SPREAD`."""
     rounds = np.zeros((0, 2))
-    for _ in range(MAX_STRETCHES if patient else 1):
+    for _ in range(MAX_ATTEMPTS if patient else 1):
         rounds = np.concatenate([rounds, time_interleaved([reference, subject], seconds)])
         timing = Timing.of(*rounds.T)
-        if timing.spread <= WANTED_SPREAD:
+        if timing.spread <= TARGET_SPREAD:
             break
     return timing

@@ -1,1 +1,1 @@
-"""Running a network's branches in fewer, better stages (after IOS: Ding et al., 2021)."""
+"""Operator scheduling: merges sibling layers and runs branches concurrently (after IOS: Ding et al., 2021)."""

@@ -1,4 +1,4 @@
-"""Stages as a module that runs: norms folded, siblings merged."""
+"""Builds an `fx.GraphModule` from a list of stages, with BatchNorms folded and sibling layers merged."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +19,8 @@ from amc_env.surgery.folding import Affine, fold, swap_layout
 
 aten = torch.ops.aten
 CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-# A merged layer's pieces, and tensors with channels last, are not contiguous, which a view would refuse.
-STRIDE_PROOF: dict[Any, Any] = {
+# Slices of a merged layer's output, and channels-last tensors, are not contiguous, so `view` would fail on them.
+VIEW_TO_RESHAPE: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
@@ -30,7 +30,7 @@ Staged = Iterable[tuple[Sequence[Unit], Stage]]
 
 @dataclass(frozen=True)
 class Piece:
-    """A value that is `whole[start:stop]` of `size` along `axis`."""
+    """One layer's part of a merged layer's output: `whole[start:stop]` along `axis`, whose full length is `size`."""
 
     whole: fx.Node
     axis: int
@@ -41,21 +41,24 @@ class Piece:
 
 @dataclass(frozen=True)
 class Target:
-    """The network's trace, and the device, type and layout of its module. A convolution follows its weight's layout."""
+    """The traced network, and the device, dtype and memory layout to build its module for.
+
+    The layout is only applied to stored tensors, because a convolution's output follows the layout of its weight.
+    """
 
     trace: Trace
     device: torch.device
     dtype: torch.dtype
     layout: torch.memory_format = torch.contiguous_format
 
-    def place(self, tensor: Tensor) -> Tensor:
+    def convert(self, tensor: Tensor) -> Tensor:
         layout = self.layout if tensor.ndim == 4 else torch.contiguous_format
         return tensor.to(
             self.device, self.dtype if tensor.is_floating_point() else None, memory_format=layout, copy=True
         )
 
     def inputs(self, units: Sequence[Unit]) -> list[str]:
-        """What these units read, and is neither stored nor their own."""
+        """The values that `units` read from outside, other than weights and constants."""
         known = {*self.trace.state, *self.trace.constants, *(unit.output for unit in units)}
         return list(dict.fromkeys(name for unit in units for name in unit.step.inputs if name not in known))
 
@@ -72,6 +75,8 @@ class Target:
 
 
 class Builder:
+    """Appends stages to an fx `graph`, whose weights and submodules are kept in `root`."""
+
     def __init__(self, target: Target, inputs: Sequence[str]) -> None:
         self._target, self._trace = target, target.trace
         self.root, self.graph = nn.Module(), fx.Graph()
@@ -83,7 +88,7 @@ class Builder:
         if stage.merged:
             self._merge(lanes[0])
         elif len(lanes) > 1:
-            self._at_once(lanes)
+            self._concurrent(lanes)
         else:
             for unit in lanes[0]:
                 self._nodes[unit.output] = self._single(unit)
@@ -97,7 +102,7 @@ class Builder:
     def _store(self, value: Any) -> fx.Node:
         name = f"stored_{len(self.graph.nodes)}"
         if torch.is_tensor(value):
-            self.root.register_parameter(name, nn.Parameter(self._target.place(value), requires_grad=False))
+            self.root.register_parameter(name, nn.Parameter(self._target.convert(value), requires_grad=False))
         else:
             setattr(self.root, name, value)
         return self.graph.get_attr(name)
@@ -118,7 +123,9 @@ class Builder:
             return self.value(argument.name) if isinstance(argument, Ref) else argument
 
         args, kwargs = map_aggregate((operation.args, operation.kwargs), resolve)
-        return self.graph.call_function(STRIDE_PROOF.get(operation.target, operation.target), tuple(args), dict(kwargs))
+        return self.graph.call_function(
+            VIEW_TO_RESHAPE.get(operation.target, operation.target), tuple(args), dict(kwargs)
+        )
 
     def _layer(self, layer: Layer, affine: Affine) -> fx.Node:
         """The layer's own operation, with folded weights."""
@@ -133,17 +140,18 @@ class Builder:
         function = origin.target if window.transposed else CONVOLVE[len(window.kernel)]
         return self.graph.call_function(function, (x, weight, bias, *origin.args[3:]), rest)
 
-    def _activate(self, unit: Unit, fresh: fx.Node) -> fx.Node:
-        """`fresh` is read by nothing else."""
+    def _activate(self, unit: Unit, output: fx.Node) -> fx.Node:
+        """Apply the unit's activation, if any. Nothing else reads `output`, so ReLU can work in place."""
         if unit.activation is None:
-            return fresh
+            return output
         if unit.activation.target is aten.relu.default:
-            return self._call(torch.relu_, fresh)
+            return self._call(torch.relu_, output)
         return self.graph.call_function(
-            unit.activation.target, (fresh, *unit.activation.args[1:]), unit.activation.kwargs
+            unit.activation.target, (output, *unit.activation.args[1:]), unit.activation.kwargs
         )
 
     def _merge(self, units: Sequence[Unit]) -> None:
+        """Compute sibling layers as one layer, with kernels zero-padded to the largest, and split its output."""
         layers = [unit.step for unit in units if isinstance(unit.step, Layer)]
         folded = [fold(layer, self._trace.state, 1) for layer in layers]
         window, weights = layers[0].window, [affine.weight for affine in folded]
@@ -174,7 +182,7 @@ class Builder:
             start += size
 
     def _concatenate(self, operation: Operation) -> fx.Node:
-        """Pieces that were neighbours in a merged layer are not taken apart to be joined again."""
+        """`torch.cat`, where adjacent pieces of a merged layer's output are taken as one slice to save copying."""
         axis = operation.argument("dim") % len(self._trace.shapes[operation.output])
         runs: list[Piece | fx.Node] = []
         for part in operation.args[0]:
@@ -198,7 +206,7 @@ class Builder:
             else self._call(torch.narrow, piece.whole, piece.axis, piece.start, length)
         )
 
-    def _at_once(self, lanes: Sequence[Sequence[Unit]]) -> None:
+    def _concurrent(self, lanes: Sequence[Sequence[Unit]]) -> None:
         target, name = self._target, f"lanes_{len(self.graph.nodes)}"
         modules = [
             target.build([(lane, Stage((tuple(range(len(lane))),)))], target.inputs(lane), [u.output for u in lane])

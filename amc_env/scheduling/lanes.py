@@ -1,4 +1,4 @@
-"""Independent branches at once: on CUDA streams, or on threads."""
+"""Runs independent branches, called *lanes*, concurrently: on CUDA streams, or on threads."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ MAX_LANES = 4
 
 
 class Lanes(nn.ModuleList):
-    """Gives each of its modules its own tuple of arguments. An export records them one after the other."""
+    """Runs its modules concurrently, each on its own tuple of arguments. Export and tracing run them in sequence."""
 
     def forward(self, *arguments: Sequence[Any]) -> list[Any]:
         calls = list(zip(self, arguments, strict=True))
@@ -28,13 +28,13 @@ class Lanes(nn.ModuleList):
 
 
 def _run(lane: nn.Module, arguments: Sequence[Any], is_inference: bool, has_grad: bool) -> Any:
-    with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):  # each thread has its own modes
+    with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):  # these modes are thread-local
         return lane(*arguments)
 
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """A forked process needs its own."""
+    """One pool for each process id, because threads do not survive a fork."""
     return ThreadPoolExecutor(MAX_LANES - 1, "amc-lane")
 
 
@@ -52,6 +52,7 @@ def _on_streams(calls: list[tuple[nn.Module, Sequence[Any]]], device: torch.devi
     for stream in streams:
         main.wait_stream(stream)
     for value in tree_leaves(results):
-        if torch.is_tensor(value) and value.is_cuda:  # or its stream could reuse the memory while the main one reads
+        if torch.is_tensor(value) and value.is_cuda:
+            # Otherwise the lane's stream could reuse this memory while the main stream still reads it.
             value.record_stream(main)
     return results

@@ -1,4 +1,4 @@
-"""A built schedule behind the original's own interface."""
+"""`Scheduled`: wraps the built stages, so that they take and return what the original network does."""
 
 import copy
 import dataclasses
@@ -17,7 +17,7 @@ from amc_env.surgery.dry_run import outputs_match
 
 
 class Scheduled(nn.Module):
-    """The stages hold the example's sizes, but for its batch size. Any other call goes to the `original`.
+    """Runs `stages` on inputs shaped like the example, at any batch size. Any other call falls back to `original`.
 
     `forward` may branch or loop on the batch size, so the first call at each size is checked against the original.
     """
@@ -25,7 +25,7 @@ class Scheduled(nn.Module):
     def __init__(self, stages: nn.Module, original: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         super().__init__()
         self.stages = stages
-        self._original = [original]  # in a list, so that no export or `state_dict` holds its weights as well
+        self._original = [original]  # the list hides its weights from exports and from `state_dict`
         self._is_flat = all(map(torch.is_tensor, arguments))
         self._form = self._form_of(arguments)[1]
         self._output = _refill(output, repeat(torch.empty(0)))
@@ -40,6 +40,7 @@ class Scheduled(nn.Module):
         return self._run(*leaves)
 
     def is_right_for(self, arguments: tuple[Any, ...]) -> bool:
+        """Whether the stages reproduce the original's outputs. The check runs once for each batch size."""
         leaves = arguments if self._is_flat else tree_leaves(arguments)
         sizes = tuple(leaf.shape[:1] for leaf in leaves if isinstance(leaf, Tensor))
         if sizes not in self._is_right:
@@ -50,6 +51,7 @@ class Scheduled(nn.Module):
         return _refill(self._output, map(Tensor.contiguous, self.stages(*leaves)))
 
     def _form_of(self, arguments: tuple[Any, ...]) -> tuple[Sequence[Any], Any]:
+        """The flattened arguments, and their signature: the pytree structure, sample shapes and non-tensor values."""
         leaves, structure = (arguments, None) if self._is_flat else tree_flatten(arguments)
         return leaves, (structure, [leaf.shape[1:] if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
@@ -57,16 +59,16 @@ class Scheduled(nn.Module):
     def _agrees(self, arguments: tuple[Any, ...]) -> bool:
         generator = torch.Generator().manual_seed(0)
 
-        def shaken(x: Tensor) -> Tensor:  # a blank example would hide a wrong weight
+        def perturbed(x: Tensor) -> Tensor:  # an all-zero example would hide a wrong weight
             return x + torch.rand(x.shape, generator=generator).to(x) if x.is_floating_point() else x
 
-        arguments = tree_map_only(Tensor, shaken, arguments)
+        arguments = tree_map_only(Tensor, perturbed, arguments)
         try:
             outputs = (
                 run_example(self._original[0], Batch(arguments)),
                 run_example(self._run, Batch(tuple(tree_leaves(arguments)))),
             )
-        except Exception:  # a size that the stages hold, or an operator without this type
+        except Exception:  # the stages hard-code another size, or an operator does not support this dtype
             return False
         return outputs_match(*(output_tensors(plain_output(output)) for output in outputs))
 

@@ -1,4 +1,4 @@
-"""`schedule`: measure the stages that a block could have, choose the cheapest, and keep what is faster as a whole."""
+"""`schedule`: time each block's possible stages, choose the cheapest, and keep them if the network gets faster."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,20 +25,22 @@ from amc_env.scheduling.scheduled import Scheduled
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
 from amc_env.scheduling.units import Unit, find_units, merges, windows
 
-SECONDS_A_STAGE = 0.015
-SECONDS_WHOLE = 1.0
-# Of a window's concurrent stages, this many are measured: those that could save most, and at least a hand-over.
+SECONDS_PER_STAGE = 0.015
+SECONDS_PER_COMPARISON = 1.0
+# In each window, only this many concurrent stages are timed: those with the largest possible saving. The saving must
+# also exceed the cost of dispatching work to another thread.
 MAX_CONCURRENT = 16
-HAND_OVER_MS = 0.05
+DISPATCH_MS = 0.05
 # A stage, or a whole network, replaces the simpler one only if it is faster by this share.
 MIN_GAIN = 0.03
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each module adds to the one before: norms folded, channels last, stages.
+    """Versions of a network, each of which adds one optimisation to the one before.
 
-    It is None where that changes the outputs, or is no gain.
+    `folded` has its BatchNorms folded, `arranged` also uses the channels-last layout, and `staged` also has `merges`
+    merged stages and `concurrent` concurrent ones. A version is None if it changes the outputs or gains nothing.
     """
 
     original: nn.Module
@@ -50,18 +52,21 @@ class Schedule:
 
 
 def schedule(model: nn.Module, example: Example) -> nn.Module:
-    """A module for inference, with the outputs of `model` in evaluation mode, and as fast or faster.
+    """A module for inference that has the outputs of `model` in evaluation mode, and is at least as fast.
 
-    It folds norms, puts channels last, merges sibling layers and runs branches at once, as far as that measures
-    faster on `example`, on its device and with PyTorch's present number of threads. Where nothing does, it is a copy
-    of `model`.
+    It folds BatchNorms, uses the channels-last layout, merges sibling layers and runs branches concurrently. Each of
+    these is kept only if it measures faster on `example`, on the model's device and with PyTorch's current number of
+    threads. If none does, the result is a copy of `model`.
     """
     scheduler = Scheduler(model, example)
     return scheduler.fastest(scheduler.schedule())
 
 
 class Scheduler:
-    """A file can hold merges, but neither threads nor a layout: `for_export` leaves those out."""
+    """Builds and times the versions of one network.
+
+    `for_export` leaves out concurrency and the channels-last layout, which an exported file cannot hold.
+    """
 
     def __init__(self, model: nn.Module, example: Example, for_export: bool = False) -> None:
         self._for_export = for_export
@@ -77,7 +82,7 @@ class Scheduler:
                 "give a batch with the shape and type that it was trained on"
             ) from error
         trace = trace_network(working_copy(model), traced)
-        if not trace.batched:  # `len(x)` in forward fixes the batch size, so it had better be the example's
+        if not trace.batched:  # `len(x)` in `forward` fixes the batch size, so trace again at the example's
             batch = next(len(value) for value in tree_leaves(given) if isinstance(value, Tensor) and value.ndim)
             trace = trace_network(working_copy(model), example_batch(example, batch))
         self._target = Target(trace, like.device, like.dtype)
@@ -94,33 +99,39 @@ class Scheduler:
         parts = list(windows(find_units(trace), trace))
         in_order = [(window, self._in_order(window)) for window in parts]
         with torch.random.fork_rng(devices=[]):
-            folded, arranged = self._whole(self._target, in_order), None
+            folded, arranged = self._build_checked(self._target, in_order), None
             if folded is None:
                 return Schedule(self._original, None, None, None, 0, 0)
             if not self._for_export and any(tensor.ndim == 4 for tensor in trace.state.values()):
                 target = replace(self._target, layout=torch.channels_last)
-                if (rival := self._whole(target, in_order)) and self._beats(rival, folded):
-                    self._target, arranged = target, rival
+                if (candidate := self._build_checked(target, in_order)) and self._beats(candidate, folded):
+                    self._target, arranged = target, candidate
             staged = list(self._stage_all(parts))
             counts = sum(stage.merged for _, stage in staged), sum(len(stage.lanes) > 1 for _, stage in staged)
             return Schedule(
-                self._original, folded, arranged, self._whole(self._target, staged) if any(counts) else None, *counts
+                self._original,
+                folded,
+                arranged,
+                self._build_checked(self._target, staged) if any(counts) else None,
+                *counts,
             )
 
     def fastest(self, found: Schedule) -> nn.Module:
         best = found.original
         with torch.random.fork_rng(devices=[]):
-            for rival in (found.arranged or found.folded, found.staged):
-                if rival and self._beats(rival, best):
-                    best = rival
+            for candidate in (found.arranged or found.folded, found.staged):
+                if candidate and self._beats(candidate, best):
+                    best = candidate
         return best
 
-    def _beats(self, rival: nn.Module, holder: nn.Module) -> bool:
-        timing = compare(self._timed(holder, self._arguments), self._timed(rival, self._arguments), SECONDS_WHOLE)
+    def _beats(self, candidate: nn.Module, incumbent: nn.Module) -> bool:
+        timing = compare(
+            self._timed(incumbent, self._arguments), self._timed(candidate, self._arguments), SECONDS_PER_COMPARISON
+        )
         return timing.share < 1 - max(MIN_GAIN, timing.spread)
 
     def _stage_all(self, parts: Sequence[list[Unit]]) -> Iterator[tuple[list[Unit], Stage]]:
-        """Runs the example through, so that each window is measured on its own values."""
+        """Choose each window's stages. The example is run through the windows, so each is timed on its real inputs."""
         values = dict(zip(self._target.trace.inputs, tree_leaves(self._arguments), strict=True))
         last_read = {name: index for index, window in enumerate(parts) for name in self._target.inputs(window)}
         for index, window in enumerate(parts):
@@ -141,22 +152,22 @@ class Scheduler:
         index = {unit.output: number for number, unit in enumerate(window)}
         needs = [mask_of([index[name] for name in unit.step.inputs if name in index]) for unit in window]
         singles = [Stage(((number,),)) for number in range(len(window))]
-        rivals = [Stage((some,), merged=True) for some in merges(window)]
+        candidates = [Stage((subset,), merged=True) for subset in merges(window)]
         is_chain = all(needs[number] >> (number - 1) for number in range(1, len(window)))
         if self._lanes > 1 and not is_chain:
-            hopes = concurrent_stages(needs, self._measure(window, singles, values), self._lanes)
-            best = sorted(hopes, key=lambda hope: (-hope[0], len(hope[1].units)))[:MAX_CONCURRENT]
-            rivals += [stage for saving, stage in best if saving > HAND_OVER_MS]
-        if not rivals:
+            options = concurrent_stages(needs, self._measure(window, singles, values), self._lanes)
+            best = sorted(options, key=lambda option: (-option[0], len(option[1].units)))[:MAX_CONCURRENT]
+            candidates += [stage for saving, stage in best if saving > DISPATCH_MS]
+        if not candidates:
             return [self._in_order(window)]
-        costs = np.array(self._measure(window, singles + rivals, values))
+        costs = np.array(self._measure(window, singles + candidates, values))
         costs[len(singles) :] /= 1 - MIN_GAIN
-        return cheapest_order(needs, singles + rivals, costs.tolist())
+        return cheapest_order(needs, singles + candidates, costs.tolist())
 
     def _measure(self, window: Sequence[Unit], stages: Sequence[Stage], values: dict[str, Any]) -> list[float]:
-        """Milliseconds. They are compared with each other, so they are measured, and remembered, all together."""
-        together = digest((self._describe(window, values), stages, self._target.layout))
-        names = [f"{together} {number}" for number in range(len(stages))]
+        """Each stage's milliseconds. The stages are compared with each other, so they are timed and cached as a set."""
+        key = digest((self._describe(window, values), stages, self._target.layout))
+        names = [f"{key} {number}" for number in range(len(stages))]
         if not self.cache.values.keys() >= set(names):
             subjects = []
             for stage in stages:
@@ -164,13 +175,13 @@ class Scheduler:
                 inputs = self._target.inputs(units)
                 module = self._target.build([(window, stage)], inputs, [unit.output for unit in units])
                 subjects.append(self._timed(module, [values[name] for name in inputs]))
-            nothing = self._timed(self._target.build([], [], []), [])
-            call, *times = np.median(time_interleaved([nothing, *subjects], SECONDS_A_STAGE * len(subjects)), 0)
-            self.cache.add({name: max(float(ms - call), 1e-4) for name, ms in zip(names, times, strict=True)})
+            empty = self._timed(self._target.build([], [], []), [])
+            overhead, *times = np.median(time_interleaved([empty, *subjects], SECONDS_PER_STAGE * len(subjects)), 0)
+            self.cache.add({name: max(float(ms - overhead), 1e-4) for name, ms in zip(names, times, strict=True)})
         return [self.cache.values[name] for name in names]
 
     def _describe(self, window: Sequence[Unit], values: dict[str, Any]) -> list[Any]:
-        """All that the window's times depend on, with no names, so that equal blocks are measured once."""
+        """The window's operations and shapes, as a cache key. It has no names, so identical blocks are timed once."""
         numbers: dict[str, int] = {}
 
         def anonymous(value: Any) -> Any:
@@ -188,7 +199,8 @@ class Scheduler:
             )
         return described
 
-    def _whole(self, target: Target, staged: Staged) -> nn.Module | None:
+    def _build_checked(self, target: Target, staged: Staged) -> nn.Module | None:
+        """The whole network as a module, or None if its outputs differ from the original's."""
         stages = target.build(staged, target.trace.inputs, target.trace.outputs)
         module = Scheduled(stages, self._original, self._arguments, self._output)
         return module if module.is_right_for(self._arguments) else None

@@ -1,4 +1,4 @@
-"""What a schedule moves about: a layer with its norm and activation, or any other operation."""
+"""Units, which a schedule orders and merges: a layer with its norm and activation, or any other operation."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,7 +11,8 @@ from amc_env.graph.trace import Operation, Trace
 
 # The search is exact within a window of this many units. A larger block is cut into windows, by depth.
 MAX_UNITS = 12
-# Of up to this many siblings, every subset is tried as a merge. Of more, all of them, and those of each kernel size.
+# Siblings are layers that read the same input. Up to this many, every subset is tried as a merge. With more, only the
+# whole set and the subset of each kernel size are tried.
 MAX_SIBLINGS = 5
 
 
@@ -38,18 +39,18 @@ def find_units(trace: Trace) -> list[Unit]:
 
 
 def windows(units: Sequence[Unit], trace: Trace) -> Iterator[list[Unit]]:
-    """A block ends where one value carries everything."""
+    """Split `units` into windows that are scheduled separately. A block ends where at most one value is live."""
     last_read = {name: index for index, unit in enumerate(units) for name in unit.step.inputs}
-    alive, block = set(trace.inputs), []
+    live, block = set(trace.inputs), []
     for index, unit in enumerate(units):
         block.append(unit)
-        alive = {name for name in (*alive, unit.output) if last_read.get(name, 0) > index} - trace.static
-        if len(alive) <= 1:
-            yield from _cut(block)
+        live = {name for name in (*live, unit.output) if last_read.get(name, 0) > index} - trace.static
+        if len(live) <= 1:
+            yield from _split_by_depth(block)
             block = []
 
 
-def _cut(block: list[Unit]) -> Iterator[list[Unit]]:
+def _split_by_depth(block: list[Unit]) -> Iterator[list[Unit]]:
     depths: dict[str, int] = {}
     for unit in block:
         depths[unit.output] = 1 + max((depths.get(name, 0) for name in unit.step.inputs), default=0)
@@ -58,23 +59,26 @@ def _cut(block: list[Unit]) -> Iterator[list[Unit]]:
 
 
 def merges(window: Sequence[Unit]) -> list[tuple[int, ...]]:
-    """The sets of siblings that one layer could compute."""
+    """The sets of sibling layers that could be merged into one layer, as indices into `window`."""
     families: dict[Hashable, dict[int, Layer]] = defaultdict(dict)
     for index, unit in enumerate(window):
-        if isinstance(unit.step, Layer) and (key := _family(unit.step)):
+        if isinstance(unit.step, Layer) and (key := _merge_key(unit.step)):
             families[key][index] = unit.step
     found: list[tuple[int, ...]] = []
     for family in families.values():
         if len(family) <= MAX_SIBLINGS:
-            found += [some for count in range(len(family) + 1) for some in combinations(family, count)]
+            found += [subset for count in range(len(family) + 1) for subset in combinations(family, count)]
         else:
-            alike = (tuple(i for i in family if family[i].window == layer.window) for layer in family.values())
-            found += [tuple(family), *alike]
-    return [some for some in dict.fromkeys(found) if len(some) > 1]
+            same_geometry = (tuple(i for i in family if family[i].window == layer.window) for layer in family.values())
+            found += [tuple(family), *same_geometry]
+    return [subset for subset in dict.fromkeys(found) if len(subset) > 1]
 
 
-def _family(layer: Layer) -> Hashable:
-    """Kernels can be padded to one size if each reaches as far beyond its padding."""
+def _merge_key(layer: Layer) -> Hashable:
+    """Layers with equal keys can be merged. None marks a layer that cannot be.
+
+    Kernels of different sizes can be zero-padded to one size if their strides, and (size - 2 * padding), are equal.
+    """
     window = layer.window
     if window is None:
         return (layer.input,)

@@ -1,4 +1,4 @@
-"""No test here depends on how fast anything runs: the clock is a formula, or only its bookkeeping is checked."""
+"""No test here depends on real speed: a formula replaces the profiler, or only its bookkeeping is checked."""
 
 import importlib.util
 import json
@@ -29,7 +29,7 @@ CALLS = []
 
 
 def kernel_ms(inputs, outputs, taps=1):
-    """A kernel that works in eights, and has a fixed cost."""
+    """The time of a kernel that has a fixed overhead, and processes channels in blocks of 8."""
     return 0.05 + math.ceil(inputs / 8) * math.ceil(outputs / 8) * taps / 100
 
 
@@ -41,23 +41,23 @@ def module_ms(model):
     return formula(parameter.shape for parameter in model.parameters())
 
 
-def board(path):
+def device_timer(path):
     CALLS.append(path)
     return formula(tensor.dims for tensor in onnx.load(path).graph.initializer)
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The formula in place of this machine. Lists what was measured."""
+    """Replace the profiler's measurements with `formula`. Returns the list of models and kernels that it timed."""
     measured = []
 
     def time(self, model, patient=True):
         measured.append(model)
         return Timing(module_ms(model) / module_ms(self._original), module_ms(self._original), 0.0)
 
-    def time_kernels(self, some):
-        measured.extend(some)
-        return [formula([kernel.weight_shape]) for kernel in some]
+    def time_kernels(self, to_time):
+        measured.extend(to_time)
+        return [formula([kernel.weight_shape]) for kernel in to_time]
 
     monkeypatch.setattr(Profiler, "time", time)
     monkeypatch.setattr(Profiler, "time_kernels", time_kernels)
@@ -79,7 +79,7 @@ def test_the_model_predicts_plans_that_it_has_not_measured(model, clock):
     np.testing.assert_allclose(predicted(plans), expected, rtol=0.02)
 
 
-def test_each_shape_is_measured_once_and_a_damaged_memory_is_rebuilt(clock, latency_cache):
+def test_each_shape_is_measured_once_and_a_damaged_cache_is_rebuilt(clock, latency_cache):
     model = deep_resnet(3)
     cost_model(model)
     shapes, first = [one for one in clock if isinstance(one, kernels.Kernel)], len(clock)
@@ -95,34 +95,34 @@ def test_each_shape_is_measured_once_and_a_damaged_memory_is_rebuilt(clock, late
     assert len(list(latency_cache.iterdir())) == 3
 
 
-def test_networks_that_differ_only_in_a_kernel_are_remembered_apart(clock):
+def test_networks_that_differ_only_in_a_kernel_are_cached_separately(clock):
     for size in (7, 1):
         model = nn.Sequential(unit(3, 16), conv(16, 16, size), nn.ReLU(), head(16)).eval()
         assert cost_model(model)[2].original_ms == module_ms(model)
 
 
-def test_a_memory_that_cannot_be_written_lasts_for_the_run(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_keeps_its_values_in_memory(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("AMC_CACHE", str(tmp_path / "file" / "folder"))
-    memory = LatencyCache({"runtime": "torch"})
-    memory.add({"shape": 2.0})
-    assert memory.values == {"shape": 2.0}
+    cache = LatencyCache({"runtime": "torch"})
+    cache.add({"shape": 2.0})
+    assert cache.values == {"shape": 2.0}
 
 
 @pytest.mark.parametrize("budget", [["latency=0.6"], ["latency=2ms"], ["latency=0.7", "params=0.3"]])
-def test_the_delivered_network_meets_every_budget(budget, clock):
+def test_the_resulting_network_meets_every_budget(budget, clock):
     model = deep_resnet()
     result = search(model, X, budget, **QUICK)
     limit = {"latency=0.6": 0.6 * module_ms(model), "latency=2ms": 2, "latency=0.7": 0.7 * module_ms(model)}[budget[0]]
     assert result.after["latencies"][0]["ms"] == pytest.approx(module_ms(result.model))
     assert module_ms(result.model) <= limit
-    if len(budget) == 1:  # no width that a wider one is as fast as
+    if len(budget) == 1:  # an unaligned width is no faster than the next multiple of 8, so none is chosen
         assert all(group["width"] % 8 == 0 for group in result.groups) and module_ms(result.model) > 0.8 * limit
     else:
         assert result.after["params"] <= 0.3 * result.before["params"]
 
 
-def test_no_actions_lead_the_wall_over_its_estimate(clock):
+def test_the_wall_keeps_the_predicted_latency_within_budget_for_any_actions(clock):
     env, generator = PruningEnv(deep_resnet(), X, "latency=0.5", reward="divergence"), np.random.default_rng(0)
     for actions in [np.ones(7), -np.ones(7), *generator.uniform(-1, 1, (6, 7))]:
         env.reset()
@@ -131,14 +131,14 @@ def test_no_actions_lead_the_wall_over_its_estimate(clock):
 
 
 @pytest.mark.parametrize("error", [1.15, 1.6, 9])
-def test_finalists_that_measure_over_are_tightened_or_the_least_is_named(error, clock, monkeypatch, tmp_path):
-    model, honest = deep_resnet(), Profiler.time_checked
+def test_candidates_over_the_budget_are_cut_further_or_the_budget_is_refused(error, clock, monkeypatch, tmp_path):
+    model, accurate = deep_resnet(), Profiler.time_checked
 
-    def slower(self, finalist):
-        timing = honest(self, finalist)
+    def slower(self, candidate):
+        timing = accurate(self, candidate)
         return Timing(timing.share * error, timing.reference_ms, 0.0)
 
-    monkeypatch.setattr(Profiler, "time_anchor", honest)
+    monkeypatch.setattr(Profiler, "time_anchor", accurate)
     monkeypatch.setattr(Profiler, "time_checked", slower)
     if error == 9:
         with pytest.raises(InputError, match=r"least reachable is latency=\d"):
@@ -150,22 +150,22 @@ def test_finalists_that_measure_over_are_tightened_or_the_least_is_named(error, 
     assert len(run.episodes) == 4 and run.ranking()[0].action_list == result.action_list
 
 
-def test_a_budget_out_of_reach_names_one_that_is_met(clock, tmp_path):
+def test_a_budget_out_of_reach_suggests_one_that_can_be_met(clock, tmp_path):
     with pytest.raises(InputError, match="least reachable is latency=") as refusal:
         search(deep_resnet(), X, "latency=0.05", keep_blocks=True, out=tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
-    least = str(refusal.value).split("reachable is ")[1].split()[0]
-    assert not search(deep_resnet(), X, least, keep_blocks=True, **QUICK).dropped
+    reachable = str(refusal.value).split("reachable is ")[1].split()[0]
+    assert not search(deep_resnet(), X, reachable, keep_blocks=True, **QUICK).dropped
 
 
-def test_a_timer_is_called_no_more_than_was_said_and_then_for_the_finalists_alone(capsys, tmp_path):
+def test_a_timer_is_called_no_more_than_announced_and_once_cached_only_for_candidates(capsys, tmp_path):
     model = deep_resnet(2)
     CALLS.clear()
-    result = search(model, X, "latency=0.6", timer=board, **QUICK | {"quiet": False})
-    said = int(capsys.readouterr().err.split("at most ")[1].split()[0])
-    assert len(CALLS) <= said <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
+    result = search(model, X, "latency=0.6", timer=device_timer, **QUICK | {"quiet": False})
+    announced = int(capsys.readouterr().err.split("at most ")[1].split()[0])
+    assert len(CALLS) <= announced <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
     first = len(CALLS)
-    search(model, X, "latency=0.6", timer=board, out=tmp_path, **QUICK)
+    search(model, X, "latency=0.6", timer=device_timer, out=tmp_path, **QUICK)
     assert len(CALLS) - first == 2 * len(read_run(tmp_path).finalists) < first
 
 
@@ -188,7 +188,7 @@ def test_a_timer_that_punishes_unaligned_widths_gets_aligned_ones():
         ("board.py:time", "give a function"),
     ],
 )
-def test_bad_timers(timer, message):
+def test_bad_timers_are_refused(timer, message):
     with pytest.raises(InputError, match=message):
         search(deep_resnet(1), X, "latency=0.6", timer=timer, **QUICK)
 
@@ -206,7 +206,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
         search(deep_resnet(1), X, "latency=0.6", runtime="onnx")
 
 
-def test_the_share_shrugs_off_slow_spells_and_interruptions():
+def test_the_share_is_robust_to_slow_periods_and_interruptions():
     generator = np.random.default_rng(0)
     speed = np.repeat(generator.uniform(1, 3, 10), 20)
     timing = Timing.of(2 * speed, speed + 50 * (generator.uniform(size=200) < 0.1))
@@ -221,7 +221,7 @@ def test_every_kind_of_layer_and_a_whole_network_run_in_each_runtime(runtime, mo
     layers = [conv(3, 8, 4, padding="same"), conv(8, 16, groups=8, stride=2), nn.ConvTranspose2d(16, 8, 3, 2, groups=2)]
     model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(8, 4, 3, dilation=2), nn.Linear(77, 5)).eval()
     program, threads = analyze(model, X).program, torch.get_num_threads()
-    watch = Profiler(model, Batch((X,)), LatencySettings(runtime, 3, 2))
-    some = [kernels.Kernel.of(layer, program.trace, 3)[0] for layer in program.layers]
-    assert [kernel.weight_shape for kernel in some] == [p.shape for p in model.parameters() if p.ndim > 1]
-    assert min(watch.time_kernels(some)) > 0 < watch.time(model).ms and torch.get_num_threads() == threads
+    measurer = Profiler(model, Batch((X,)), LatencySettings(runtime, 3, 2))
+    to_time = [kernels.Kernel.of(layer, program.trace, 3)[0] for layer in program.layers]
+    assert [kernel.weight_shape for kernel in to_time] == [p.shape for p in model.parameters() if p.ndim > 1]
+    assert min(measurer.time_kernels(to_time)) > 0 < measurer.time(model).ms and torch.get_num_threads() == threads

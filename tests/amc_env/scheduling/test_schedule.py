@@ -1,4 +1,4 @@
-"""The stages are forced, or priced by a formula, so that no test depends on what measures faster."""
+"""Stage times come from a formula, so that no test depends on what really runs faster."""
 
 import copy
 import itertools
@@ -41,26 +41,26 @@ def runs_in_order(needs, stages):
 
 
 @given(graphs(), st.randoms(use_true_random=False))
-def test_the_order_is_the_cheapest_of_all_that_can_run(needs, chance):
-    together = [stage for _, stage in concurrent_stages(needs, [1.0] * len(needs), 2)]
-    stages = [Stage(((unit,),)) for unit in range(len(needs))] + chance.sample(together, min(len(together), 3))
-    costs = {stage: chance.uniform(0.1, 2) for stage in stages}
+def test_the_order_is_the_cheapest_of_all_that_can_run(needs, rng):
+    concurrent = [stage for _, stage in concurrent_stages(needs, [1.0] * len(needs), 2)]
+    stages = [Stage(((unit,),)) for unit in range(len(needs))] + rng.sample(concurrent, min(len(concurrent), 3))
+    costs = {stage: rng.uniform(0.1, 2) for stage in stages}
     every = (order for count in range(len(needs) + 1) for order in itertools.permutations(stages, count))
-    least = min(sum(map(costs.get, order)) for order in every if runs_in_order(needs, order))
+    minimum = min(sum(map(costs.get, order)) for order in every if runs_in_order(needs, order))
     found = cheapest_order(needs, stages, list(costs.values()))
-    assert runs_in_order(needs, found) and sum(map(costs.get, found)) == pytest.approx(least)
+    assert runs_in_order(needs, found) and sum(map(costs.get, found)) == pytest.approx(minimum)
 
 
 def test_independent_parts_are_shared_evenly_among_the_lanes():
-    hopes = {
+    options = {
         tuple(sorted(s.units)): (saving, s.lanes) for saving, s in concurrent_stages([0, 1, 0, 0], [1, 2, 2, 1], 2)
     }
-    assert hopes[0, 1, 2, 3] == (3, ((0, 1), (2, 3))) and (0, 1) not in hopes
+    assert options[0, 1, 2, 3] == (3, ((0, 1), (2, 3))) and (0, 1) not in options
 
 
 @pytest.fixture(params=["merged", "concurrent"])
 def favoured(request, monkeypatch):
-    """One kind of stage costs next to nothing, and whatever is built is kept."""
+    """Make one kind of stage almost free, and accept every module that is built as faster."""
 
     def measure(self, window, stages, values):
         is_cheap = {"merged": lambda s: s.merged, "concurrent": lambda s: len(s.lanes) > 1}[request.param]
@@ -133,7 +133,7 @@ def test_awkward_networks(name, favoured):
     same_outputs(schedule(model, case.inputs(1)), model, *case.inputs(3, seed=1))
 
 
-def test_an_export_carries_the_merges_and_runs_lanes_in_turn(favoured):
+def test_an_export_carries_the_merges_and_runs_lanes_in_sequence(favoured):
     model, x = settle(nn.Sequential(siblings(), siblings()), torch.randn(8, 16, 6, 6)), torch.randn(2, 16, 6, 6)
     program = torch.export.export(schedule(model, x), (x,))
     kinds = [str(node.target).split(".")[1] for node in program.graph.nodes if str(node.target).startswith("aten.")]
@@ -170,7 +170,7 @@ def test_a_forward_that_depends_on_the_batch_size_keeps_its_outputs(forward, fav
 
 
 @pytest.mark.parametrize("favoured", ["merged"], indirect=True)
-def test_named_inputs_are_not_taken_for_each_other(favoured):
+def test_named_inputs_are_not_swapped(favoured):
     model, (x, y) = (
         Net(lambda s, both: s.inner(both["x"]) - both["y"], inner=siblings()).eval(),
         torch.randn(2, 2, 16, 4, 4),
