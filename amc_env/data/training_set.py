@@ -1,4 +1,4 @@
-"""The samples that are trained on, read a batch at a time."""
+"""The training set, which is read one batch at a time."""
 
 import warnings
 from collections.abc import Iterator
@@ -21,18 +21,18 @@ MAX_STREAMED = 2**24
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Those of `source`'s samples that `indices` names. `collate` is None where it is in memory."""
+    """The samples of `source` at `indices`. `source` is a data set with a `collate` function, or else a `Batch`."""
 
     source: Any
     indices: Tensor
     collate: Any = None
-    readers: int = 0
+    num_workers: int = 0
 
     @classmethod
     def of(cls, data: Data, seed: int) -> "TrainingSet":
-        """Any first part has the classes in their own shares, so that holding it out starves none."""
-        found = None if is_batch(data) else indexable_dataset(data) or _sampled(data)
-        source, collate = found or (as_batch(data) if is_batch(data) else _streamed(data, seed), None)
+        """The indices are a stratified shuffle, so that holding out a prefix takes the same share of every class."""
+        found = None if is_batch(data) else indexable_dataset(data) or _sampler_subset(data)
+        source, collate = found or (as_batch(data) if is_batch(data) else _read_stream(data, seed), None)
         if not len(source):
             raise InputError("the data is empty: give samples to train on")
         labels = known_labels(source) if found else source.target
@@ -43,30 +43,31 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def first(self, most: int) -> Batch:
+    def first(self, max_count: int) -> Batch:
         if self.collate is None:
-            return self.source[self.indices[:most]]
+            return self.source[self.indices[:max_count]]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return read_samples(self.source, self.indices[:most], self.collate)
+            return read_samples(self.source, self.indices[:max_count], self.collate)
 
-    def hold_out(self, most: int) -> tuple["TrainingSet", Batch]:
+    def hold_out(self, max_count: int) -> tuple["TrainingSet", Batch]:
+        """The remaining training set, and up to `max_count` samples for validation."""
         if len(self) < 2:
             raise InputError("the data has one sample: give at least a few hundred, to train and validate on")
-        held = self.first(max(min(most, int(MAX_HELD_OUT * len(self))), 1))
-        return replace(self, indices=self.indices[len(held) :]), held
+        held_out = self.first(max(min(max_count, int(MAX_HELD_OUT * len(self))), 1))
+        return replace(self, indices=self.indices[len(held_out) :]), held_out
 
     def shuffled(self, batches: int) -> Iterator[Batch]:
-        """By the global generator, which a data set's own random transforms use too."""
+        """One epoch in `batches` batches. It shuffles with the global generator, which random transforms also use."""
         parts = self.indices[torch.randperm(len(self))].tensor_split(batches)
         if self.collate is None:
             return (self.source[part] for part in parts)
         order = [part.tolist() for part in parts]
-        loader = DataLoader(self.source, batch_sampler=order, collate_fn=self.collate, num_workers=self.readers)
+        loader = DataLoader(self.source, batch_sampler=order, collate_fn=self.collate, num_workers=self.num_workers)
         return map(as_batch, loader)
 
 
-def _sampled(data: Data) -> tuple[Any, Any] | None:
+def _sampler_subset(data: Data) -> tuple[Any, Any] | None:
     """The part of a loader's data set that its sampler visits, and its collate function."""
     if not isinstance(data, DataLoader) or data.batch_sampler is None or not indexable_dataset(data.dataset):
         return None
@@ -78,10 +79,10 @@ def _sampled(data: Data) -> tuple[Any, Any] | None:
     return Subset(data.dataset, visited), data.collate_fn
 
 
-def _streamed(data: Data, seed: int) -> Batch:
-    """A stream is read once, and kept."""
+def _read_stream(data: Data, seed: int) -> Batch:
+    """Data that cannot be indexed is read once, and kept in memory."""
     samples = draw(data, MAX_STREAMED, seed)
     if len(samples) == max_drawn(samples):
-        message = f"only the stream's first {len(samples):,} samples are held: give a Dataset that can be indexed"
+        message = f"only the stream's first {len(samples):,} samples are used: give a Dataset that can be indexed"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     return samples

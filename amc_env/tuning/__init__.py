@@ -1,1 +1,1 @@
-"""Gradient steps: the one training loop, and fine-tuning by distillation."""
+"""Training by gradient descent: the shared training loop, and fine-tuning by distillation."""

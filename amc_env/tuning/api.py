@@ -1,4 +1,4 @@
-"""`finetune`: win accuracy back by gradient steps."""
+"""`finetune`: recover a pruned network's accuracy by training it."""
 
 import os
 import warnings
@@ -33,17 +33,18 @@ def finetune(
     quiet: bool = False,
     **settings: Any,
 ) -> Module:
-    """A copy of `pruned`, trained to give the `teacher`'s outputs: the best epoch, or `pruned` if none is better.
+    """Train a copy of `pruned` to match the `teacher`'s outputs, and return it with the weights of its best epoch.
 
-    With a teacher, `data` needs no labels. Without `validation`, some of `data` is held out. `out` gets the curves
-    and `pruned.safetensors`, and `resume` goes on with such a folder. The other keywords are `gradual`, `batch_size`,
-    `learning_rate`, `augment`, `precision`, `validation_images`, `device` and `seed`. After Ctrl-C, or a loss that is
-    NaN, it warns and returns the best so far.
+    If no epoch improves on `pruned`, the copy keeps its weights. With a teacher, `data` needs no labels. Without
+    `validation`, part of `data` is held out. The folder `out` receives the training curves and `pruned.safetensors`,
+    and `resume` continues in such a folder. The other keywords are `gradual`, `batch_size`, `learning_rate`, `augment`,
+    `precision`, `validation_images`, `device` and `seed`. After Ctrl-C or a NaN loss, it warns and returns the best
+    epoch so far.
     """
     checked = TuningSettings.from_keywords(epochs=epochs, **settings)
     if resume is not None and out is not None and Path(out) != Path(resume):
-        raise InputError("a resumed fine-tuning writes into its own folder: leave out= out")
-    folder = Path(place) if (place := out if resume is None else resume) is not None else None
+        raise InputError("a resumed fine-tuning writes into its own folder: omit out=")
+    folder = Path(location) if (location := out if resume is None else resume) is not None else None
     if folder and (resume is None or not (folder / EPOCHS).exists() or (folder / "config.json").exists()):
         check_unused(folder)
     trainer = Trainer(pruned, data, teacher, checked, validation, evaluate)

@@ -1,4 +1,4 @@
-"""Shifted, mirrored and blended images, and which of these a network's data allows."""
+"""Image augmentation by shifting, mirroring and blending, and the choice of which to use on the user's data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,17 +16,18 @@ from amc_env.evaluation.evaluation_set import EvaluationSet
 # The largest shift is this share of the image's side: 3 pixels at 28, 4 at 32.
 SHIFT = 1 / 8
 MIN_SIDE = 8
-TRIED_SAMPLES = 256
-# A change suits the data if the original keeps this share of its answers: digits and signs cannot be mirrored.
+PROBE_SAMPLES = 256
+# An augmentation is used only if this share of the original's predictions stays the same under it. Digits and road
+# signs, for example, must not be mirrored.
 MIN_AGREEMENT = 0.85
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """`shift` is the largest, as a share of the side.
+    """`shift` is the largest translation, as a share of the image's side, and `blend` is mixup.
 
-    To `blend` images leaves their labels behind, but shows a teacher's answers where it has not learnt them by heart
-    (Beyer et al., 2022).
+    Blending invalidates the labels, so it needs a teacher. It lets the student see the teacher's outputs on images that
+    the teacher has not memorised (Beyer et al., 2022).
     """
 
     shift: float = 0.0
@@ -39,11 +40,11 @@ class Augmentation:
 
     def _augment(self, x: Tensor) -> Tensor:
         count, _, height, width = x.shape
-        reach = int(min(height, width) * self.shift)
+        max_shift = int(min(height, width) * self.shift)
         if self.mirror:
             x = torch.where(to_device_of(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
-        top, left = to_device_of(torch.randint(2 * reach + 1, (2, count)), x)
-        windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+        top, left = to_device_of(torch.randint(2 * max_shift + 1, (2, count)), x)
+        windows = F.pad(x, (max_shift,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
         x = windows[to_device_of(torch.arange(count), x), :, top, left]
         return torch.lerp(x, x.roll(1, 0), to_device_of(torch.rand(count, 1, 1, 1) / 2, x)) if self.blend else x
 
@@ -55,24 +56,25 @@ class Augmentation:
 def choose_augmentation(
     name: str, teacher: Callable[..., Any], validation: EvaluationSet, may_blend: bool
 ) -> Augmentation:
+    """The augmentation for `--augment name`. "auto" tests shifts and mirroring on the teacher's predictions."""
     x, *others = validation.samples.tensors
     is_image = not others and x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= MIN_SIDE
     if name == "none" or (name == "auto" and not is_image):
         return Augmentation()
     if not is_image:
-        raise InputError(f"only a single input of images can be augmented by {name!r}: use auto or none")
+        raise InputError(f"the augmentation {name!r} needs a network whose only input is images: use auto or none")
     if name != "auto":
         return Augmentation(SHIFT, name == "mirror", may_blend)
-    tried = validation[:TRIED_SAMPLES]
-    if tried.classes is None:  # the teacher sees the same image, so no change can make a target wrong
+    probe = validation[:PROBE_SAMPLES]
+    if probe.classes is None:  # no classes to test, but the teacher sees the same image, so the targets stay right
         return Augmentation(SHIFT / 2, blend=may_blend)
 
-    def suits(change: Callable[[Batch], Batch]) -> bool:
+    def keeps_predictions(change: Callable[[Batch], Batch]) -> bool:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            changed = replace(tried, samples=change(tried.samples))
+            changed = replace(probe, samples=change(probe.samples))
         predicted = changed.predict(teacher)[0].argmax(1)
-        return float(predicted.eq(tried.reference[0].argmax(1)).float().mean()) >= MIN_AGREEMENT
+        return float(predicted.eq(probe.reference[0].argmax(1)).float().mean()) >= MIN_AGREEMENT
 
-    shift = next((shift for shift in (SHIFT, SHIFT / 2) if suits(Augmentation(shift))), 0.0)
-    return Augmentation(shift, suits(lambda batch: batch.map(lambda images: images.flip(3))), may_blend)
+    shift = next((shift for shift in (SHIFT, SHIFT / 2) if keeps_predictions(Augmentation(shift))), 0.0)
+    return Augmentation(shift, keeps_predictions(lambda batch: batch.map(lambda images: images.flip(3))), may_blend)

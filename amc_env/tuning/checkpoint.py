@@ -1,4 +1,4 @@
-"""What a fine-tuning writes after each epoch: its figures, and all that resuming takes."""
+"""The files that a fine-tuning writes after each epoch: its metrics, and the state needed to resume."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,15 @@ CURVES = {"loss": "train/loss", "accuracy": "score/accuracy", "divergence": "sco
 
 
 class TrainingCheckpoint:
-    """`identity` has everything that must be the same for a stopped fine-tuning to go on."""
+    """`identity` holds the settings and digests that must be unchanged for a stopped fine-tuning to resume."""
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
         self._folder, self._identity = folder, dict(identity)
         self._curves: EventFile | None = None
-        self._drawn = 0
+        self._logged = 0
 
     def read(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The stored tensors and record, or None if there is no checkpoint. Raises InputError if `identity` differs."""
         file = self._folder / STATE
         if not file.exists():
             return None
@@ -38,18 +39,19 @@ class TrainingCheckpoint:
         check_format(version, file)
         for name, value in self._identity.items():
             if (old := identity.get(name)) != value:
-                began = f"other {name}" if isinstance(value, list) else f"{name} {old}, not {value}"
-                raise InputError(f"{self._folder} began with {began}: give the same again, or a new folder")
+                difference = f"other {name}" if isinstance(value, list) else f"{name} {old}, not {value}"
+                raise InputError(f"{self._folder} began with {difference}: give the same again, or a new folder")
         return tensors, record
 
     def write(self, tensors: dict[str, Tensor], record: Mapping[str, Any]) -> None:
-        whole = json.dumps({"format": FORMAT, "identity": self._identity, **record})
-        atomic_write(self._folder / STATE, save(tensors, {METADATA_KEY: whole}))
-        self.show(record["epochs"])
+        metadata = json.dumps({"format": FORMAT, "identity": self._identity, **record})
+        atomic_write(self._folder / STATE, save(tensors, {METADATA_KEY: metadata}))
+        self.write_metrics(record["epochs"])
 
-    def show(self, epochs: Sequence[Mapping[str, Any]]) -> None:
+    def write_metrics(self, epochs: Sequence[Mapping[str, Any]]) -> None:
+        """Rewrite `epochs.jsonl`, and log the new epochs to TensorBoard."""
         atomic_write(self._folder / EPOCHS, "".join(json.dumps({"format": FORMAT, **row}) + "\n" for row in epochs))
         self._curves = self._curves or EventFile(self._folder)
-        for row in epochs[self._drawn :]:
+        for row in epochs[self._logged :]:
             self._curves.add({tag: row[key] for key, tag in CURVES.items()}, row["epoch"])
-        self._drawn = len(epochs)
+        self._logged = len(epochs)

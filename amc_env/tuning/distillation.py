@@ -1,4 +1,4 @@
-"""A student that learns to give its teacher's outputs (Ba and Caruana, 2014)."""
+"""Prepares a network for distillation: training to match a teacher's outputs (Ba and Caruana, 2014)."""
 
 import torch
 from torch import nn
@@ -7,38 +7,53 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from amc_env.base.copying import Module, copy_module, move_to_device_
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 
-# On fewer samples, a batch's statistics are worse than the stored ones.
+# On a smaller batch, BatchNorm's batch statistics are worse than its running statistics.
 MIN_NORM_BATCH = 8
-# A bias or a norm's scale may be zero throughout, and must still be able to move.
-MIN_VECTOR_SIZE = 0.1
+# A bias or a norm's scale may be all zeros, and still needs a learning rate above 0.
+MIN_VECTOR_RMS = 0.1
 
 
 @torch.no_grad()
 def trainable_copy(model: Module, device: torch.device) -> Module:
-    """In float32, and without the leftovers of weight decay, which some processors compute very slowly."""
+    """A float32 copy on `device`, frozen until `unfreeze_` is called.
+
+    The tiny weights that weight decay leaves are set to zero, because subnormal floats are very slow on some CPUs.
+    """
     copy = move_to_device_(copy_module(model).float(), device).eval().requires_grad_(False)
     for module in copy.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN has their gradients in training mode only
+        if isinstance(module, nn.RNNBase):  # cuDNN's backward needs training mode, which would enable dropout
             module.dropout = 0.0
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # Adam takes no sparse gradients
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # Adam does not support sparse gradients
             module.sparse = False
     for parameter in filter(torch.is_floating_point, copy.parameters()):
         parameter.masked_fill_(parameter.abs() < NEGLIGIBLE_WEIGHT, 0)
     return copy
 
 
+def unfreeze_(model: Module) -> Module:
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        parameter.requires_grad_()
+    return model
+
+
 def set_training_mode_(model: nn.Module, batch_size: int) -> None:
-    """Only the norms behave as in training. Dropout would blur the copy, and auxiliary heads have no teacher."""
+    """Put only BatchNorms and RNNs in training mode.
+
+    Dropout would add noise to the outputs being matched, and the teacher gives no targets for auxiliary heads.
+    """
     for module in model.eval().modules():
         if isinstance(module, nn.RNNBase) or (isinstance(module, _BatchNorm) and batch_size >= MIN_NORM_BATCH):
             module.train()
 
 
 def relative_adam(model: nn.Module, learning_rate: float) -> torch.optim.Adam:
-    """Each tensor's step is in proportion to its own size, so that one rate suits every network."""
+    """Adam in which each tensor's peak learning rate is `learning_rate` times the RMS of its non-zero elements.
+
+    Steps are then relative to the weights' scale, so that one `learning_rate` suits every network.
+    """
     groups = []
     for parameter in filter(torch.is_floating_point, model.parameters()):
-        size = float((parameter.detach().square().sum() / parameter.count_nonzero().clamp_min(1)).sqrt())
-        least = MIN_VECTOR_SIZE if parameter.ndim < 2 else 0
-        groups.append({"params": [parameter.requires_grad_()], "peak": learning_rate * max(size, least)})
+        rms = float((parameter.detach().square().sum() / parameter.count_nonzero().clamp_min(1)).sqrt())
+        min_rms = MIN_VECTOR_RMS if parameter.ndim < 2 else 0
+        groups.append({"params": [parameter], "peak": learning_rate * max(rms, min_rms)})
     return torch.optim.Adam(groups, betas=(0.9, 0.99))

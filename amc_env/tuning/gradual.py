@@ -1,4 +1,4 @@
-"""From the original's widths to a pruned network's in a few cuts, while it trains (after Mei et al., 2020)."""
+"""Gradual pruning: narrow the original to a pruned network's widths while it trains (after Mei et al., 2020)."""
 
 import numpy as np
 import torch
@@ -14,49 +14,57 @@ from amc_env.surgery.origin import state_shapes
 from amc_env.surgery.plan import Plan, Selection
 
 CUTS = 4
-# The first cut comes before any step, and the last after this share of them.
+# The cuts are evenly spaced. The first comes before any training step, and the last after this share of the steps.
 LAST_CUT = 0.3
 
 
 class GradualPruning:
-    """`cuts` counts those made, and `kept` has each group's channels among the original's."""
+    """`cuts` is the number of cuts made so far. `kept` has each group's remaining channels, as original indices."""
 
     def __init__(self, original: nn.Module, pruned: nn.Module, samples: Batch) -> None:
-        self._first, self._samples = analyze(original, samples), samples
-        self._first.require_dynamic_batch()
-        self._last = _widths_of(self._first, state_shapes(pruned))
+        self._original, self._samples = analyze(original, samples), samples
+        self._original.require_dynamic_batch()
+        self._final_widths = _infer_widths(self._original, state_shapes(pruned))
         self.cuts = 0
-        self.kept = {group.name: list(range(group.width)) for group in self._first.groups}
+        self.kept = {group.name: list(range(group.width)) for group in self._original.groups}
 
     def is_due(self, progress: float) -> bool:
         return self.cuts < CUTS and progress >= LAST_CUT * self.cuts / (CUTS - 1) - 1e-9
 
     def cut(self, model: nn.Module, device: torch.device) -> tuple[nn.Module, Selection]:
-        """The next cut, by the present weights' loss of fit, and refitted."""
+        """Make the next cut: choose channels by reconstruction error on the current weights, and refit.
+
+        After cut k, a group's width is final + (1 - k / CUTS)^2 * (original - final), rounded up to the group's step.
+        """
         self.cuts += 1
-        left, wanted = (1 - self.cuts / CUTS) ** 2, {}
-        for group, last in zip(self._first.groups, self._last, strict=True):
-            width = last + group.step * int(np.ceil(left * (group.width - last) / group.step))
-            # A group of one channel is no group to the next analysis, and its block could not be dropped.
-            wanted[group.name] = max(width, min(2 * group.step, group.width)) if left else width
+        remaining, wanted = (1 - self.cuts / CUTS) ** 2, {}
+        for group, final in zip(self._original.groups, self._final_widths, strict=True):
+            width = final + group.step * int(np.ceil(remaining * (group.width - final) / group.step))
+            # Keep at least two steps of channels until the last cut. The next analysis would not see a single channel
+            # as a group, and so could not drop its block.
+            wanted[group.name] = max(width, min(2 * group.step, group.width)) if remaining else width
         analysis = analyze(model, self._samples)
         widths = analysis.widen_failing([wanted.get(group.name, group.width) for group in analysis.groups])
         pruner = Pruner(analysis.with_program(analysis.program.on(device)), self._samples, "elimination")
         plan = pruner.plan(widths)
-        recovered, now = pruner.refit(plan), plan.kept
-        self.kept = {name: [old[i] for i in now[name]] if name in now else old for name, old in self.kept.items()}
+        recovered, kept = pruner.refit(plan), plan.kept
+        self.kept = {name: [old[i] for i in kept[name]] if name in kept else old for name, old in self.kept.items()}
         return recovered.as_module(model), recovered.network.selection
 
     def restore(self, original: nn.Module, cuts: int, kept: dict[str, list[int]]) -> tuple[nn.Module, Selection]:
-        """The shape that those cuts led to."""
-        self.cuts, self.kept, analysis = cuts, kept, self._first
+        """For resuming: cut `original` to the channels `kept`, without a refit. The caller loads the weights."""
+        self.cuts, self.kept, analysis = cuts, kept, self._original
         dropped = analysis.dropped([len(kept[group.name]) for group in analysis.groups])
-        selection = analysis.program.select(Plan({name: tuple(some) for name, some in kept.items()}, dropped))
+        selection = analysis.program.select(Plan({name: tuple(channels) for name, channels in kept.items()}, dropped))
         return cut_module(original, analysis.program, selection), selection
 
 
-def _widths_of(analysis: Analysis, shapes: dict[str, list[int]]) -> list[int]:
-    """Every axis's length is linear in the widths. A group that no tensor is left of has the width 0."""
+def _infer_widths(analysis: Analysis, shapes: dict[str, list[int]]) -> list[int]:
+    """The width of each group in a pruned network, given its tensors' `shapes`.
+
+    Every axis's length is linear in the widths, so this solves a linear system. A group with no tensors left, as in a
+    dropped block, gets width 0.
+    """
     channels, columns = analysis.program.channels, [*range(len(analysis.groups)), ONE]
     index, rows = DecisionIndex(channels, analysis.decisions, analysis.blocks), []
     for name, cuts in channels.cuts.items():
@@ -69,6 +77,6 @@ def _widths_of(analysis: Analysis, shapes: dict[str, list[int]]) -> list[int]:
     widths = [int(np.clip(n * group.step, 0, group.width)) for n, group in zip(units, analysis.groups, strict=True)]
     if not analysis.groups or state_shapes(analysis.dummy_model(widths)) != shapes:
         raise InputError(
-            "the network is no cut of this teacher: give its original as the teacher, or leave gradual out"
+            "the network was not pruned from this teacher: give its original as the teacher, or leave gradual out"
         )
     return widths

@@ -1,4 +1,4 @@
-"""The training loop, for `train` and `finetune` alike."""
+"""The training loop that `train` and `finetune` share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,20 +14,21 @@ from amc_env.data.training_set import TrainingSet
 
 
 class DivergenceError(ArithmeticError):
-    """The loss, or a weight, is no longer a number."""
+    """The loss or a weight became NaN or infinite."""
 
 
 def one_cycle(progress: float, warm_up: float) -> float:
-    """The share of the peak learning rate: up in a line, then down as a cosine."""
+    """The learning rate as a share of its peak: a linear warm-up, then cosine decay to 0."""
     if progress < warm_up:
         return progress / warm_up
     return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
 
 
 class TrainingLoop(ABC):
-    """An epoch depends only on the seed, its number, the weights and the optimizer, so a resumed one is the same.
+    """A subclass provides `loss`, `warm_up`, and an `optimizer` whose parameter groups have a `peak` learning rate.
 
-    Each of the optimizer's groups has its `peak` learning rate.
+    An epoch depends only on the seed, the epoch's number, the weights and the optimizer's state. So a resumed run gives
+    the same result as an uninterrupted one.
     """
 
     optimizer: Optimizer
@@ -35,23 +36,23 @@ class TrainingLoop(ABC):
 
     def __init__(self, training_set: TrainingSet, epochs: int, batch_size: int, seed: int) -> None:
         self.training_set, self.epochs, self.seed = training_set, epochs, seed
-        self._steps, self._at_once = math.ceil(len(training_set) / batch_size), batch_size
+        self._steps, self._micro_batch = math.ceil(len(training_set) / batch_size), batch_size
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
-        """The mean over the batch."""
+        """The mean loss over the batch."""
 
     def after_step(self, progress: float) -> None:  # noqa: B027
-        """`progress` is the share of all steps that are done."""
+        """Called after each optimizer step. `progress` is the share of all steps that are done."""
 
     def run_epoch(self, epoch: int, progress: Progress) -> float:
-        """`epoch` counts from 1. Returns its mean loss."""
+        """Train for one epoch, and return its mean loss. `epoch` counts from 1."""
         total, steps = 0.0, self.epochs * self._steps
         with torch.random.fork_rng(devices=[]), progress.bar(f"Epoch {epoch} of {self.epochs}", self._steps) as bar:
             torch.default_generator.manual_seed(self.seed * 100_003 + epoch)
             for done, batch in enumerate(self.training_set.shuffled(self._steps), 1):
                 step = (epoch - 1) * self._steps + done
-                loss = retry_on_oom(lambda size: self._backward(batch, size), self._at_once)  # noqa: B023
+                loss = retry_on_oom(lambda size: self._backward(batch, size), self._micro_batch)  # noqa: B023
                 if not math.isfinite(loss):
                     raise DivergenceError(f"the loss became {loss} in epoch {epoch}")
                 for group in self.optimizer.param_groups:
@@ -66,11 +67,11 @@ class TrainingLoop(ABC):
         return total / self._steps
 
     @torch.enable_grad()
-    def _backward(self, batch: Batch, at_once: int) -> float:
-        """A batch that does not fit the device goes in parts, and their gradients add up."""
-        self._at_once, total = at_once, 0.0
+    def _backward(self, batch: Batch, micro_batch: int) -> float:
+        """Accumulate the batch's gradients in parts of at most `micro_batch` samples, and return its loss."""
+        self._micro_batch, total = micro_batch, 0.0
         self.optimizer.zero_grad()
-        for indices in torch.arange(len(batch)).tensor_split(math.ceil(len(batch) / at_once)):
+        for indices in torch.arange(len(batch)).tensor_split(math.ceil(len(batch) / micro_batch)):
             part = batch[indices]
             loss = self.loss(part) * (len(part) / len(batch))
             loss.backward()

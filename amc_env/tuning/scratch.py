@@ -1,4 +1,4 @@
-"""A classifier that learns from labels alone, by SGD."""
+"""Trains a classifier from labels alone, with SGD and no teacher."""
 
 import torch
 import torch.nn.functional as F

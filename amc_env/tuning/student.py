@@ -1,4 +1,4 @@
-"""The network under distillation, with all that changes while it trains."""
+"""The student: the network being fine-tuned, with its optimizer, masks and gradual pruning."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -20,17 +20,16 @@ from amc_env.sparsity.growth import MaskSchedule
 from amc_env.surgery.optimizer import move_optimizer_
 from amc_env.surgery.plan import Selection
 from amc_env.tuning.augmentation import Augmentation
-from amc_env.tuning.distillation import (
-    relative_adam,
-    set_training_mode_,
-    trainable_copy,
-)
+from amc_env.tuning.distillation import relative_adam, set_training_mode_, trainable_copy, unfreeze_
 from amc_env.tuning.gradual import CUTS, GradualPruning
 from amc_env.tuning.loop import TrainingLoop
 
 
 class Student(TrainingLoop):
-    """Starts as `pruned`, or as the `teacher` under --gradual. `example` is a batch to try memory formats on."""
+    """`model` starts as a copy of `pruned`, or of `teacher` under `--gradual`.
+
+    `example` is used to test whether the network can train in the channels-last layout and in bfloat16.
+    """
 
     warm_up = 0.05
 
@@ -52,18 +51,18 @@ class Student(TrainingLoop):
         self._teacher = None if teacher is None else trainable_copy(teacher, device)
         self.model = trainable_copy(teacher if teacher is not None and settings.gradual else pruned, device)
         self._layout = torch.channels_last
-        if not self._works(example):  # `view` refuses channels last
+        if not self._can_train_on(example):  # `view` fails on channels-last tensors
             self._layout = torch.contiguous_format
-            self._is_bfloat16 = self._is_bfloat16 and self._works(example)
+            self._is_bfloat16 = self._is_bfloat16 and self._can_train_on(example)
         for network in (self.model, self._teacher or self.model):
-            self._lay_out_(network)
-        self.optimizer = relative_adam(self.model, settings.learning_rate)
+            self._set_layout_(network)
+        self.optimizer = relative_adam(unfreeze_(self.model), settings.learning_rate)
         record.set_record_(self.model, record.record_of(pruned))
         self._masks = MaskSchedule(self.model, pruned, settings.gradual)
 
     @property
     def is_final(self) -> bool:
-        """Whether it is as small as the pruned network by now."""
+        """Whether gradual pruning has finished, so that `model` has the size of the pruned network."""
         return self._masks.are_final and (self.gradual is None or self.gradual.cuts == CUTS)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -72,42 +71,43 @@ class Student(TrainingLoop):
         if self._teacher is None:
             return F.cross_entropy(self._outputs(self.model, batch)[0][: len(batch)], batch.target.to(self._device))
         with torch.no_grad():
-            theirs = self._outputs(self._teacher, batch)
-        return self._task.distillation_loss(self._outputs(self.model, batch), theirs)
+            targets = self._outputs(self._teacher, batch)
+        return self._task.distillation_loss(self._outputs(self.model, batch), targets)
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)
         while self.gradual and self.gradual.is_due(progress):
-            self._become(*self.gradual.cut(self.model, self._device))
+            self._switch_to_(*self.gradual.cut(self.model, self._device))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors and the JSON counters that `restore` needs to resume."""
         tensors = {f"now/{name}": tensor for name, tensor in stored_state(self.model).items()}
         for name, parameter in self.model.named_parameters():
-            held = self.optimizer.state.get(parameter, {})
-            tensors |= {f"adam/{name}/{key}": value.cpu().contiguous() for key, value in held.items()}
+            adam_state = self.optimizer.state.get(parameter, {})
+            tensors |= {f"adam/{name}/{key}": value.cpu().contiguous() for key, value in adam_state.items()}
         tensors |= {f"threshold/{name}": value.cpu() for name, value in self._masks.thresholds.items()}
         cuts = {"cuts": self.gradual.cuts, "kept": self.gradual.kept} if self.gradual else {}
         return tensors, {"updates": self._masks.updates, **cuts}
 
     def restore(self, tensors: Mapping[str, Tensor], counts: Mapping[str, Any]) -> None:
         if self.gradual:
-            self._become(*self.gradual.restore(self.model, counts["cuts"], counts["kept"]))
-        self.model.load_state_dict(under("now", tensors), strict=False)
+            self._switch_to_(*self.gradual.restore(self.model, counts["cuts"], counts["kept"]))
+        self.model.load_state_dict(tensors_under("now", tensors), strict=False)
         for name, parameter in self.model.named_parameters():
-            for key, value in under(f"adam/{name}", tensors).items():
-                held = value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
-                self.optimizer.state[parameter][key] = held
+            for key, value in tensors_under(f"adam/{name}", tensors).items():
+                restored = value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
+                self.optimizer.state[parameter][key] = restored
         self._masks.updates, self._masks.thresholds = (
             counts["updates"],
-            to_device(under("threshold", tensors), self._device),
+            to_device(tensors_under("threshold", tensors), self._device),
         )
         self._masks.read()
 
-    def _become(self, narrower: nn.Module, selection: Selection) -> None:
-        move_optimizer_(self.optimizer, self.model, self._lay_out_(narrower), selection)
+    def _switch_to_(self, narrower: nn.Module, selection: Selection) -> None:
+        move_optimizer_(self.optimizer, self.model, self._set_layout_(narrower), selection)
         self.model = narrower
 
-    def _lay_out_(self, model: nn.Module) -> nn.Module:
+    def _set_layout_(self, model: nn.Module) -> nn.Module:
         for parameter in model.parameters():
             parameter.data = parameter.data.to(memory_format=self._layout) if parameter.ndim == 4 else parameter.data
         return model
@@ -117,10 +117,8 @@ class Student(TrainingLoop):
         with torch.autocast(self._device.type, torch.bfloat16) if self._is_bfloat16 else nullcontext():
             return [output.float() for output in self._task.outputs(inputs.feed(model), len(inputs))]
 
-    def _works(self, example: Batch) -> bool:
-        model, example = self._lay_out_(copy_module(self.model)), example.to(self._device)
-        for parameter in filter(torch.is_floating_point, model.parameters()):
-            parameter.requires_grad_()
+    def _can_train_on(self, example: Batch) -> bool:
+        model, example = unfreeze_(self._set_layout_(copy_module(self.model))), example.to(self._device)
         try:
             with torch.enable_grad(), torch.random.fork_rng(devices=[]):
                 self._outputs(model, example)[0].sum().backward()
@@ -129,5 +127,6 @@ class Student(TrainingLoop):
         return True
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def tensors_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with "prefix/", with that removed from their names."""
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}

@@ -1,4 +1,4 @@
-"""A fine-tuning: the checks, the epochs, and the choice of the best."""
+"""Runs a fine-tuning: checks the inputs, trains each epoch, and keeps the best one."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -29,18 +29,19 @@ from amc_env.tuning.augmentation import choose_augmentation
 from amc_env.tuning.checkpoint import TrainingCheckpoint
 from amc_env.tuning.gradual import GradualPruning
 from amc_env.tuning.loop import DivergenceError
-from amc_env.tuning.student import Student, under
+from amc_env.tuning.student import Student, tensors_under
 
 INTERRUPTED = "interrupted"
-# Changed training data is told by so many of its samples, and by all of its labels.
+# To detect changed training data on resuming, this many samples are hashed, and all the labels.
 DIGESTED_SAMPLES = 512
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """`epochs` are the lines of `epochs.jsonl`; the first is the network as it came, and `model` is from `best`.
+    """`epochs` holds the rows of `epochs.jsonl`, where epoch 0 is the network before training.
 
-    `kept` has each group's channels if they were chosen anew, and `stopped` says why the training ended early.
+    `model` has the weights of epoch `best`. `kept` has each group's channels if gradual pruning chose them again.
+    `stopped` is the reason why training ended early, if it did.
     """
 
     model: nn.Module
@@ -51,7 +52,7 @@ class TrainingResult:
 
 
 class Trainer:
-    """Construction makes every check of the input."""
+    """The constructor checks all inputs, so that bad input is refused before any training."""
 
     def __init__(
         self,
@@ -84,7 +85,7 @@ class Trainer:
         return self.validation.score_module(model, self.device)
 
     def checkpoint(self, folder: Path) -> TrainingCheckpoint:
-        """One that began with other weights, data, settings or code is refused."""
+        """The checkpoint in `folder`. Raises InputError if it was made with other weights, data, settings or code."""
         labels = known_labels(self.training_set.source)
         identity = {
             "weights": [digest_weights(model) for model in (self._pruned, self._teacher) if model is not None],
@@ -98,7 +99,7 @@ class Trainer:
         checkpoint = TrainingCheckpoint(folder, identity)
         if stored := checkpoint.read():
             first = stored[1]["epochs"][0]
-            if has_changed(_figures(first), lambda: _figures(self._row(0, None, self._pruned, True))):
+            if has_changed(_metrics(first), lambda: _metrics(self._row(0, None, self._pruned, True))):
                 raise InputError(
                     f"the network's code, or the metric, is not what {folder} began with: give the same again, or a "
                     "new folder"
@@ -106,19 +107,19 @@ class Trainer:
         return checkpoint
 
     def run(self, progress: Progress, checkpoint: TrainingCheckpoint | None = None) -> TrainingResult:
-        """A journal that has epochs goes on from the last, with the precision and the threads that it began with."""
+        """Train, or resume after the checkpoint's last epoch with the precision and thread count that it stores."""
         tensors, record = (checkpoint and checkpoint.read()) or ({}, {})
-        how = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
-        settings, best = replace(self.settings, precision=how["precision"]), under("best", tensors)
-        with num_threads(how["threads"]):
+        conditions = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
+        settings, best = replace(self.settings, precision=conditions["precision"]), tensors_under("best", tensors)
+        with num_threads(conditions["threads"]):
             given = self._pruned, self._teacher, self.training_set, settings, self.device, self._task, self._example
             student = Student(*given, self.augmentation, self._gradual)
             epochs = record.get("epochs") or [self._row(0, None, self._pruned, True)]
             if record:
                 student.restore(tensors, record)
             if checkpoint:
-                checkpoint.show(epochs)
-            progress.say(f"As given: {_describe(epochs[0])}")
+                checkpoint.write_metrics(epochs)
+            progress.say(f"Before fine-tuning: {_describe(epochs[0])}")
             try:
                 student.after_step((len(epochs) - 1) / settings.epochs)
                 while len(epochs) <= settings.epochs:
@@ -126,7 +127,7 @@ class Trainer:
                     if checkpoint:
                         state, counts = student.state()
                         state |= {f"best/{name}": tensor for name, tensor in best.items()}
-                        checkpoint.write(state, {"epochs": epochs, "how": how, **counts})
+                        checkpoint.write(state, {"epochs": epochs, "how": conditions, **counts})
                 stopped = None
             except (DivergenceError, MetricError, KeyboardInterrupt) as error:
                 stopped = str(error) or INTERRUPTED
@@ -136,10 +137,11 @@ class Trainer:
     def _epoch(
         self, student: Student, best: dict[str, Tensor], epochs: list[dict[str, Any]], progress: Progress
     ) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
+        """Train and score one epoch. Returns the best weights so far, and `epochs` with the new row."""
         loss = student.run_epoch(len(epochs), progress)
         state = stored_state(student.model)
         is_final = student.is_final and state_shapes(student.model) == state_shapes(self._pruned)
-        # What is scored is what would be delivered, in the user's own precision.
+        # Score the model as it would be returned, in the user's own dtype.
         row = self._row(len(epochs), loss, copy_module(self._pruned, state) if is_final else student.model, is_final)
         epochs = [*epochs, row]
         progress.say(f"Epoch {row['epoch']}: {_describe(row)}" + ", the best so far" * (_best(epochs) is row))
@@ -147,8 +149,8 @@ class Trainer:
 
     def _row(self, epoch: int, loss: float | None, model: nn.Module, is_final: bool) -> dict[str, Any]:
         score = self.score(model)
-        figures = {"accuracy": score.accuracy, "divergence": score.divergence, "params": count_parameters(model)}
-        return {"epoch": epoch, "loss": loss, **figures, "final_size": is_final}
+        metrics = {"accuracy": score.accuracy, "divergence": score.divergence, "params": count_parameters(model)}
+        return {"epoch": epoch, "loss": loss, **metrics, "final_size": is_final}
 
     def _check_outputs(self) -> None:
         shapes = []
@@ -165,7 +167,7 @@ class Trainer:
                 if self.device != CPU:
                     check_runs_on(self.device, model, self._example)
         if shapes[0] != shapes[-1]:
-            raise InputError("the teacher's outputs have other shapes than the network's: give its original")
+            raise InputError("the teacher's and the network's output shapes differ: give the original as the teacher")
 
     def _training_task(self, data: Data, held_out: Tensor | None) -> Task:
         """Classification if both splits have labels that fit the network's outputs, else the general task."""
@@ -181,17 +183,18 @@ class Trainer:
         return Task()
 
     def _warn_of_unused_labels(self, labels: Tensor) -> None:
-        """Labels beyond the outputs are a mistake, unless those are embeddings, which a teacher can still teach."""
+        """Out-of-range labels are an error without a teacher. With one, only warn: the outputs may be embeddings."""
         try:
             check_labels(labels, self.validation.reference[0].shape[1])
         except InputError as error:
             if self._teacher is None:
                 raise
-            warnings.warn(f"the labels are left aside, since {error}", UnusedLabelsWarning, stacklevel=1)
+            warnings.warn(f"the labels are ignored, because {error}", UnusedLabelsWarning, stacklevel=1)
 
     def _check_gradual(self) -> GradualPruning | None:
+        """The schedule of cuts, or None for a sparse network, whose masks are tightened by `MaskSchedule` instead."""
         if self._teacher is None:
-            raise InputError("gradual starts from the original: give it as teacher=")
+            raise InputError("gradual pruning starts from the original network: give it as teacher=")
         if record_of(self._pruned) and state_shapes(self._teacher) == state_shapes(self._pruned):
             return None
         if record_of(self._pruned):
@@ -200,11 +203,11 @@ class Trainer:
 
 
 def _best(epochs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of equals the first, so that a network is only replaced by a better one."""
+    """The best epoch at the final size. A tie goes to the earliest, so only a better network replaces the input."""
     return max((row for row in epochs if row["final_size"]), key=lambda row: (row["accuracy"] or 0, -row["divergence"]))
 
 
-def _figures(row: dict[str, Any]) -> list[float]:
+def _metrics(row: dict[str, Any]) -> list[float]:
     return [row["accuracy"] or 0, row["divergence"]]
 
 

@@ -45,17 +45,17 @@ def test_only_the_samples_needed_are_read():
     assert data.reads == 50
 
 
-def test_little_data_is_shared_out():
+def test_too_little_data_is_split_in_proportion():
     assert [len(part) for part in draw_split(Stream(), None, 200, 300, seed=0)] == [4, 6]
 
 
 @pytest.mark.parametrize("data", ["folder", (X, Y[:5]), (X[:0], Y[:0]), (X[:1], Y[:1]), None])
-def test_bad_data(data):
+def test_bad_data_is_refused(data):
     with pytest.raises(InputError):
         draw_split(data, None, 10, 10, seed=0)
 
 
-def test_a_draw_ends_where_memory_does(monkeypatch):
+def test_a_draw_stops_at_the_memory_limit(monkeypatch):
     monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 400)
     assert draw(Counting(), 500, 0).target.bincount().tolist() == [20] * 5
     monkeypatch.setattr("amc_env.data.samples.MAX_DRAWN_BYTES", 40)

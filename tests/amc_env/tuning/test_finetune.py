@@ -32,7 +32,7 @@ def log(folder):
 
 
 @pytest.mark.parametrize("kind", ["labels", "no labels", "no teacher"])
-def test_it_wins_accuracy_back_and_changes_nothing_that_it_is_given(kind, cut, trained, data):
+def test_finetune_recovers_accuracy_and_leaves_its_arguments_unchanged(kind, cut, trained, data):
     states, generator = copy.deepcopy([cut.state_dict(), trained.state_dict()]), torch.get_rng_state()
     tuned = finetune(
         cut, data[0] if kind == "no labels" else data, None if kind == "no teacher" else trained, 6, **QUICK
@@ -44,7 +44,7 @@ def test_it_wins_accuracy_back_and_changes_nothing_that_it_is_given(kind, cut, t
     assert before < 0.8 and after > 0.9 and not tuned.training and type(tuned) is type(cut)
 
 
-def test_the_best_epoch_is_delivered_and_never_a_worse_one(cut, trained, data, tmp_path):
+def test_the_best_epoch_is_returned_and_never_a_worse_one(cut, trained, data, tmp_path):
     seen, scores = [], iter([0.5, 0.4, 0.9, 0.7, 0.5, 0.1, 0.2])
 
     def evaluate(model):
@@ -58,8 +58,8 @@ def test_the_best_epoch_is_delivered_and_never_a_worse_one(cut, trained, data, t
     torch.testing.assert_close(unchanged.state_dict(), cut.state_dict(), atol=0, rtol=0)
 
 
-def test_a_nan_stops_it_with_the_last_good_weights(cut, trained, data, tmp_path):
-    class Spoiling(Dataset):
+def test_a_nan_stops_training_with_the_last_good_weights(cut, trained, data, tmp_path):
+    class TurnsNaN(Dataset):
         reads = 0
 
         def __len__(self):
@@ -70,7 +70,7 @@ def test_a_nan_stops_it_with_the_last_good_weights(cut, trained, data, tmp_path)
             return data[0][index] * (float("nan") if self.reads > 1220 else 1), data[1][index]
 
     with pytest.warns(RuntimeWarning, match="nan in epoch 3"):
-        tuned = finetune(cut, Spoiling(), trained, 5, out=tmp_path, **QUICK)
+        tuned = finetune(cut, TurnsNaN(), trained, 5, out=tmp_path, **QUICK)
     assert len(log(tmp_path)) == 3 and error(tuned, trained, data[0]) < error(cut, trained, data[0])
 
 
@@ -83,16 +83,16 @@ def test_held_out_samples_are_never_trained_on_whatever_the_data():
 
     for data in ((x, y), x, TensorDataset(x, y), DataLoader(TensorDataset(x, y), 7, shuffle=True), Stream()):
         training_set, held = TrainingSet.of(data, seed=0).hold_out(12)
-        taught = torch.cat([batch.args[0] for batch in training_set.shuffled(5)])
-        assert len(held) == 12 and sorted(torch.cat([taught, held.args[0]]).flatten().tolist()) == list(range(100))
+        trained_on = torch.cat([batch.args[0] for batch in training_set.shuffled(5)])
+        assert len(held) == 12 and sorted(torch.cat([trained_on, held.args[0]]).flatten().tolist()) == list(range(100))
 
 
-def test_holding_out_starves_no_rare_class():
+def test_the_held_out_samples_are_stratified_by_class():
     y = torch.tensor([0] * 900 + [1] * 70 + [2] * 30)
     assert TrainingSet.of((y[:, None], y), seed=0).hold_out(500)[1].target.bincount().tolist() == [180, 14, 6]
 
 
-def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monkeypatch):
+def test_a_samplers_subset_is_read_each_epoch_and_a_truncated_stream_warns(monkeypatch):
     x = torch.arange(100.0)[:, None]
     training_set = TrainingSet.of(DataLoader(TensorDataset(x), 7, sampler=SubsetRandomSampler(range(30))), seed=0)
     x += 1000
@@ -104,7 +104,7 @@ def test_a_samplers_part_is_read_anew_each_epoch_and_a_cut_stream_is_named(monke
         TrainingSet.of(DataLoader(TensorDataset(x.view(10, 10, 1)), None), seed=0)
 
 
-def test_other_training_samples_beside_the_same_validation_split_are_refused(cut, trained, data, tmp_path):
+def test_resuming_with_other_training_samples_but_the_same_validation_is_refused(cut, trained, data, tmp_path):
     options, other = {"validation": blobs(32, seed=4), "resume": tmp_path, **QUICK}, data[0].clone()
     finetune(cut, data, trained, 1, **options)
     other[200] = 0
@@ -112,7 +112,7 @@ def test_other_training_samples_beside_the_same_validation_split_are_refused(cut
         finetune(cut, (other, data[1]), trained, 1, **options)
 
 
-def test_a_metric_that_turns_nan_keeps_the_best_and_wrong_labels_are_named(cut, trained, data):
+def test_a_metric_that_turns_nan_keeps_the_best_and_wrong_labels_warn(cut, trained, data):
     scores = iter([0.1, 0.5, float("nan")])
     with pytest.warns(RuntimeWarning, match="epoch 1 is kept"), pytest.warns(RuntimeWarning, match="run from 5 to 8"):
         finetune(cut, (data[0], data[1] + 5), trained, 3, evaluate=lambda model: next(scores), **QUICK)
@@ -143,7 +143,7 @@ def test_images_are_mirrored_only_if_that_keeps_their_class(is_symmetric):
     assert choose_augmentation("auto", torch.positive, table, True) == Augmentation()
 
 
-def test_gradual_gets_smaller_as_it_goes_and_drops_blocks(tmp_path):
+def test_gradual_pruning_shrinks_the_network_over_epochs_and_drops_blocks(tmp_path):
     model, x = deep_resnet(2), images(200)
     ratios = {group.name: 0.4 for group in analyze(model, x).groups} | {"2.conv1": 0}
     pruned = prune(model, x, ratios)
@@ -158,7 +158,7 @@ def test_gradual_gets_smaller_as_it_goes_and_drops_blocks(tmp_path):
 def test_a_resumed_fine_tuning_ends_as_if_never_stopped(kind, cut, trained, data, tmp_path, monkeypatch):
     pruned = prune(trained, data[0], 0.2, data=data[0][:4], granularity="1x1") if kind == "sparse" else cut
     options, write = {"gradual": kind != "one cut", **QUICK}, TrainingCheckpoint.write
-    whole = finetune(pruned, data, trained, 5, out=tmp_path / "whole", **options)
+    uninterrupted = finetune(pruned, data, trained, 5, out=tmp_path / "uninterrupted", **options)
 
     def write_and_die(*arguments):
         write(*arguments)
@@ -176,8 +176,8 @@ def test_a_resumed_fine_tuning_ends_as_if_never_stopped(kind, cut, trained, data
     with pytest.raises(InputError, match="or the metric"):
         finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", evaluate=lambda model: 9, **options)
     resumed = finetune(pruned, data, trained, 5, resume=tmp_path / "stopped", **options)
-    assert log(tmp_path / "stopped") == log(tmp_path / "whole")
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    assert log(tmp_path / "stopped") == log(tmp_path / "uninterrupted")
+    torch.testing.assert_close(resumed.state_dict(), uninterrupted.state_dict(), atol=0, rtol=0)
 
 
 def test_views_two_inputs_dense_outputs_and_half_precision():
@@ -194,13 +194,13 @@ def test_views_two_inputs_dense_outputs_and_half_precision():
     assert after < 0.9 * before
 
 
-def test_refusals(cut, trained, data):
+def test_bad_input_is_refused(cut, trained, data):
     for arguments, keywords, message in (
         ((data[0], None), {}, "nothing to learn from"),
         (((data[0], data[1] + 5), None), {}, "labels run from 5 to 8"),
-        ((data, nn.Flatten()), {}, "other shapes"),
+        ((data, nn.Flatten()), {}, "output shapes differ"),
         ((data[0][:, :2], trained), {}, "fails on the data"),
-        ((data, deep_resnet(2)), {"gradual": True}, "no cut of this teacher"),
+        ((data, deep_resnet(2)), {"gradual": True}, "not pruned from this teacher"),
         ((data, trained, 0), {}, "epochs is 0"),
         ((data, trained), {"learning_rat": 1}, "did you mean 'learning_rate'"),
     ):
