@@ -1,4 +1,4 @@
-"""What goes wrong through a user's input, as opposed to a fault of ours."""
+"""Exceptions and warnings about the user's input, as opposed to bugs, and helpers for their messages."""
 
 import difflib
 import math
@@ -11,19 +11,19 @@ class InputError(ValueError):
 
 
 class MaskShapeError(InputError):
-    """A mask fits neither its layer's output channels nor its weight."""
+    """A mask's shape matches neither its layer's output channels nor its weight."""
 
 
 class EmptyMaskError(InputError):
-    """A mask leaves a layer no channel."""
+    """A mask removes all of a layer's channels."""
 
 
 class UnbalancedMaskError(InputError):
-    """A mask leaves the groups of a convolution unequal."""
+    """A mask keeps different numbers of channels in the groups of a grouped convolution."""
 
 
 class MetricError(InputError):
-    """The user's metric gave no finite number."""
+    """The user's metric did not return a finite number."""
 
 
 class NearChanceWarning(UserWarning):
@@ -31,15 +31,15 @@ class NearChanceWarning(UserWarning):
 
 
 class NotPromisedWarning(UserWarning):
-    """An accuracy floor cannot be promised on these images."""
+    """`--max-drop` cannot be guaranteed: the validation samples are too few, or were probably trained on."""
 
 
 class UnusedLabelsWarning(RuntimeWarning):
-    """The labels do not fit the network's outputs, so a fine-tuning goes by the teacher alone."""
+    """The labels do not match the network's outputs, so fine-tuning uses only the teacher."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A "did you mean" for the nearest of `known`, or nothing where none is near."""
+    """A "did you mean" hint with the closest name in `known`, or an empty string if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
 
@@ -50,9 +50,9 @@ def check_choice(what: str, name: str, known: Iterable[str]) -> None:
         raise InputError(f"unknown {what} {name!r}{suggest(str(name), choices)}: use {', '.join(choices)}")
 
 
-def check_whole_number(what: str, value: object, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+def check_whole_number(what: str, value: object, minimum: int, maximum: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
+        span = f"{minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise InputError(f"{what} is {value!r}: give a whole number, {span}")
 
 

@@ -1,4 +1,7 @@
-"""`deepcopy` shares functions, so a lambda or hook that closes over `self` would go on using the original."""
+"""Deep-copying a model whose lambdas or hooks refer back to it.
+
+`copy.deepcopy` does not copy functions, so one that closes over `self` would keep using the original model.
+"""
 
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
@@ -9,36 +12,36 @@ from torch.utils._pytree import tree_leaves
 
 
 def detach_closures_(model: nn.Module, memo: dict[int, Any]) -> Callable[[], None]:
-    """Put a twin of each function that refers into `model` in the `memo` of a deep copy.
+    """Clone each function that captures a part of `model`, and enter the clones in `memo`, for `copy.deepcopy`.
 
-    What is returned points the twins at the copy, once that is made.
+    Returns a function to call after the deep copy. It rebinds the clones' captured values to their copies.
     """
-    held = [value for module in model.modules() for value in (module, *vars(module).values())]
-    leaves = tree_leaves(held)
-    owned = {id(value) for value in (*held, *leaves) if isinstance(value, nn.Module | Tensor | dict | list)}
-    twins: list[FunctionType] = []
+    attributes = [value for module in model.modules() for value in (module, *vars(module).values())]
+    leaves = tree_leaves(attributes)
+    owned = {id(value) for value in (*attributes, *leaves) if isinstance(value, nn.Module | Tensor | dict | list)}
+    clones: list[FunctionType] = []
 
-    def refers(value: Any, seen: frozenset[int]) -> bool:
+    def refers_to_model(value: Any, seen: frozenset[int]) -> bool:
         if not isinstance(value, FunctionType) or id(value) in memo or id(value) in seen:
             return id(value) in owned or id(value) in memo
-        if not sum(refers(captured, seen | {id(value)}) for captured in _captured(value)):
+        if not sum(refers_to_model(captured, seen | {id(value)}) for captured in _captured(value)):
             return False
         cells = tuple(CellType(*_contents(cell)) for cell in value.__closure__ or ())
-        memo[id(value)] = twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-        twin.__kwdefaults__ = value.__kwdefaults__
-        vars(twin).update(vars(value))
-        twins.append(twin)
+        memo[id(value)] = clone = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        clone.__kwdefaults__ = value.__kwdefaults__
+        vars(clone).update(vars(value))
+        clones.append(clone)
         return True
 
     for leaf in leaves:
-        refers(leaf, frozenset())
+        refers_to_model(leaf, frozenset())
 
     def point_at_copy() -> None:
-        for twin in twins:
-            for cell in twin.__closure__ or ():
+        for clone in clones:
+            for cell in clone.__closure__ or ():
                 for value in _contents(cell):
                     cell.cell_contents = memo.get(id(value), value)
-            twin.__defaults__ = tuple(memo.get(id(value), value) for value in twin.__defaults__ or ())
+            clone.__defaults__ = tuple(memo.get(id(value), value) for value in clone.__defaults__ or ())
 
     return point_at_copy
 

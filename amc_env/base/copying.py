@@ -1,4 +1,4 @@
-"""Copies of the user's network, so that no call changes the one that it is given."""
+"""Copies of the user's network, so that the original is never modified."""
 
 import copy
 import dataclasses
@@ -18,9 +18,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None, share: bool = False) -> Module:
-    """A deep copy, with the named parameters and buffers replaced wherever the network refers to them.
+    """A deep copy, with the parameters and buffers in `replacements` replaced wherever the network refers to them.
 
-    With `share`, the parameters are not copied, so the copy must not be run or handed to anyone.
+    With `share`, the copy's parameters share memory with the original's, so it must not be run or given to the user.
     """
     model = without_masks(model)
     memo: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters() if share}
@@ -35,7 +35,10 @@ def copy_module(model: Module, replacements: Mapping[str, Tensor] | None = None,
 
 
 def working_copy(model: Module, device: torch.device = CPU) -> Module:
-    """A copy to run and read: in float32 and evaluation mode, with outputs of plain types."""
+    """A frozen float32 copy in evaluation mode, whose outputs go through `plain_output`.
+
+    On an accelerator, it moves its inputs there itself.
+    """
     working = move_to_device_(copy_module(model), CPU).float().eval().requires_grad_(False)
     if device != CPU:
         move_to_device_(working, device).register_forward_pre_hook(
@@ -46,7 +49,7 @@ def working_copy(model: Module, device: torch.device = CPU) -> Module:
 
 
 def move_to_device_(model: Module, device: torch.device) -> Module:
-    """In place. `to` alone leaves behind a tensor that is neither a parameter nor a buffer."""
+    """Like `model.to(device)`, but also moves tensor attributes that are neither parameters nor buffers."""
     for module in model.to(device).modules():
         for name, value in vars(module).items():
             if any(isinstance(leaf, Tensor) and leaf.device.type != device.type for leaf in tree_leaves(value)):
@@ -77,21 +80,22 @@ def without_masks(model: Module) -> Module:
 def _deep_copy(model: Module, replacements: Mapping[int, Any]) -> Module:
     memo = dict(replacements)
     for value in tree_leaves([vars(module) for module in model.modules()]):
-        if isinstance(value, Tensor) and not value.is_leaf:  # `deepcopy` refuses computed weights and kept features
+        # `deepcopy` refuses non-leaf tensors, such as computed weights and saved features.
+        if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
     point_closures_at_copy = detach_closures_(model, memo)
     try:
-        twin = copy.deepcopy(model, memo)
+        copied = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"the network cannot be copied ({first_line(error)}): remove what copy.deepcopy refuses"
         ) from error
     point_closures_at_copy()
-    return twin
+    return copied
 
 
 def plain_output(output: Any) -> Any:
-    """An exported program cannot hold the user's own classes: named tuples become tuples, and records dicts."""
+    """Convert named tuples to tuples, and dataclasses and mappings to dicts: `torch.export` rejects custom classes."""
     if isinstance(output, Mapping):
         return {key: plain_output(value) for key, value in output.items()}
     if dataclasses.is_dataclass(output):

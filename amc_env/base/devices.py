@@ -1,4 +1,4 @@
-"""Where the work runs, and what is done when it does not fit there."""
+"""Choosing a device, moving tensors to it, and retrying when it runs out of memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -26,17 +26,17 @@ def find_device(name: str) -> torch.device:
 
 
 def to_device(value: Value, device: torch.device) -> Value:
-    """With every tensor in it on `device`."""
+    """`value`, a pytree, with all its tensors moved to `device`."""
     result: Any = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
     return result
 
 
 def to_device_of(index: Tensor, values: Tensor) -> Tensor:
-    """Indices are worked out on the CPU, and follow the values without waiting for the device."""
+    """Move `index`, computed on the CPU, to the device of `values`. On CUDA this does not synchronise."""
     return index if values.is_cpu else index.to(values.device, non_blocking=values.device.type != "mps")
 
 
-def retry_on_oom(attempt: Callable[[int], Value], size: int, least: int = 1) -> Value:
+def retry_on_oom(attempt: Callable[[int], Value], size: int, min_size: int = 1) -> Value:
     """`attempt(size)`, with the size halved for as long as the device runs out of memory."""
     while True:
         try:
@@ -44,13 +44,16 @@ def retry_on_oom(attempt: Callable[[int], Value], size: int, least: int = 1) -> 
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
                 raise
-        if size <= least:
+        if size <= min_size:
             raise InputError(f"the device lacks the memory for a batch of {size}: free some, or give --device cpu")
-        size = max(size // 2, least)
+        size = max(size // 2, min_size)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """By the hardware's features, since a timing could differ between two runs. Emulated, it is far slower."""
+    """Whether the hardware has native bfloat16. Emulated bfloat16 is far slower than float32.
+
+    This reads feature flags, because a timing could choose differently from one run to the next.
+    """
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -58,7 +61,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def num_threads(count: int) -> Iterator[None]:
-    """The caller's thread count and random generator are as before afterwards."""
+    """Use `count` threads inside the block. Afterwards, restore the thread count and the CPU's random state."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

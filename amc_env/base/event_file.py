@@ -1,4 +1,4 @@
-"""TensorBoard's event file, written at once and by this thread, so that a full disk is an ordinary error."""
+"""A synchronous TensorBoard writer. With no background thread, a full disk raises an ordinary exception."""
 
 import time
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ PREFIX = "events.out.tfevents."
 
 
 class EventFile:
-    """It replaces the folder's earlier curves: a run that is resumed draws them again, and so has each step once."""
+    """Deletes the run's earlier event files. A resumed run logs its history again, so each step appears once."""
 
     def __init__(self, run: Path) -> None:
         (run / FOLDER).mkdir(exist_ok=True)

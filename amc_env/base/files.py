@@ -1,4 +1,4 @@
-"""What all stored files share: a format version, and writes that are whole or absent."""
+"""What all stored files share: a format version, and atomic writes."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amc_env.errors import InputError
 
-# A file carries the lowest version that can hold it. Only compact sparse weights need 2.
+# A file is written with the lowest version that can hold its content. Only packed sparse weights need version 2.
 FORMAT = 1
 SPARSE_FORMAT = NEWEST_FORMAT = 2
 

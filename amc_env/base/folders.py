@@ -13,7 +13,7 @@ LOCK = ".lock"
 
 
 def is_unused(path: Path) -> bool:
-    """A process that was killed before its first write leaves only these."""
+    """Whether `path` is absent, or holds only what a killed process leaves: the lock and partial files."""
     return not path.exists() or (
         path.is_dir() and all(file.name == LOCK or file.match(".*.partial") for file in path.iterdir())
     )
@@ -22,13 +22,16 @@ def is_unused(path: Path) -> bool:
 def check_unused(out: str | os.PathLike[str]) -> None:
     if not is_unused(Path(out)):
         raise InputError(
-            f"{out} is in use and is never overwritten: give --out a new or empty folder, or go on with it by --resume"
+            f"{out} is in use and is never overwritten: give --out a new or empty folder, or continue it with --resume"
         )
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system frees the lock however the process ends. A new folder that stays empty is removed."""
+    """Create and lock the folder `path`. The operating system releases the lock even if the process is killed.
+
+    If the folder is new and nothing is written to it, it is removed afterwards.
+    """
     is_new = not path.exists()
     path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path / LOCK, blocking=False)

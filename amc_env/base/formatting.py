@@ -1,10 +1,10 @@
-"""Numbers and tables for people."""
+"""Formatting numbers and tables for the terminal."""
 
 from collections.abc import Sequence
 
 
 def short_count(count: float) -> str:
-    """125485696 as 125.49M."""
+    """For example, 125485696 becomes 125.49M."""
     for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= unit:
             return f"{count / unit:.2f}{suffix}"
@@ -12,7 +12,7 @@ def short_count(count: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
-    """Aligned columns; `alignment` has a "<" or a ">" for each."""
+    """Text in aligned columns. `alignment` has a "<" (left) or a ">" (right) for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)).rstrip()

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def on_first_use(package: dict[str, Any], **modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """`__getattr__` and `__dir__` for the package with these globals. `modules` says where in it each name is."""
+    """`__getattr__` and `__dir__` for a package, given its `globals()`. `modules` maps each name to its submodule."""
 
     def get(name: str) -> Any:
         if name not in modules:

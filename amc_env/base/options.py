@@ -5,5 +5,5 @@ from typing import Any
 
 
 def option(help: str, default: Any = MISSING, **flag: Any) -> Any:
-    """A dataclass field with its line of help, and what `argparse` needs to read it as a flag."""
+    """A dataclass field that carries its help text. `flag` holds further arguments for `argparse`."""
     return field(default=default, metadata={"help": help, **flag})

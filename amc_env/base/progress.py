@@ -1,4 +1,4 @@
-"""What a user sees, on standard error, while a run works."""
+"""Progress messages and bars, on standard error."""
 
 import sys
 from collections.abc import Iterable
@@ -19,6 +19,6 @@ class Progress:
             print(line, file=sys.stderr, flush=True)
 
     def bar(self, title: str, total: int, items: Iterable[Any] | None = None) -> Any:
-        # A log file keeps every redraw.
+        # Redraw rarely when not on a terminal, because a log file keeps every redraw.
         seconds = 0.1 if sys.stderr.isatty() else 10
         return tqdm(items, title, total, bar_format=BAR, mininterval=seconds, disable=self.quiet)

@@ -1,4 +1,4 @@
-"""An ONNX file that is fit to ship: checked against the module, and with its preprocessing inside."""
+"""ONNX files for deployment: checked against the module, with preprocessing metadata, and optionally in int8."""
 
 import copy
 import json
@@ -21,16 +21,19 @@ from amc_env.surgery.dry_run import outputs_match
 
 METADATA_KEY = "amc_prune"
 QUANTISING_BATCH = 16
-# Activations' ranges settle long before the refit's sums do.
+# Estimating activation ranges takes far fewer samples than a refit does.
 QUANTISING_SAMPLES = 512
 
 
 def checked_onnx(model: nn.Module, example: Batch, opset: int | None, batch: int | None) -> Any:
-    """The `ModelProto`, for this `batch` or for any, once ONNX Runtime has given the module's outputs with it."""
+    """Export `model` as a `ModelProto`, and check that ONNX Runtime reproduces its outputs.
+
+    `batch` fixes the batch size. With None, the batch axis is dynamic.
+    """
     proto = to_onnx(model, example_batch(example, batch or TRACED_BATCH), opset, free_batch=batch is None)
     run, generator = session(proto.SerializeToString()), torch.Generator().manual_seed(0)
     for size in [batch] if batch else [1, TRACED_BATCH + 1]:
-        for noise in (torch.randn, torch.rand):  # a network that begins with a logarithm takes no negative numbers
+        for noise in (torch.randn, torch.rand):  # retry with positive inputs if negative ones give NaN, as in a log
             inputs = example_batch(example, size).map(partial(_random_like, noise=noise, generator=generator))
             expected = output_tensors(run_example(model, inputs))
             if outputs_match(expected, expected):
@@ -53,23 +56,26 @@ def _random_like(x: Tensor, noise: Callable[..., Tensor], generator: torch.Gener
 
 
 def with_description(proto: Any, description: Mapping[str, Any]) -> bytes:
-    """The whole description as JSON, and each fact of its `input` under a key of its own, for viewers."""
+    """Serialise `proto` with `description` as JSON in its metadata.
+
+    Each entry of `description["input"]` also gets a key of its own, so that model viewers show it.
+    """
     import onnx
 
-    facts = {key: json.dumps(value) for key, value in description["input"].items() if value is not None}
+    entries = {key: json.dumps(value) for key, value in description["input"].items() if value is not None}
     proto = copy.deepcopy(proto)
-    onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps({**description, "format": FORMAT}), **facts})
+    onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps({**description, "format": FORMAT}), **entries})
     return bytes(proto.SerializeToString())
 
 
 def as_function(content: bytes, batch: int | None) -> Callable[..., list[Tensor]]:
-    """The file as a function of tensors. One with a fixed `batch` is fed in parts, the last padded."""
+    """Wrap an ONNX file as a function of tensors. With a fixed `batch`, inputs are split and the last part padded."""
     run = session(content, torch.get_num_threads())
 
     def function(*arguments: Tensor) -> list[Tensor]:
         parts = [
-            run(*(x.numpy() for x in some.tensors))
-            for some in _full_batches(Batch(arguments), batch or len(arguments[0]))
+            run(*(x.numpy() for x in part.tensors))
+            for part in _full_batches(Batch(arguments), batch or len(arguments[0]))
         ]
         return [torch.from_numpy(np.concatenate(pieces))[: len(arguments[0])] for pieces in zip(*parts, strict=True)]
 
@@ -84,8 +90,8 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
     wanted = {value.name for value in proto.graph.input}
     inputs = names("input", len(samples.tensors))
     feeds = (
-        {name: x.numpy() for name, x in zip(inputs, some.tensors, strict=True) if name in wanted}
-        for some in _full_batches(samples[:QUANTISING_SAMPLES], batch or QUANTISING_BATCH)
+        {name: x.numpy() for name, x in zip(inputs, part.tensors, strict=True) if name in wanted}
+        for part in _full_batches(samples[:QUANTISING_SAMPLES], batch or QUANTISING_BATCH)
     )
 
     class Reader(quantization.CalibrationDataReader):
@@ -93,14 +99,16 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
             return next(feeds, None)
 
     with tempfile.TemporaryDirectory() as scratch, suppress_output():
-        whole, prepared, small = (Path(scratch, f"{name}.onnx") for name in ("whole", "prepared", "small"))
-        onnx.save(proto, whole)
+        original, prepared, quantised = (
+            Path(scratch, f"{name}.onnx") for name in ("original", "prepared", "quantised")
+        )
+        onnx.save(proto, original)
         try:
-            quantization.quant_pre_process(whole, prepared, skip_symbolic_shape=True)
-            # Weights of 7 bits cannot overflow the sums of processors that lack VNNI.
+            quantization.quant_pre_process(original, prepared, skip_symbolic_shape=True)
+            # `reduce_range` uses 7-bit weights, which cannot overflow the accumulators of CPUs without VNNI.
             quantization.quantize_static(
                 prepared,
-                small,
+                quantised,
                 Reader(),
                 per_channel=True,
                 reduce_range=True,
@@ -108,11 +116,11 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
             )
         except Exception as error:  # the runtime's errors share no base class
             raise InputError(
-                f"ONNX Runtime cannot quantise it ({first_line(error)[:160]}): leave --int8 out"
+                f"ONNX Runtime cannot quantise the network ({first_line(error)[:160]}): leave --int8 out"
             ) from error
-        return onnx.load(small)
+        return onnx.load(quantised)
 
 
 def _full_batches(samples: Batch, size: int) -> list[Batch]:
-    """Batches of exactly `size`. The last is filled up with the first samples."""
+    """Batches of exactly `size` samples. The last is padded with samples from the start."""
     return samples[torch.arange(-(-len(samples) // size) * size) % len(samples)].split(size)

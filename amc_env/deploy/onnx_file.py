@@ -1,4 +1,4 @@
-"""Networks as ONNX files, and running those in ONNX Runtime. Both packages are an extra."""
+"""Exporting networks to ONNX, and running them in ONNX Runtime. The packages for both are optional dependencies."""
 
 import contextlib
 import copy
@@ -19,10 +19,10 @@ from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, run_example, suppress_output
 
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
-# PyTorch's present exporter writes no opset below this. Its tracing one does, and takes a twentieth of the time.
-MIN_MODERN_OPSET = 18
+# PyTorch's dynamo exporter writes no opset below this. The older TorchScript exporter does, and is 20 times faster.
+MIN_DYNAMO_OPSET = 18
 BATCH_AXIS = "batch"
-ONLY_FATAL = 4
+LOG_FATAL_ONLY = 4
 
 
 def require_onnx(purpose: str) -> None:
@@ -36,14 +36,15 @@ def require_onnx(purpose: str) -> None:
 
 
 def names(kind: str, count: int) -> list[str]:
+    """The names of an ONNX graph's inputs or outputs: "input" for one, and "input_0", "input_1", ... for several."""
     return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]
 
 
 def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: bool) -> Any:
-    """The `ModelProto`. With `free_batch`, `example` is a batch of `TRACED_BATCH`."""
+    """Export `model` as a `ModelProto`. For a dynamic batch axis (`free_batch`), give `TRACED_BATCH` samples."""
     try:
-        if opset is not None and opset < MIN_MODERN_OPSET:
-            proto = _traced(model, example, opset, free_batch)
+        if opset is not None and opset < MIN_DYNAMO_OPSET:
+            proto = _torchscript_export(model, example, opset, free_batch)
         else:
             with suppress_output():
                 program = (
@@ -51,7 +52,7 @@ def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: boo
                     if free_batch
                     else torch.export.export(model, example.args, example.kwargs)
                 )
-            proto = _translated(program, _interface(model, example), opset, free_batch)
+            proto = _dynamo_export(program, _io_names(model, example), opset, free_batch)
     except InputError:
         raise
     except Exception as error:  # each exporter has many errors of its own
@@ -66,20 +67,20 @@ def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: boo
 
 
 def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
-    """A file to be timed, for these very shapes."""
+    """An ONNX file with the fixed shapes of `example`. The faster TorchScript exporter is tried first."""
     with contextlib.suppress(Exception):
-        return bytes(_traced(model, example, MIN_MODERN_OPSET - 1, False).SerializeToString())
+        return bytes(_torchscript_export(model, example, MIN_DYNAMO_OPSET - 1, False).SerializeToString())
     return bytes(to_onnx(model, example, None, False).SerializeToString())
 
 
-def _interface(model: nn.Module, example: Batch) -> dict[str, Any]:
+def _io_names(model: nn.Module, example: Batch) -> dict[str, Any]:
     outputs = output_tensors(run_example(model, example))
     return {"input_names": names("input", len(example.tensors)), "output_names": names("output", len(outputs))}
 
 
-def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
+def _dynamo_export(program: ExportedProgram, io_names: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
     with suppress_output():
-        exported = torch.onnx.export(program, opset_version=opset, external_data=False, verbose=False, **interface)
+        exported = torch.onnx.export(program, opset_version=opset, external_data=False, verbose=False, **io_names)
     assert exported is not None
     proto = exported.model_proto
     graph = proto.graph
@@ -88,20 +89,20 @@ def _translated(program: ExportedProgram, interface: dict[str, Any], opset: int 
         for axis in value.type.tensor_type.shape.dim:
             if batch and axis.dim_param == batch:
                 axis.dim_param = BATCH_AXIS
-    for node in graph.node:  # stack traces, which name the user's folders
+    for node in graph.node:  # remove stack traces, which would reveal the user's paths
         del node.metadata_props[:]
     return proto
 
 
-def _traced(model: nn.Module, example: Batch, opset: int, free_batch: bool) -> Any:
+def _torchscript_export(model: nn.Module, example: Batch, opset: int, free_batch: bool) -> Any:
     import onnx
 
-    interface, buffer = _interface(model, example), io.BytesIO()
+    io_names, buffer = _io_names(model, example), io.BytesIO()
     values = (*example.tensors, *output_tensors(run_example(model, example)))
-    named = zip((*interface["input_names"], *interface["output_names"]), values, strict=True)
+    named = zip((*io_names["input_names"], *io_names["output_names"]), values, strict=True)
     axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
     export: Any = torch.onnx.export
-    with suppress_output(), _silenced(), torch.random.fork_rng(devices=[]):
+    with suppress_output(), _suppress_native_stdout(), torch.random.fork_rng(devices=[]):
         copies = example.map(Tensor.clone)
         export(
             _traceable(model),
@@ -111,13 +112,16 @@ def _traced(model: nn.Module, example: Batch, opset: int, free_batch: bool) -> A
             dynamo=False,
             opset_version=opset,
             dynamic_axes=axes,
-            **interface,
+            **io_names,
         )
     return onnx.load_from_string(buffer.getvalue())
 
 
 def _traceable(model: nn.Module) -> nn.Module:
-    """The tracer takes the sizes given to an ATen operator for constants, but not those given to its Python form."""
+    """`model`, or a copy whose fx graphs call the Python form of each ATen operator that takes a tensor's size.
+
+    The TorchScript tracer records a size passed to an ATen operator as a constant, which would fix the batch size.
+    """
     if not any(isinstance(module, fx.GraphModule) for module in model.modules()):
         return model
     model = copy.deepcopy(model)
@@ -141,34 +145,34 @@ def _traceable(model: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """When it fails, the tracer prints its whole graph from C++."""
+def _suppress_native_stdout() -> Iterator[None]:
+    """Redirect file descriptor 1, because on failure the TorchScript tracer prints its whole graph from C++."""
     sys.stdout.flush()
-    saved, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
+    saved, devnull = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, 1)
     try:
         yield
     finally:
         os.dup2(saved, 1)
         os.close(saved)
-        os.close(nowhere)
+        os.close(devnull)
 
 
 def session(content: bytes, threads: int = 0) -> Callable[..., Sequence[np.ndarray]]:
-    """A function from the input arrays to the output arrays. With 0 `threads`, the runtime chooses."""
+    """An ONNX Runtime session, as a function from input to output arrays. With 0 `threads`, the runtime chooses."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, ONLY_FATAL
-    # Idle threads would otherwise spin on, and slow the session whose turn it is.
+    options.intra_op_num_threads, options.log_severity_level = threads, LOG_FATAL_ONLY
+    # Otherwise idle threads keep spinning, and slow down the next session that is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        running = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        inference = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors share no base class
         raise InputError(
             f"ONNX Runtime cannot load the network ({first_line(error)[:160]}): try another --opset, or PyTorch"
         ) from error
-    inputs = [value.name for value in running.get_inputs()]
-    # An exporter leaves out an input that nothing reads.
-    places = [int(name.partition("_")[2] or 0) for name in inputs]
-    return lambda *arrays: running.run(None, {name: arrays[place] for name, place in zip(inputs, places, strict=True)})
+    inputs = [value.name for value in inference.get_inputs()]
+    # Exporters omit unused inputs, so each input's position is read from its name.
+    indices = {name: int(name.partition("_")[2] or 0) for name in inputs}
+    return lambda *arrays: inference.run(None, {name: arrays[index] for name, index in indices.items()})

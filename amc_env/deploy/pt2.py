@@ -1,4 +1,4 @@
-"""`model.pt2`: the pruned network as a program that plain PyTorch runs."""
+"""`model.pt2`: the pruned network as a `torch.export` program, which runs without this package."""
 
 import io
 import json
@@ -18,7 +18,7 @@ from amc_env.graph.export import example_batch, export_program, suppress_output
 
 DESCRIPTION = "amc_prune.json"
 EXAMPLE = "data/sample_inputs/model.pt"
-# All that a program of plain tensors holds. PyTorch unpickles other entries.
+# The archive entries of a program that holds only plain tensors. PyTorch would unpickle other entries.
 PLAIN_ENTRY = re.compile(
     r"data/weights/(weight_\d+|model_weights_config\.json)|data/constants/(tensor_\d+|model_constants_config\.json)"
     rf"|models/model\.json|{EXAMPLE}|extra/{DESCRIPTION}|archive_format|archive_version|byteorder|\.data/\w+"
@@ -26,7 +26,7 @@ PLAIN_ENTRY = re.compile(
 
 
 def program_bytes(model: nn.Module, example: Batch, description: dict[str, Any]) -> bytes:
-    # The file stores its example, so that must not be the user's data.
+    # The file stores the example input, so zeros replace the user's data.
     program = export_program(working_copy(model), example_batch(example).map(torch.zeros_like))
     buffer = io.BytesIO()
     with suppress_output():
@@ -35,14 +35,14 @@ def program_bytes(model: nn.Module, example: Batch, description: dict[str, Any])
 
 
 def load_program(path: Path) -> tuple[nn.Module, Batch, dict[str, Any]]:
-    """The network as an ordinary module, its blank example, and its description. Nothing in it is unpickled."""
+    """The network as an ordinary module, its all-zero example, and its description. Pickled objects are refused."""
     try:
         description, plain = _without_pickles(path)
         check_format(description["format"], path)
         with suppress_output():
             program = torch.export.load(plain)
             loaded = program.module(check_guards=False)
-            module = fx.GraphModule(loaded, loaded.graph)  # the loaded one raises on `eval`
+            module = fx.GraphModule(loaded, loaded.graph)  # `loaded.eval()` would raise
     except InputError:
         raise
     except Exception as error:  # a damaged file can raise nearly anything from the loader
@@ -51,7 +51,10 @@ def load_program(path: Path) -> tuple[nn.Module, Batch, dict[str, Any]]:
 
 
 def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:
-    """A new archive of the entries once checked, so that PyTorch's reader sees nothing that this one did not."""
+    """The description, and a new archive of the checked entries. Raises InputError if any entry is a pickled object.
+
+    The archive is rebuilt so that PyTorch's zip reader cannot find an entry that Python's did not see.
+    """
     with zipfile.ZipFile(path) as archive:
         entries = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     stored = [json.loads(content)["config"] for name, content in entries.items() if name.endswith("_config.json")]
@@ -62,7 +65,8 @@ def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:
     )
     if not is_plain:
         raise InputError(f"{path} holds pickled objects, which could run code: export the network from Python instead")
-    torch.load(io.BytesIO(entries[EXAMPLE]), weights_only=True)  # PyTorch would go on to unpickle what this refuses
+    # Fail here on an unsafe example: `torch.export.load` would fall back to unpickling it without restrictions.
+    torch.load(io.BytesIO(entries[EXAMPLE]), weights_only=True)
     plain = io.BytesIO()
     with zipfile.ZipFile(plain, "w") as archive:
         for name, content in entries.items():

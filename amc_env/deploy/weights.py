@@ -1,4 +1,4 @@
-"""`pruned.safetensors`: a pruned network's weights, with all that rebuilding it from its class takes."""
+"""`pruned.safetensors`: a pruned network's weights, and the metadata to rebuild it from the original's class."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def stored_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """Of the tensors in its file."""
+    """The size of the model's tensors in `pruned.safetensors`, where sparse weights are packed."""
     return sum(tensor.nbytes for tensor in pack(stored_state(model), record.sparse_weights(model)).values())
 
 
@@ -54,16 +54,16 @@ def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description:
 
 
 def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
-    """The pruned network in a run's `pruned.safetensors`, as a narrower copy of `model`.
+    """Load a run's `pruned.safetensors` into a narrower copy of `model`. `path` is the file or its folder.
 
-    `model` is any instance of the original network; its own weights do not matter. If a pruned network was
-    searched again, it may be the first network or the pruned one.
+    `model` is any instance of the original network, and its weights do not matter. If the run pruned a network that was
+    already pruned, `model` may be that network or the unpruned one.
     """
     file, tensors, metadata = read_pruned(path)
     origin = metadata["origin"]
     model, stored = without_masks(model), {name: list(tensor.shape) for name, tensor in tensors.items()}
     found, expected = state_shapes(model), stored | origin["shapes"]
-    if found != stored | metadata["original_shapes"]:  # not the very network that was searched, so the first one
+    if found != stored | metadata["original_shapes"]:  # not the run's input, so it must be the unpruned network
         for name in found | expected:
             if found.get(name) != expected.get(name):
                 raise InputError(
@@ -76,7 +76,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
 
 
 def read_origin(path: Path) -> tuple[dict[str, list[int]], dict[str, Any]] | None:
-    """The shapes of the unpruned network's tensors, and the `input`; None for a file of ordinary weights."""
+    """The unpruned network's tensor shapes, and the `input` metadata. None if `path` holds no pruned network."""
     if not (path / FILE_NAME).is_file():
         try:
             with safe_open(path, "pt") as stored:

@@ -13,7 +13,7 @@ from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.tuning import student
 from tests.networks import Net, images, settle, small_resnet
-from tests.pretend_device import DEVICE, Far, PretendDevice
+from tests.pretend_device import DEVICE, DeviceTensor, PretendDevice
 
 SMALL = {"calibration_images": 32, "validation_images": 32}
 GPUS = [
@@ -23,7 +23,7 @@ GPUS = [
 
 
 @pytest.mark.parametrize("granularity", ["channel", "1x1", "3x4"])
-def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granularity, trained, data, monkeypatch):
+def test_the_work_stays_on_the_device_and_an_episode_synchronises_once(granularity, trained, data, monkeypatch):
     def forward(self, x):
         return self.body(x - self.shift) + torch.arange(4.0, device=x.device)
 
@@ -31,17 +31,17 @@ def test_the_work_stays_on_the_device_and_an_episode_waits_for_it_once(granulari
         Net(forward, body=trained, shift=torch.zeros(3, 1, 1)),
         ProblemSettings(granularity=granularity, **SMALL),
     )
-    near, analysis = setup.check_inputs(model, data, settings), analyze(model, data[0])
-    on_cpu, levels = build_evaluator(near), uniform_levels(near.constraints.wall, near.analysis.sizes)
+    cpu_setup, analysis = setup.check_inputs(model, data, settings), analyze(model, data[0])
+    on_cpu, levels = build_evaluator(cpu_setup), uniform_levels(cpu_setup.constraints.wall, cpu_setup.analysis.sizes)
     monkeypatch.setattr(setup, "find_device", lambda name: DEVICE)
     monkeypatch.setattr(setup, "analyze", lambda *given: analysis)
     with PretendDevice() as device:
-        far = setup.check_inputs(model, data, settings)
-        assert isinstance(far.splits.episode.samples.args[0], Far)
-        evaluator = build_evaluator(far)
-        plan, before = evaluator.pruner.plan(levels), device.waits
+        device_setup = setup.check_inputs(model, data, settings)
+        assert isinstance(device_setup.splits.episode.samples.args[0], DeviceTensor)
+        evaluator = build_evaluator(device_setup)
+        plan, before = evaluator.pruner.plan(levels), device.syncs
         (evaluation,) = evaluator.map([plan], "episode")
-        assert device.waits == before + 1
+        assert device.syncs == before + 1
         refitted = evaluator.pruner.refit(plan).as_module(model)
     plan = on_cpu.pruner.plan(levels)
     assert evaluation.score.divergence == pytest.approx(on_cpu.map([plan], "episode")[0].score.divergence, rel=0.05)
@@ -71,10 +71,10 @@ def test_a_batch_that_does_not_fit_is_halved(trained, data, monkeypatch):
     monkeypatch.setattr(student.Student, "loss", limited(student.Student.loss, len))
     assert not torch.equal(finetune(pruned, data, trained, 1, quiet=True)[0][0].weight, pruned[0][0].weight)
     with pytest.raises(InputError, match="lacks the memory for a batch of 16"):
-        retry_on_oom(lambda size: limited(None, int)(None, size), 64, least=16)
+        retry_on_oom(lambda size: limited(None, int)(None, size), 64, min_size=16)
 
 
-def test_a_device_that_is_not_there(monkeypatch):
+def test_a_missing_device_is_refused_and_auto_falls_back_to_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     assert find_device("auto") == torch.device("cpu")
@@ -83,11 +83,11 @@ def test_a_device_that_is_not_there(monkeypatch):
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_a_real_gpu_agrees_with_the_cpu_and_its_files_open_there(device, trained, data, tmp_path):
+def test_a_real_gpu_agrees_with_the_cpu_and_its_files_load_on_the_cpu(device, trained, data, tmp_path):
     options = {"agent": "uniform", "quiet": True, **SMALL}
-    near, far = search(trained, data, **options), search(trained, data, device=device, out=tmp_path, **options)
-    assert far.after["divergence"] == pytest.approx(near.after["divergence"], rel=0.2)
-    assert far.after["latencies"][0]["device"] == device and far.after["latencies"][0]["ms"] > 0
+    on_cpu, on_gpu = search(trained, data, **options), search(trained, data, device=device, out=tmp_path, **options)
+    assert on_gpu.after["divergence"] == pytest.approx(on_cpu.after["divergence"], rel=0.2)
+    assert on_gpu.after["latencies"][0]["device"] == device and on_gpu.after["latencies"][0]["ms"] > 0
     program = torch.export.load(tmp_path / "model.pt2").module()
     torch.testing.assert_close(program(data[0]), load_pruned(small_resnet(), tmp_path).eval()(data[0]))
     pruned = prune(trained, images(2), 0.3)

@@ -20,7 +20,7 @@ def test_a_pruned_network_is_rebuilt_from_a_blank_instance(seed, tmp_path):
     assert torch.equal(loaded(x), pruned(x))
 
 
-def test_refusals(tmp_path):
+def test_a_missing_foreign_or_newer_file_is_refused(tmp_path):
     model, path = small_resnet(), tmp_path / "pruned.safetensors"
     with pytest.raises(InputError, match="missing"):
         load_pruned(model, path)
