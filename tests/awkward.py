@@ -1,4 +1,4 @@
-"""Networks of the kinds that break pruning tools. Each says which layers' outputs must be cut."""
+"""Networks of the kinds that break pruning tools. Each `Case` lists in `cut` the layers that must be prunable."""
 
 from collections import namedtuple
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Case:
     model: nn.Module
     cut: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...] = ((3, 8, 8),)
-    # Where shrink must remove fewer than `prune` can, because a statistic spans the channels.
+    # The layers that `prune` can cut but `shrink` must not, because a statistic is computed across their channels.
     mixed: tuple[str, ...] = ()
 
     def inputs(self, batch, seed=0):
@@ -24,7 +24,7 @@ class Case:
 
 
 def between(middle, inputs, outputs, cut=("a",), mixed=(), **modules):
-    """The pattern between a convolution `a` and a convolution `b`."""
+    """A case that runs `middle`, from `inputs` to `outputs` channels, between the convolutions `a` and `b`."""
     model = Net(lambda s, x: s.head(s.b(middle(s, s.a(x).relu()))), a=conv(3, inputs), **modules)
     model.b, model.head = conv(outputs, 12), head(12)
     return Case(model, (*cut, "b"), mixed=mixed)

@@ -1,4 +1,4 @@
-"""Small networks and independent references that the tests share."""
+"""Small networks and independent reference implementations that the tests share."""
 
 import copy
 import random
@@ -13,7 +13,7 @@ from models.networks.resnet import BasicBlock
 
 
 class Net(nn.Module):
-    """A network from a function of (self, x) and named modules."""
+    """A network whose forward is the function `forward(self, *inputs)`, with the given submodules."""
 
     def __init__(self, forward, **modules):
         super().__init__()
@@ -38,7 +38,7 @@ def head(inputs, classes=4):
 
 
 def settle(model, *inputs):
-    """Give the norms random scales and true statistics, and switch to evaluation mode."""
+    """Give the BatchNorms random affine parameters and the statistics of `inputs`, and switch to evaluation mode."""
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.momentum = None
@@ -66,14 +66,14 @@ def siblings():
 
 
 def with_zeroed_filters(model, share, seed, biases=True):
-    """A copy with a random `share` of each layer's filters zeroed; with `biases`, their bias and norm too."""
-    model, chance, width, gone = copy.deepcopy(model), random.Random(seed), None, []
+    """A copy with a random `share` of each layer's filters zeroed. `biases` also zeroes their bias and BatchNorm."""
+    model, rng, width, zeroed = copy.deepcopy(model), random.Random(seed), None, []
     for module in model.modules():
         is_layer = isinstance(module, nn.modules.conv._ConvNd | nn.Linear) and isinstance(module.weight, nn.Parameter)
         if is_layer:
             width = module.out_features if isinstance(module, nn.Linear) else module.out_channels
-            gone = chance.sample(range(width), int(share * width))
-            for channel in gone:
+            zeroed = rng.sample(range(width), int(share * width))
+            for channel in zeroed:
                 if getattr(module, "transposed", False):  # its weight is inputs x outputs of one group
                     group, column = divmod(channel, module.weight.shape[1])
                     module.weight.data.chunk(module.groups)[group][:, column] = 0
@@ -82,25 +82,25 @@ def with_zeroed_filters(model, share, seed, biases=True):
         is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.num_features == width
         for name in ("bias",) * (biases and is_layer) + ("weight", "bias") * (biases and is_norm):
             if getattr(module, name) is not None:
-                getattr(module, name).data[gone] = 0
+                getattr(module, name).data[zeroed] = 0
     return model
 
 
 def random_network(seed):
     """A seeded mix of plain, depthwise and residual blocks, for 3 x 8 x 8 images."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     torch.manual_seed(seed)
-    width = chance.randint(4, 20)
+    width = rng.randint(4, 20)
     layers = [unit(3, width)]
-    for _ in range(chance.randint(2, 4)):
-        before, width = width, chance.choice([width, chance.randint(4, 40)])
-        kind = chance.choice(["plain", "bare", "separable", "residual", "padded"])
+    for _ in range(rng.randint(2, 4)):
+        before, width = width, rng.choice([width, rng.randint(4, 40)])
+        kind = rng.choice(["plain", "bare", "separable", "residual", "padded"])
         if kind == "plain":
             layers.append(unit(before, width))
         elif kind == "bare":
             layers += [
-                conv(before, width, chance.choice([1, 3])),
-                chance.choice([nn.GELU(), nn.ReLU6(True), nn.Tanh()]),
+                conv(before, width, rng.choice([1, 3])),
+                rng.choice([nn.GELU(), nn.ReLU6(True), nn.Tanh()]),
             ]
         elif kind == "separable":
             layers.append(SeparableBlock(before, width, 1))
@@ -110,12 +110,12 @@ def random_network(seed):
             width = before + 4
             layers.append(BasicBlock(before, width, 1, "pad"))
     flat = [nn.MaxPool2d(4), nn.Flatten(), nn.Linear(width * 4, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 4)]
-    layers += chance.choice([[head(width)], flat])
+    layers += rng.choice([[head(width)], flat])
     return settle(nn.Sequential(*layers), images())
 
 
 def blobs(count, seed):
-    """Four classes, each a fixed pattern under noise."""
+    """Images and labels of four classes, each a fixed pattern plus noise."""
     patterns = F.interpolate(torch.randn(4, 3, 2, 2, generator=torch.Generator().manual_seed(99)), size=8)
     y = torch.arange(count) % 4
     return patterns[y] + 1.5 * images(count, seed=seed), y
@@ -132,29 +132,29 @@ def counted_params(model):
 
 
 def masked(model, groups, kept):
-    """A copy in which every tensor that writes a removed channel is zero there, so that nothing reads it.
+    """A reference for pruning: a copy in which the channels that are not `kept` are zeroed instead of removed.
 
-    Valid for activations that map 0 to 0. It uses only the groups' names, and none of the surgery.
+    It is valid for activations that map 0 to 0. It uses only the groups' layer names, and none of `amc_env.surgery`.
     """
     model = copy.deepcopy(model)
     for group in groups:
-        gone = [channel for channel in range(group.width) if channel not in kept[group.name]]
+        removed = [channel for channel in range(group.width) if channel not in kept[group.name]]
         for name in group.layers:
             module = model.get_submodule(name)
             per_channel = isinstance(module, nn.modules.batchnorm._BatchNorm) or getattr(module, "groups", 1) > 1
             if name in group.producers or per_channel:
                 for tensor in (module.weight, module.bias):
                     if tensor is not None:
-                        tensor.data[gone] = 0
+                        tensor.data[removed] = 0
     return model
 
 
 def random_plan(groups, seed):
-    chance = random.Random(seed)
-    return {g.name: tuple(sorted(chance.sample(range(g.width), chance.randint(1, g.width)))) for g in groups}
+    rng = random.Random(seed)
+    return {g.name: tuple(sorted(rng.sample(range(g.width), rng.randint(1, g.width)))) for g in groups}
 
 
 def deep_resnet(blocks=4):
-    """All but its last block can be dropped."""
+    """A ResNet with `blocks` blocks that can be dropped, and a last, strided one that cannot."""
     body = [BasicBlock(16, 16, 1, "project") for _ in range(blocks)]
     return settle(nn.Sequential(unit(3, 16), *body, BasicBlock(16, 24, 2, "project"), head(24)), images())

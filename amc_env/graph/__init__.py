@@ -1,1 +1,1 @@
-"""From a network to its groups: export once, then one rule for each family of operators."""
+"""Traces a network with `torch.export`, and finds its groups of channels and its blocks."""

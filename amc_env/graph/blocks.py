@@ -1,4 +1,4 @@
-"""Blocks: submodules with a skip path, which an identity can replace."""
+"""Finds blocks: submodules with a skip connection, which can be dropped by replacing them with an identity."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from amc_env.graph.trace import Operation, Trace
 
 SUMS = ("add", "sub")
 SCALINGS = ("mul", "div")
-PASSING = (
+ALLOWED_ON_SKIP_PATH = (
     *ACTIVATIONS,
     *CHANNEL_NORMS,
     "prelu",
@@ -26,9 +26,10 @@ PASSING = (
 
 @dataclass(frozen=True)
 class Block:
-    """A width of 0 for the first of its inner `groups` drops it, and the others follow.
+    """A submodule that can be dropped.
 
-    `values` names all that it computes from `input`, its `output` among them.
+    `groups` are those that lie wholly inside it. The first is the gate: its level 0 drops the block. `input` and
+    `output` name values of the trace, and `values` names all that the block computes, including `output`.
     """
 
     name: str
@@ -39,11 +40,12 @@ class Block:
 
 
 def is_within(name: str, module: str) -> bool:
+    """Whether the dotted path `name` is `module` or lies inside it."""
     return name == module or name.startswith(f"{module}.")
 
 
 def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
-    """The innermost such submodules that hold one of `groups`, in the order of execution."""
+    """The innermost blocks that contain at least one of `groups`, in the order of execution."""
     members: dict[str, list[Operation]] = defaultdict(list)
     for operation in trace.operations:
         path = operation.module
@@ -53,14 +55,19 @@ def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
     blocks: dict[str, Block] = {}
     for name in sorted(members, key=lambda path: -path.count(".")):
         if not any(is_within(inner, name) for inner in blocks) and (
-            block := _block(name, members[name], trace, groups)
+            block := _as_block(name, members[name], trace, groups)
         ):
             blocks[name] = block
     return tuple(blocks[name] for name in members if name in blocks)
 
 
-def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | None:
-    # Sizes that are worked out here from the input may serve later blocks too, so they stay.
+def _as_block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | None:
+    """The submodule `name` as a block, or None if it is not one.
+
+    A block has one input and one output of the same shape, a skip path between them, and at least one inner group. It
+    shares no parameter or buffer with the rest of the network.
+    """
+    # Leave out static values that use none of the block's tensors, such as the batch size: later blocks may read them.
     own = {tensor for tensor in trace.state if is_within(tensor, name)}
     for operation in operations:
         if operation.output not in trace.static or not own.isdisjoint(operation.inputs):
@@ -75,19 +82,22 @@ def _block(name: str, operations: list[Operation], trace: Trace, groups: Sequenc
     inputs, outputs = list(read - trace.static), list(filter(is_read_outside, values))
     if len(inputs) != 1 or len(outputs) != 1 or trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):
         return None
-    if not _skips(inputs[0], outputs[0], operations, trace):
+    if not _has_skip_path(inputs[0], outputs[0], operations, trace):
         return None
     shares_state = any(is_read_outside(tensor) if is_within(tensor, name) else tensor in read for tensor in trace.state)
     inner = tuple(group.name for group in groups if all(is_within(layer, name) for layer in group.layers))
     return Block(name, inner, inputs[0], outputs[0], values) if inner and not shares_state else None
 
 
-def _skips(start: str, end: str, operations: list[Operation], trace: Trace) -> bool:
-    """Whether `start` reaches `end` past no layer, and a branch joins it on the way."""
+def _has_skip_path(start: str, end: str, operations: list[Operation], trace: Trace) -> bool:
+    """Whether a path leads from `start` to `end` through no layer, and has a residual branch added on the way."""
+    # For each value on such a path, whether a branch has been added yet.
     is_joined = {start: False}
     for operation in operations:
         reached = [is_joined[name] for name in operation.inputs if name in is_joined]
         has_branch = sum(name not in trace.static for name in operation.inputs) > 1
-        if reached and (operation.kind in (*SUMS, *PASSING) or (operation.kind in SCALINGS and not has_branch)):
+        if reached and (
+            operation.kind in (*SUMS, *ALLOWED_ON_SKIP_PATH) or (operation.kind in SCALINGS and not has_branch)
+        ):
             is_joined[operation.output] = any(reached) or (operation.kind in SUMS and has_branch)
     return is_joined.get(end, False)

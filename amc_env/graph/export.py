@@ -1,4 +1,4 @@
-"""`torch.export` with a free batch size, quietly, and with failures that name the user's line."""
+"""Runs `torch.export` with a dynamic batch size and no console output. Errors name the user's line of code."""
 
 import contextlib
 import io
@@ -34,7 +34,7 @@ def example_batch(example: Example, size: int = TRACED_BATCH) -> Batch:
         example = Batch(tuple(example) if isinstance(example, tuple | list) else (example,))
     sizes = [len(tensor) for tensor in example.tensors if tensor.ndim]
     if not sizes or not sizes[0]:
-        raise InputError("the example holds no batch: give an input tensor, or a tuple of forward's arguments")
+        raise InputError("the example contains no samples: give an input tensor, or a tuple of forward's arguments")
 
     def prepare(value: Tensor) -> Tensor:
         value = value.detach().cpu()
@@ -56,7 +56,7 @@ def output_tensors(output: Any) -> list[Tensor]:
 
 
 def export_program(model: nn.Module, example: Batch, sources: bool = False) -> ExportedProgram:
-    """With `sources`, each node notes its file and line of code. A file that is handed on should not hold those."""
+    """Export `model`. With `sources`, each node records its file and line, which a saved model should not reveal."""
     shapes = torch.export.ShapesCollection()
     for value in example.tensors:
         if value.ndim and len(value) == TRACED_BATCH:
@@ -73,7 +73,7 @@ def export_program(model: nn.Module, example: Batch, sources: bool = False) -> E
 
 
 def failing_line(error: BaseException) -> str:
-    """' at FILE:LINE `code`' for the innermost frame that is the user's, or nothing."""
+    """The text " at FILE:LINE `code`" for the innermost frame in the user's code, or an empty string."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not frame.filename.startswith(LIBRARY_FOLDERS):
             return f" at {Path(frame.filename).name}:{frame.lineno} `{frame.line}`"
@@ -82,7 +82,7 @@ def failing_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def suppress_output() -> Iterator[None]:
-    """The exporter prints whole graphs when it fails, and warns about its own internals."""
+    """Silence logging, warnings and stderr. The exporter prints whole graphs on failure, and warns about itself."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

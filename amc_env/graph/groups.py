@@ -1,4 +1,10 @@
-"""Groups: the sets of channels whose number is one decision."""
+"""Turns the tracker's constraints into groups: the sets of channels whose width is one decision.
+
+1. Tied ids become one channel.
+2. Interchangeable channels form a *part*: they occur equally often in the same tensors, locks and balances.
+3. Parts that a balance connects form one group, in which every part keeps the same share of its channels. Any other
+   part is a group by itself.
+"""
 
 import math
 from collections import defaultdict
@@ -6,14 +12,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from amc_env.graph.tracker import Channels, LayerChannels, Producer, Size, Tracker
+from amc_env.graph.tracker import Channels, LayerChannels, Producer, SizeArgument, Tracker
 
 
 @dataclass(frozen=True)
 class Group:
-    """Channels that are kept or cut together. It is named after the first layer that writes them.
+    """Channels that are kept or cut together. The group is named after the first layer that produces them.
 
-    Its width is always a multiple of `step`, which is above 1 where several parts must keep equal shares.
+    `producers` are the layers that create the channels, and `layers` all modules whose tensors narrow with them. `lock`
+    is the reason why the group cannot be cut, if there is one. The width must stay a multiple of `step`, which is above
+    1 if the group has several parts that must keep the same share, such as the groups of a convolution.
     """
 
     name: str
@@ -26,9 +34,10 @@ class Group:
 
 @dataclass(frozen=True)
 class ChannelMap:
-    """The tracker's findings, with every channel renumbered so that a group's are a run from `starts[name]`.
+    """The `Tracker`'s records, renumbered so that tied ids are equal and each group's ids are consecutive.
 
-    `parts` labels, for each channel, the part of its group that it lies in. The other fields are the `Tracker`'s.
+    `starts` has each group's first id, by the group's name. `parts` and `mixed` are indexed by id: the label of the
+    channel's part, and whether it shares a statistic with other channels. The other fields are as in `Tracker`.
     """
 
     starts: dict[str, int]
@@ -36,7 +45,7 @@ class ChannelMap:
     mixed: np.ndarray
     cuts: dict[str, dict[int, Channels]]
     values: dict[str, Channels]
-    sizes: dict[str, list[Size]]
+    sizes: dict[str, list[SizeArgument]]
     layer_channels: dict[str, LayerChannels]
     producers: dict[str, Producer]
     balances: dict[str, list[np.ndarray]]
@@ -46,23 +55,25 @@ class ChannelMap:
         return len(self.parts)
 
     def span(self, group: Group) -> slice:
+        """The range of the group's channel ids."""
         return slice(self.starts[group.name], self.starts[group.name] + group.width)
 
 
 def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:
+    """All groups, locked or not, in the order in which their channels were created."""
     roots = tracker.roots()
-    parts = _alike_channels(tracker, roots)
+    parts = _label_parts(tracker, roots)
     channels = np.unique(roots)
-    representatives = _join_balanced(tracker, parts[roots], parts.max(initial=0) + 1)[parts[channels]]
+    representatives = _merge_balanced_parts(tracker, parts[roots], parts.max(initial=0) + 1)[parts[channels]]
     members: dict[int, list[int]] = defaultdict(list)
     for channel, representative in zip(channels.tolist(), representatives.tolist(), strict=True):
         members[representative].append(channel)
-    order = np.array([channel for run in members.values() for channel in run], dtype=np.int64)
-    widths = [len(run) for run in members.values()]
-    numbers = np.zeros(len(roots), dtype=np.int64)
-    numbers[order] = np.arange(len(order))
+    order = np.array([channel for member_ids in members.values() for channel in member_ids], dtype=np.int64)
+    widths = [len(member_ids) for member_ids in members.values()]
+    new_ids = np.zeros(len(roots), dtype=np.int64)
+    new_ids[order] = np.arange(len(order))
 
-    found = _renumber(tracker, numbers[roots], parts[order])
+    channel_map = _renumber(tracker, new_ids[roots], parts[order])
     group_of = np.repeat(np.arange(len(widths)), widths)
     starts = np.cumsum([0, *widths]).tolist()
 
@@ -72,36 +83,39 @@ def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:
     producers: dict[int, list[str]] = defaultdict(list)
     layers: dict[int, dict[str, None]] = defaultdict(dict)
     locks: dict[int, str] = {}
-    for layer, producer in found.producers.items():
+    for layer, producer in channel_map.producers.items():
         for index in groups_in(producer.ids):
             producers[index].append(layer)
-    for tensor, cuts in found.cuts.items():
+    for tensor, cuts in channel_map.cuts.items():
         if tensor in tracker.trace.state:
             for index in groups_in(np.concatenate([cut.ids for cut in cuts.values()])):
                 layers[index][tensor.rpartition(".")[0] or tensor] = None
     for ids, reason in tracker.locks:
-        for index in groups_in(numbers[roots[ids]]):
+        for index in groups_in(new_ids[roots[ids]]):
             locks.setdefault(index, reason)
 
     groups = []
-    for index in sorted(producers):  # channels that no layer writes are never cut, and need no name
+    for index in sorted(producers):  # channels without a producer are never cut, and form no group
         name, start, width = producers[index][0], starts[index], widths[index]
-        if name in found.starts:
-            name += f"@{np.flatnonzero(group_of[found.producers[name].ids] == index)[0]}"
-        choices = math.gcd(*np.unique(found.parts[start : start + width], return_counts=True)[1].tolist())
+        if name in channel_map.starts:  # the layer produces several groups: append this one's first output index
+            name += f"@{np.flatnonzero(group_of[channel_map.producers[name].ids] == index)[0]}"
+        units = math.gcd(*np.unique(channel_map.parts[start : start + width], return_counts=True)[1].tolist())
         indivisible = (
-            "it has one channel" if width == 1 else "its parts must keep equal shares, and no share divides all"
+            "it has one channel"
+            if width == 1
+            else "its parts must keep equal shares, but their widths have no common factor"
         )
-        lock = locks.get(index, indivisible if choices == 1 else None)
-        groups.append(Group(name, width, tuple(producers[index]), tuple(layers[index]), lock, width // choices))
-        found.starts[name] = start
-    return tuple(groups), found
+        lock = locks.get(index, indivisible if units == 1 else None)
+        groups.append(Group(name, width, tuple(producers[index]), tuple(layers[index]), lock, width // units))
+        channel_map.starts[name] = start
+    return tuple(groups), channel_map
 
 
-def _alike_channels(tracker: Tracker, roots: np.ndarray) -> np.ndarray:
-    """Label the channels by how often each occurs in every cut, lock and piece.
+def _label_parts(tracker: Tracker, roots: np.ndarray) -> np.ndarray:
+    """A part label for each root id, by partition refinement.
 
-    Within a part any channel costs what any other does, so a cost depends on the widths alone.
+    Two channels get the same label if they occur equally often in every cut, lock, piece and balanced row. So all
+    channels of a part cost the same, and a cost depends on the widths alone, not on which channels are kept.
     """
     occurrences = [
         *(cut.ids for cuts in tracker.cuts.values() for cut in cuts.values()),
@@ -112,14 +126,17 @@ def _alike_channels(tracker: Tracker, roots: np.ndarray) -> np.ndarray:
     parts, next_part = np.zeros(len(roots), dtype=np.int64), 1
     for ids in occurrences:
         channels, counts = np.unique(roots[ids], return_counts=True)
-        kinds, refined = np.unique(parts[channels] * (len(ids) + 1) + counts, return_inverse=True)
+        labels, refined = np.unique(parts[channels] * (len(ids) + 1) + counts, return_inverse=True)
         parts[channels] = next_part + refined
-        next_part += len(kinds)
+        next_part += len(labels)
     return parts
 
 
-def _join_balanced(tracker: Tracker, part_of: np.ndarray, count: int) -> np.ndarray:
-    """For each part, one part of its group. Rows stay equal if all their parts keep the same share."""
+def _merge_balanced_parts(tracker: Tracker, part_of: np.ndarray, count: int) -> np.ndarray:
+    """For each of the `count` part labels, the label that represents its group. `part_of` maps ids to labels.
+
+    All parts in one balance are merged, because its rows stay equal if each of those parts keeps the same share.
+    """
     representatives = np.arange(count)
     for matrices in tracker.balances.values():
         for rows in matrices:
@@ -128,21 +145,21 @@ def _join_balanced(tracker: Tracker, part_of: np.ndarray, count: int) -> np.ndar
     return representatives
 
 
-def _renumber(tracker: Tracker, numbers: np.ndarray, parts: np.ndarray) -> ChannelMap:
+def _renumber(tracker: Tracker, new_ids: np.ndarray, parts: np.ndarray) -> ChannelMap:
     mixed = np.zeros(len(parts), dtype=bool)
     for ids in tracker.mixed:
-        mixed[numbers[ids]] = True
+        mixed[new_ids[ids]] = True
     return ChannelMap(
         {},
         parts,
         mixed,
-        {n: {a: replace(c, ids=numbers[c.ids]) for a, c in cuts.items()} for n, cuts in tracker.cuts.items() if cuts},
-        {name: replace(channels, ids=numbers[channels.ids]) for name, channels in tracker.values.items()},
-        {name: [replace(size, ids=numbers[size.ids]) for size in sizes] for name, sizes in tracker.sizes.items()},
+        {n: {a: replace(c, ids=new_ids[c.ids]) for a, c in cuts.items()} for n, cuts in tracker.cuts.items() if cuts},
+        {name: replace(channels, ids=new_ids[channels.ids]) for name, channels in tracker.values.items()},
+        {name: [replace(size, ids=new_ids[size.ids]) for size in sizes] for name, sizes in tracker.sizes.items()},
         {
-            name: LayerChannels(numbers[s.inputs], numbers[s.outputs], s.groups)
+            name: LayerChannels(new_ids[s.inputs], new_ids[s.outputs], s.groups)
             for name, s in tracker.layer_channels.items()
         },
-        {name: replace(producer, ids=numbers[producer.ids]) for name, producer in tracker.producers.items()},
-        {name: [numbers[rows] for rows in matrices] for name, matrices in tracker.balances.items()},
+        {name: replace(producer, ids=new_ids[producer.ids]) for name, producer in tracker.producers.items()},
+        {name: [new_ids[rows] for rows in matrices] for name, matrices in tracker.balances.items()},
     )

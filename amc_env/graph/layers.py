@@ -1,4 +1,4 @@
-"""Layers: each convolution or Linear, taken together with the BatchNorm and residual sum that follow it."""
+"""Fuses each convolution or Linear with the BatchNorm and residual sum that follow it into one `Layer`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from amc_env.graph.weight_rules import layer_name
 class Window:
     """A convolution's geometry. `padding` is (before, after) for each spatial axis.
 
-    A transposed convolution is described as the plain one that it equals: its input is spread out by `stride`,
-    with zeros between, and then padded.
+    A transposed convolution is described as its equivalent plain convolution, whose input first gets `stride` - 1 zeros
+    between neighbouring elements, and is then padded.
     """
 
     kernel: tuple[int, ...]
@@ -24,13 +24,13 @@ class Window:
     transposed: bool = False
 
     def pad_argument(self) -> list[int]:
-        """The padding as `torch.nn.functional.pad` wants it."""
+        """The padding in the format of `torch.nn.functional.pad`."""
         return [amount for pair in reversed(self.padding) for amount in pair]
 
 
 @dataclass(frozen=True)
 class Norm:
-    """The names of a BatchNorm's state."""
+    """The `state_dict` names of a BatchNorm's tensors, and its `eps`."""
 
     weight: str | None
     bias: str | None
@@ -41,9 +41,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Layer:
-    """output = norm(weight * input + bias) + shortcut. A Linear has no `window`.
+    """output = norm(weight * input + bias) + shortcut. The operands are given by their names in the trace.
 
-    `origin` is the convolution's or Linear's own operation, and `positions` counts its outputs a channel and sample.
+    `origin` is the convolution or Linear operation itself. A Linear has no `window`. `positions` is the number of
+    outputs for one channel and one sample, such as height x width.
     """
 
     name: str
@@ -64,7 +65,7 @@ class Layer:
 
     @property
     def has_offset(self) -> bool:
-        """Whether the module has somewhere to keep a fitted constant."""
+        """Whether the layer has a bias or a BatchNorm, in which a fitted constant can be stored."""
         return self.bias is not None or self.norm is not None
 
 
@@ -72,11 +73,14 @@ Step = Layer | Operation
 
 
 def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
-    """The trace with each layer as one step, placed where the last of its operations was."""
+    """The trace's operations, with each layer as one step at the position of its last operation.
+
+    Without `with_sums`, residual sums stay separate operations.
+    """
     layers = {}
     absorbed: set[str] = set()
     candidates = [operation for operation in trace.operations if _is_layer(operation, trace)]
-    # Where two layers meet in a sum, the larger takes it: it has more freedom to repair the other's error.
+    # A sum of two layers is fused with the larger, which has more weights with which to correct the other's error.
     for operation in sorted(candidates, key=lambda op: -math.prod(trace.shapes[op.argument("weight").name])):
         layer = _bare_layer(operation, trace)
         follower = trace.sole_consumer(layer.output)
@@ -92,6 +96,7 @@ def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
 
 
 def _is_layer(operation: Operation, trace: Trace) -> bool:
+    """Whether the operation is a convolution or Linear that can be refitted: unshared weights, and a batch axis."""
     if operation.kind not in (*CONVOLUTIONS, "linear") or not trace.owns(operation, "weight", "bias"):
         return False
     rank, weight_rank = (
@@ -99,7 +104,7 @@ def _is_layer(operation: Operation, trace: Trace) -> bool:
         len(trace.shapes[operation.argument("weight").name]),
     )
     batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
-    # A layer that reads a table of positions, a mean over the batch or rows chosen by the data has no samples.
+    # There is nothing to fit per sample if the input is a positional table, a batch mean, or rows selected by value.
     has_samples = operation.output in trace.batched if trace.batched else operation.output not in trace.static
     return batched and has_samples and 0 not in trace.shapes[operation.output]
 
@@ -139,6 +144,7 @@ def _window(operation: Operation, kernel: list[int]) -> Window:
 
 
 def _norm(operation: Operation, layer: Layer, trace: Trace) -> Norm | None:
+    """The BatchNorm that `operation` applies, if it can be folded into `layer`."""
     if operation.kind != "batch_norm" or operation.argument("training") or not trace.owns(operation, *NORM_STATE):
         return None
     if layer.window is None and len(trace.shapes[layer.output]) != 2:
@@ -148,6 +154,7 @@ def _norm(operation: Operation, layer: Layer, trace: Trace) -> Norm | None:
 
 
 def _shortcut(operation: Operation, layer: Layer, trace: Trace) -> str | None:
+    """The name of the other summand, if `operation` is a plain residual sum with the output of `layer`."""
     if operation.kind != "add" or not all(isinstance(value, Ref) for value in operation.args[:2]):
         return None
     other = next(name for name in operation.inputs if name != layer.output)

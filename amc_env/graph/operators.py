@@ -24,9 +24,9 @@ RESAMPLING = _names("""
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """)
-# These take the new sizes as their second argument.
+# Reshapes whose second argument is the new shape.
 SIZED_RESHAPES = _names("view reshape _unsafe_view")
 RESHAPES = (*SIZED_RESHAPES, *_names("flatten unflatten squeeze unsqueeze"))
 SPLITS = _names("chunk split split_with_sizes")
-# Across the channels, these give much the same over fewer of them. A sum does not.
+# Reductions that may run across the channels, because fewer channels give a similar result. A sum does not.
 STATISTICS = _names("mean var std amax amin linalg_vector_norm")

@@ -1,4 +1,4 @@
-"""Rid an exported graph of in-place operators, so that every value has one meaning throughout."""
+"""Removes in-place operators from an exported graph, so that no value changes after it is computed."""
 
 from typing import Any
 
@@ -8,44 +8,50 @@ from torch.fx import Node
 
 from amc_env.graph.export import suppress_output
 
-# In evaluation mode these return their input itself, though their schemas do not say so.
+# In evaluation mode these return their input itself, although their schemas do not say so.
 UNDECLARED_ALIASES = ("aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")
 
 
 def functionalize_(program: ExportedProgram) -> ExportedProgram:
-    """Most writes, such as `relu_`, only need renaming. PyTorch's general pass takes three times the export."""
+    """The program without in-place operators. Use the result, which may or may not be `program` itself.
+
+    Most can simply be swapped for their out-of-place form, such as `relu` for `relu_`. PyTorch's general pass is only
+    the fallback, because it takes three times as long as the export.
+    """
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     writes = [node for node in order if hasattr(node.target, "_schema") and node.target._schema.is_mutable]
-    if not all(_pure_twin(node) and not _write_is_seen(node, order) for node in writes):
+    if not all(_out_of_place(node) and not _is_read_after_write(node, order) for node in writes):
         with suppress_output():
             return program.run_decompositions({})
     for node in writes:
-        node.target = _pure_twin(node)
+        node.target = _out_of_place(node)
     return program
 
 
-def _pure_twin(node: Any) -> Any:
+def _out_of_place(node: Any) -> Any:
+    """The out-of-place form of the node's operator, or None if there is none."""
     name = node.target._schema.name.removeprefix("aten::")
     packet = getattr(torch.ops.aten, name.removesuffix("_"), None) if name.endswith("_") else None
     return getattr(packet, node.target._overloadname, None)
 
 
-def _write_is_seen(write: Any, order: dict[Node, int]) -> bool:
-    """Whether the written storage is read later under an earlier name."""
+def _is_read_after_write(write: Any, order: dict[Node, int]) -> bool:
+    """Whether the tensor that `write` changes is read afterwards other than through the result of `write`."""
     root = write.args[0]
     while _is_alias(root):
         root = root.args[0]
-    family = [root]
-    for member in family:
-        for user in member.users:
+    aliases = [root]
+    for alias in aliases:
+        for user in alias.users:
             if order[user] > order[write]:
                 return True
-            if user is not write and _is_alias(user) and user.args[0] is member:
-                family.append(user)
+            if user is not write and _is_alias(user) and user.args[0] is alias:
+                aliases.append(user)
     return False
 
 
 def _is_alias(node: Any) -> bool:
+    """Whether the node's result may share storage with its first argument."""
     if not isinstance(node, Node) or node.op != "call_function":
         return False
     schema = getattr(node.target, "_schema", None)

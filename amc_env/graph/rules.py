@@ -1,4 +1,22 @@
-"""The table of rules, and the pass that applies them. An operator that has no rule locks its inputs."""
+"""The table of operator rules, and the pass that applies them to a trace.
+
+A rule takes an operation and the `Tracker`. It reads its operands' channels, records any constraints on them, and
+returns the channels of the result, or None if the result has none that could be cut. If it cannot follow the channels,
+it raises `Unsupported`. That locks the operation's inputs, as does an operator without a rule.
+
+For example, this rule would suit an operator that scales each channel along axis 1 by a learnt weight:
+
+    def channel_scale(operation: Operation, tracker: Tracker) -> Channels | None:
+        channels = tracker.channels_of(operation.args[0])
+        if channels is None:
+            return None
+        if channels.axis != 1:
+            raise Unsupported("expects its channels on another axis")
+        tracker.tie_operands(operation, channels.ids, [operation.argument("weight")], axis=0)
+        return channels
+
+`RULES` is keyed by `Operation.kind`, the ATen operator's name without its overload.
+"""
 
 from collections.abc import Callable
 
@@ -6,34 +24,33 @@ from amc_env.graph import operators, shape_rules, weight_rules
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Channels, Tracker, Unsupported
 
-# A rule returns the channels of the operation's result, or None where it has none that could be cut.
 Rule = Callable[[Operation, Tracker], Channels | None]
 
 
 def elementwise(operation: Operation, tracker: Tracker) -> Channels | None:
-    """Activations, sums and products. Operands that meet on the channel axis are tied."""
+    """Activations, sums and products. The operands' channels are tied index by index, except where broadcast."""
     rank = len(tracker.shape(operation))
     tracked = [
         Channels(channels.axis + rank - len(tracker.shape(operand)), channels.ids)
         for operand in map(Ref, operation.inputs)
-        if (channels := tracker.of(operand))
+        if (channels := tracker.channels_of(operand))
     ]
     if not tracked:
         return None
     if len({channels.axis for channels in tracked}) > 1:
         raise Unsupported("combines channels that lie along different axes")
     if len(operation.inputs) > 1:
-        tracker.join_broadcast(operation, tracked[0].ids, tracked[0].axis)
+        tracker.tie_broadcast(operation, tracked[0].ids, tracked[0].axis)
     return tracked[0]
 
 
 def unchanged(operation: Operation, tracker: Tracker) -> Channels | None:
-    """Only the type of any other operand is read."""
-    return tracker.of(operation.args[0])
+    """The result has the first operand's channels. Other operands only supply a dtype."""
+    return tracker.channels_of(operation.args[0])
 
 
 def no_channels(operation: Operation, tracker: Tracker) -> Channels | None:
-    """Only a type or the batch size is read: every other size was traced as a number."""
+    """Operators that read only a dtype or the batch size. Every other size was traced as a constant."""
     return None
 
 
@@ -68,28 +85,29 @@ RULES: dict[str, Rule] = {
 def follow_channels(trace: Trace) -> Tracker:
     """Apply every operation's rule, in the order of execution."""
     tracker = Tracker(trace)
+    sources = tracker.untracked_sources
     for operation in trace.operations:
-        origin = f"the result of {operation}"
+        source = f"the result of {operation}"
         try:
             channels = _apply_rule(operation, tracker)
-            origin = next((tracker.origins[name] for name in operation.inputs if name in tracker.origins), origin)
+            source = next((sources[name] for name in operation.inputs if name in sources), source)
         except Unsupported as reason:
             tracker.lock(operation.inputs, f"{operation} {reason}")
             tracker.prunable_axes.pop(operation.output, None)
             channels = None
-        if channels and len(channels.ids) < 2:  # it broadcasts, so no rule could tell its axis
+        if channels and len(channels.ids) < 2:  # a single channel broadcasts, so later rules could not follow it
             tracker.locks.append((channels.ids, "it has one channel"))
         elif channels:
             tracker.values[operation.output] = channels
         else:
-            tracker.origins[operation.output] = origin
+            sources[operation.output] = source
     tracker.lock(trace.outputs, "it is an output of the network")
     _lock_shared_tensors_(tracker)
     return tracker
 
 
 def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
-    # With a second tensor, these two are not reductions.
+    # `max(a, b)` and `min(a, b)` are elementwise, although the one-tensor overloads are reductions.
     is_pairwise = operation.kind in ("max", "min") and len(operation.inputs) > 1
     rule = elementwise if is_pairwise else RULES.get(operation.kind)
     if rule is None:
@@ -100,11 +118,11 @@ def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
 
 
 def _lock_shared_tensors_(tracker: Tracker) -> None:
-    """A stored tensor can narrow only if every operation that reads it expects that."""
+    """Lock each cut of a static tensor, unless every operation that reads the tensor accounts for the cut."""
     for name, cuts in tracker.cuts.items():
         for axis, cut in cuts.items():
             if name in tracker.trace.outputs:
                 tracker.locks.append((cut.ids, f"{name} is an output of the network"))
             for consumer in tracker.trace.consumers[name]:
                 if (name, axis) not in tracker.prunable_axes[consumer.output]:
-                    tracker.locks.append((cut.ids, f"{consumer} needs all of {name.lstrip('%')}"))
+                    tracker.locks.append((cut.ids, f"{consumer} needs {name.lstrip('%')} at its full size"))

@@ -1,4 +1,4 @@
-"""Rules for the operators that move channels about, or work beside them on other axes."""
+"""Rules for operators without weights, which rearrange the channels or work along other axes."""
 
 import math
 from collections.abc import Iterable
@@ -12,42 +12,43 @@ from amc_env.graph.tracker import Channels, Tracker, Unsupported
 
 def pooling(operation: Operation, tracker: Tracker) -> Channels | None:
     spatial = next(count for count in (1, 2, 3) if f"{count}d" in operation.kind)
-    return _beside(operation, tracker, range(-spatial, 0))
+    return _pass_through(operation, tracker, range(-spatial, 0))
 
 
 def padding(operation: Operation, tracker: Tracker) -> Channels | None:
     amounts = operation.argument("pad")
-    return _beside(operation, tracker, [-1 - index // 2 for index, amount in enumerate(amounts) if amount != 0])
+    return _pass_through(operation, tracker, [-1 - index // 2 for index, amount in enumerate(amounts) if amount != 0])
 
 
 def slicing(operation: Operation, tracker: Tracker) -> Channels | None:
     axis, start, end, step = map(operation.argument, ("dim", "start", "end", "step"))
     reaches_end = end is None or (isinstance(end, int) and end >= tracker.shape(operation.args[0])[axis])
-    return _beside(operation, tracker, [] if not start and reaches_end and step == 1 else [axis])
+    return _pass_through(operation, tracker, [] if not start and reaches_end and step == 1 else [axis])
 
 
 def along_axes(operation: Operation, tracker: Tracker) -> Channels | None:
-    """Operators that keep the rank and name the axes that they work on."""
-    return _beside(operation, tracker, _axes(operation, tracker))
+    """Operators such as `softmax` and `flip`, which keep the rank and work along their `dim` or `dims`."""
+    return _pass_through(operation, tracker, _axes(operation, tracker))
 
 
 def reduction(operation: Operation, tracker: Tracker) -> Channels | None:
-    channels, axes = tracker.of(operation.args[0]), _axes(operation, tracker)
+    """Operators that collapse axes. Only the `STATISTICS` may collapse the channel axis."""
+    channels, axes = tracker.channels_of(operation.args[0]), _axes(operation, tracker)
     if channels is None:
         return None
     if channels.axis in axes and operation.kind in STATISTICS:
         tracker.mixed.append(channels.ids)
         return None
-    _beside(operation, tracker, axes)
-    dropped = 0 if operation.argument("keepdim") else sum(axis < channels.axis for axis in axes)
-    return Channels(channels.axis - dropped, channels.ids)
+    _pass_through(operation, tracker, axes)
+    removed_before = 0 if operation.argument("keepdim") else sum(axis < channels.axis for axis in axes)
+    return Channels(channels.axis - removed_before, channels.ids)
 
 
 def permutation(operation: Operation, tracker: Tracker) -> Channels | None:
-    channels = tracker.of(operation.args[0])
+    channels = tracker.channels_of(operation.args[0])
     if channels is None:
         return None
-    # An array whose axis i has length i + 1 shows where each axis goes.
+    # Permute a dummy array whose axis i has length i + 1. Its new shape shows where each axis went.
     probe = np.broadcast_to(0, range(1, len(tracker.shape(operation)) + 1))
     move = {"permute": np.transpose, "movedim": np.moveaxis}.get(operation.kind, np.swapaxes)
     moved = move(probe, *(operation.args[1:] or (0, -1)))  # type: ignore[operator]
@@ -55,79 +56,84 @@ def permutation(operation: Operation, tracker: Tracker) -> Channels | None:
 
 
 def reshaping(operation: Operation, tracker: Tracker) -> Channels | None:
-    channels = tracker.of(operation.args[0])
+    channels = tracker.channels_of(operation.args[0])
     if channels is None:
-        tracker.lock(operation.inputs, f"{operation} gives its shape to a tensor whose width is fixed")
+        tracker.lock(operation.inputs, f"{operation} uses its shape for a tensor whose width is fixed")
         return None
-    result = _merged(operation, tracker, channels) or _divided(operation, tracker, channels)
+    result = _reshaped_into_one_axis(operation, tracker, channels) or _reshaped_into_several_axes(
+        operation, tracker, channels
+    )
     if operation.kind in SIZED_RESHAPES:
-        tracker.resize(operation, 1, result.axis, result.ids)
+        tracker.record_size(operation, 1, result.axis, result.ids)
     elif operation.kind in ("view_as", "reshape_as"):
-        tracker.join(operation, result.ids, operation.args[1:], result.axis)
+        tracker.tie_operands(operation, result.ids, operation.args[1:], result.axis)
     elif operation.kind == "unflatten":
         item = result.axis - operation.argument("dim") % len(tracker.shape(operation.args[0]))
         if 0 <= item < len(operation.argument("sizes")):
-            tracker.resize(operation, 2, item, result.ids)
+            tracker.record_size(operation, 2, item, result.ids)
     return result
 
 
 def expansion(operation: Operation, tracker: Tracker) -> Channels | None:
     """`expand` and `repeat`."""
-    channels = tracker.of(operation.args[0])
+    channels = tracker.channels_of(operation.args[0])
     if channels is None:
         return None
     axis = channels.axis + len(tracker.shape(operation)) - len(tracker.shape(operation.args[0]))
     if operation.kind == "expand":
-        tracker.resize(operation, 1, axis, channels.ids)
+        tracker.record_size(operation, 1, axis, channels.ids)
     return Channels(axis, np.tile(channels.ids, tracker.shape(operation)[axis] // len(channels.ids)))
 
 
 def concatenation(operation: Operation, tracker: Tracker) -> Channels | None:
-    """`cat` and `stack`."""
+    """`cat` and `stack`. Along the channel axis the ids are concatenated, and along any other they are tied."""
     operands = [operand for operand in operation.args[0] if math.prod(tracker.shape(operand))]
-    first = next(filter(None, map(tracker.of, operands)), None)
+    first = next(filter(None, map(tracker.channels_of, operands)), None)
     if first is None:
         return None
     axis, stacks = operation.argument("dim") % len(tracker.shape(operation)), operation.kind == "stack"
     if axis == first.axis and not stacks:
-        return Channels(axis, np.concatenate([tracker.along(operation, operand, axis) for operand in operands]))
-    tracker.join(operation, first.ids, operands, first.axis)
+        return Channels(axis, np.concatenate([tracker.ids_along(operation, operand, axis) for operand in operands]))
+    tracker.tie_operands(operation, first.ids, operands, first.axis)
     return Channels(first.axis + (stacks and axis <= first.axis), first.ids)
 
 
 def splitting(operation: Operation, tracker: Tracker) -> Channels | None:
-    """Equal pieces stay equal. The trial finds out whether `forward` holds their sizes as numbers."""
-    channels = tracker.of(operation.args[0])
+    """`chunk` and `split`. Equal pieces are balanced, so that they stay equal.
+
+    The trace cannot show whether `forward` hard-codes the sizes of the pieces. The dry run checks that.
+    """
+    channels = tracker.channels_of(operation.args[0])
     if channels is None or channels.axis not in _axes(operation, tracker):
         return channels
-    count, asked = len(channels.ids), operation.args[1]
+    count, requested = len(channels.ids), operation.args[1]
     if operation.kind == "split_with_sizes":
-        sizes = list(asked)
-    elif count % asked:
-        raise Unsupported("divides the channels unequally")
+        sizes = list(requested)
+    elif count % requested:
+        raise Unsupported("splits the channels into unequal pieces")
     else:
-        sizes = [count // asked] * asked if operation.kind == "chunk" else [asked] * (count // asked)
+        sizes = [count // requested] * requested if operation.kind == "chunk" else [requested] * (count // requested)
     pieces = np.split(channels.ids, np.cumsum(sizes)[:-1])
     tracker.pieces[operation.output] = [Channels(channels.axis, ids) for ids in pieces]
     if len(set(sizes)) == 1:
         tracker.balance(operation, channels.ids, len(sizes))
     if operation.kind == "split":
-        tracker.resize(operation, 1, None, pieces[0])
+        tracker.record_size(operation, 1, None, pieces[0])
     elif operation.kind == "split_with_sizes":
         for item, ids in enumerate(pieces):
-            tracker.resize(operation, 1, item, ids)
+            tracker.record_size(operation, 1, item, ids)
     return channels
 
 
 def item(operation: Operation, tracker: Tracker) -> Channels | None:
-    """One of several results. Unless they are pieces of the channels, they are laid out alike."""
-    several, index = operation.args
-    return tracker.pieces[several.name][index] if several.name in tracker.pieces else tracker.of(several)
+    """`getitem` on an operation with several results. They all have the same channels, unless it split those."""
+    results, index = operation.args
+    return tracker.pieces[results.name][index] if results.name in tracker.pieces else tracker.channels_of(results)
 
 
 def gating(operation: Operation, tracker: Tracker) -> Channels | None:
-    """GLU multiplies one half by the other."""
-    channels = tracker.of(operation.args[0])
+    """GLU multiplies the first half of the channels by the sigmoid of the second, so the halves are tied."""
+    channels = tracker.channels_of(operation.args[0])
     if channels is None or channels.axis not in _axes(operation, tracker):
         return channels
     first, second = np.split(channels.ids, 2)
@@ -136,7 +142,8 @@ def gating(operation: Operation, tracker: Tracker) -> Channels | None:
 
 
 def pixel_shuffling(operation: Operation, tracker: Tracker) -> Channels | None:
-    channels = _beside(operation, tracker, (-2, -1))
+    """With factor r, `pixel_shuffle` merges each r^2 channels into one, and `pixel_unshuffle` does the reverse."""
+    channels = _pass_through(operation, tracker, (-2, -1))
     if channels is None or channels.axis != len(tracker.shape(operation)) - 3:
         return channels
     area = operation.args[1] ** 2
@@ -144,8 +151,11 @@ def pixel_shuffling(operation: Operation, tracker: Tracker) -> Channels | None:
     return Channels(channels.axis, tracker.tie_runs(channels.ids, area) if shuffles else channels.ids.repeat(area))
 
 
-def _merged(operation: Operation, tracker: Tracker, channels: Channels) -> Channels | None:
-    """The axis that holds all the channels, perhaps with their neighbours, but never with the batch."""
+def _reshaped_into_one_axis(operation: Operation, tracker: Tracker, channels: Channels) -> Channels | None:
+    """The result's channels if the reshape keeps them on one axis, or else None.
+
+    That axis may absorb neighbouring ones, as in a flatten, but not the batch axis.
+    """
     before, after = tracker.shape(operation.args[0]), tracker.shape(operation)
     for axis in range(len(after)):
         tiles, rest = divmod(math.prod(before[: channels.axis]), math.prod(after[:axis]))
@@ -155,8 +165,11 @@ def _merged(operation: Operation, tracker: Tracker, channels: Channels) -> Chann
     return None
 
 
-def _divided(operation: Operation, tracker: Tracker, channels: Channels) -> Channels:
-    """The first of the axes that the channels are divided into, if that undoes a flatten or has the size -1."""
+def _reshaped_into_several_axes(operation: Operation, tracker: Tracker, channels: Channels) -> Channels:
+    """The result's channels if the reshape splits the channel axis. They lie along the first of the new axes.
+
+    This is supported only if it undoes a flatten, or if that axis is given as -1, so that its size follows the width.
+    """
     leading, after = math.prod(tracker.shape(operation.args[0])[: channels.axis]), tracker.shape(operation)
     for axis, size in enumerate(after):
         if math.prod(after[:axis]) == leading and size > 1 and len(channels.ids) % size == 0:
@@ -167,14 +180,14 @@ def _divided(operation: Operation, tracker: Tracker, channels: Channels) -> Chan
 
 
 def _axes(operation: Operation, tracker: Tracker) -> list[int]:
-    """The axes that the operation names; all of them where it names none."""
+    """The operation's `dim` or `dims` as non-negative axes, or all axes if it has neither."""
     rank, named = len(tracker.shape(operation.args[0])), operation.argument("dim", operation.argument("dims"))
     return [axis % max(rank, 1) for axis in ([named] if isinstance(named, int) else named or range(rank))]
 
 
-def _beside(operation: Operation, tracker: Tracker, axes: Iterable[int]) -> Channels | None:
-    """The input's channels, unchanged, provided that the operation works on other axes."""
-    channels, rank = tracker.of(operation.args[0]), len(tracker.shape(operation.args[0]))
+def _pass_through(operation: Operation, tracker: Tracker, axes: Iterable[int]) -> Channels | None:
+    """The input's channels, unchanged. Raises `Unsupported` if they lie along one of the `axes` being worked on."""
+    channels, rank = tracker.channels_of(operation.args[0]), len(tracker.shape(operation.args[0]))
     if channels and channels.axis in [axis % rank for axis in axes]:
         raise Unsupported("works across the channels")
     return channels

@@ -1,4 +1,4 @@
-"""The network as a flat list of operations: the one intermediate form that every pass reads."""
+"""`Trace`: the network as a flat list of ATen operations, the intermediate form that every pass reads."""
 
 import operator
 import re
@@ -26,13 +26,19 @@ FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 @dataclass(frozen=True)
 class Ref:
-    """An argument that is another value of the trace."""
+    """An argument that refers to a value of the trace by name."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Operation:
+    """`output = target(*args, **kwargs)`, where `output` names the result, and a `Ref` stands for each value used.
+
+    `inputs` lists the names in those `Ref`s. `source` is the user's "file:line", for messages, and `module` is the path
+    of the innermost module that made the call.
+    """
+
     output: str
     target: Callable[..., Any]
     args: tuple[Any, ...]
@@ -46,21 +52,21 @@ class Operation:
         """The operator without its overload: `conv2d`, `add`, `getitem`."""
         return self.target.__name__.split(".")[0]
 
-    def position(self, name: str) -> int:
-        """Where the operator's schema has this argument, or -1."""
-        names = [declared.name for declared in self._declared]
+    def argument_index(self, name: str) -> int:
+        """The index of the named argument in the operator's schema, or -1 if it has no such argument."""
+        names = [declared.name for declared in self._schema_arguments]
         return names.index(name) if name in names else -1
 
     def argument(self, name: str, default: Any = None) -> Any:
         """An argument by its name in the operator's schema; `default` if it has no such argument."""
-        position = self.position(name)
-        if position < 0:
+        index = self.argument_index(name)
+        if index < 0:
             return default
-        given = position < len(self.args)
-        return self.args[position] if given else self.kwargs.get(name, self._declared[position].default_value)
+        is_positional = index < len(self.args)
+        return self.args[index] if is_positional else self.kwargs.get(name, self._schema_arguments[index].default_value)
 
     @property
-    def _declared(self) -> Any:
+    def _schema_arguments(self) -> Any:
         return self.target._schema.arguments  # type: ignore[attr-defined]
 
     def __str__(self) -> str:
@@ -69,9 +75,11 @@ class Operation:
 
 @dataclass(frozen=True)
 class Trace:
-    """Parameters and buffers are values under their `state_dict` names. Shapes are the example's.
+    """The operations in the order of execution, and the values that they use, all by name.
 
-    `batched` names the values that grow with the batch. It is empty if the network fixes its batch size.
+    `state` has the parameters and buffers under their `state_dict` names. All other names start with "%". `shapes` are
+    those for the traced example. `batched` names the values whose size depends on the batch size, and is empty if the
+    network fixes its batch size.
     """
 
     operations: tuple[Operation, ...]
@@ -96,7 +104,7 @@ class Trace:
 
     @cached_property
     def static(self) -> set[str]:
-        """The values that no input changes, but for its batch size."""
+        """The values that do not depend on the network's inputs, except through the batch size."""
         static = {*self.state, *self.constants}
         for operation in self.operations:
             if operation.kind == "sym_size" or static.issuperset(operation.inputs):
@@ -104,11 +112,12 @@ class Trace:
         return static
 
     def sole_consumer(self, name: str) -> Operation | None:
+        """The only operation that reads the value. None if there is no single one, or if the network returns it."""
         consumers = self.consumers[name]
         return consumers[0] if len(consumers) == 1 and name not in self.outputs else None
 
     def owns(self, operation: Operation, *arguments: str) -> bool:
-        """Whether each of these arguments is absent, or is stored state that nothing else reads."""
+        """Whether each of the named `arguments` is None, or is a parameter or buffer that only `operation` reads."""
         given = [value for value in map(operation.argument, arguments) if value is not None]
         return all(ref.name in self.state and self.sole_consumer(ref.name) is operation for ref in given)
 
@@ -117,6 +126,7 @@ def trace_network(model: nn.Module, example: Batch) -> Trace:
     program = functionalize_(export_program(model, example, sources=True))
     graph = program.graph
     stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    # A shared tensor has several names in the `state_dict`. The trace uses the first.
     first_name = {id(tensor): name for name, tensor in reversed(stored.items())}
 
     # The "%" keeps the names of computed values apart from those of the state.
@@ -150,7 +160,7 @@ def trace_network(model: nn.Module, example: Batch) -> Trace:
 
 
 def _operations(node: Any, names: dict[Node, str]) -> list[Operation]:
-    """The node as an operation, with the two spellings of BatchNorm made one."""
+    """The node as zero or one operations. A decomposed BatchNorm and its `getitem` become one `batch_norm`."""
     fused_norm = aten._native_batch_norm_legit_no_training.default
     target, args = node.target, node.args
     if target is fused_norm:
@@ -169,6 +179,7 @@ def _operations(node: Any, names: dict[Node, str]) -> list[Operation]:
 
 
 def _source(node: Node) -> str:
+    """The innermost "file:line" of the user's code that created the node, or else the node's module."""
     for path, line in reversed(FRAME.findall(node.meta.get("stack_trace") or "")):
         if not path.startswith(LIBRARY_FOLDERS):
             return f"{Path(path).name}:{line}"
@@ -180,7 +191,7 @@ def _module(node: Node) -> str:
 
 
 def _shape(node: Node) -> tuple[int, ...] | None:
-    """Of the value, or of the first where there are several. A size that depends on the data is 0."""
+    """The shape of the node's tensor, or of its first if it has several. A data-dependent size is given as 0."""
     tensors = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
     if not tensors:
         return None

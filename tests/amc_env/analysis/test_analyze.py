@@ -25,7 +25,7 @@ def test_a_residual_sum_ties_its_producers():
     assert groups["2.conv2"].producers == ("2.conv2", "2.shortcut.0")
 
 
-def test_resnet20_has_its_published_size_and_only_its_inner_groups_are_free():
+def test_resnet20_has_its_published_size_and_only_its_inner_groups_are_prunable():
     analysis = analyze(ARCHITECTURES["resnet20"].build(3, 10), images(1, side=32))
     assert (analysis.macs, analysis.params) == (40_551_040, 269_722)
     assert [g.name for g in analysis.groups] == [f"layer{s}.{b}.conv1" for s in (1, 2, 3) for b in range(3)]
@@ -45,7 +45,7 @@ def test_resnet20_has_its_published_size_and_only_its_inner_groups_are_free():
         (lambda y: F.avg_pool3d(y, 3, 1, 1), "works across the channels"),
     ],
 )
-def test_what_is_not_understood_is_locked_and_the_rest_is_cut(middle, reason):
+def test_an_unsupported_operation_locks_its_group_and_the_rest_is_cut(middle, reason):
     model = Net(lambda s, x: s.head(s.b(middle(s.a(x)))), a=conv(3, 8), b=conv(8, 12), head=head(12))
     analysis = analyze(model, images(1))
     assert reason in locks(analysis)["a"]
@@ -54,7 +54,7 @@ def test_what_is_not_understood_is_locked_and_the_rest_is_cut(middle, reason):
     assert pruned(images(5)).shape == (5, 4)
 
 
-def test_a_literal_width_names_its_line():
+def test_the_lock_for_a_hard_coded_width_names_its_line():
     class Literal(nn.Module):
         def __init__(self):
             super().__init__()
@@ -105,7 +105,7 @@ def write_into_the_input(s, x):
 
 
 @pytest.mark.parametrize("forward", [write_through_a_view, write_then_read_the_old_name, write_into_the_input])
-def test_writes_in_place_keep_their_meaning(forward):
+def test_the_trace_reproduces_in_place_writes(forward):
     model, x = settle(Net(forward, a=unit(3, 8)[:2], b=unit(8, 8), head=head(8)), images()), images(4)
     analysis = analyze(model, x)
     assert torch.equal(x, images(4))

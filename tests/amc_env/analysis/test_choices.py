@@ -17,7 +17,7 @@ def choices(widths, **settings):
     return choices_for(analyze(nn.Sequential(layers), torch.zeros(1, 2)), WidthSettings(**settings))
 
 
-def test_rounding_is_to_eight_only_where_that_leaves_choices():
+def test_widths_are_multiples_of_eight_only_if_that_leaves_enough_choices():
     wide, narrow, odd = choices({"a": 128, "b": 16, "c": 70})
     assert (wide.tolist(), narrow.tolist()) == (list(range(8, 129, 8)), list(range(1, 17)))
     assert odd.tolist() == [*range(4, 69, 4), 70]

@@ -25,7 +25,7 @@ def assert_costs_are_exact(model, analysis, levels):
 
 
 @pytest.mark.parametrize(("granularity", "kind"), [("channel", "width"), ("1x1", "sparsity"), ("2:4", "sparsity")])
-def test_each_kind_costs_what_its_pruned_network_does(granularity, kind):
+def test_the_costs_of_each_kind_of_decision_match_the_pruned_network(granularity, kind):
     model = deep_resnet(2)
     analysis = analyze(model, X).with_granularity(Pattern.parse(granularity))
     assert {decision.kind for decision in analysis.decisions} == {kind}

@@ -61,7 +61,7 @@ NOT_FOUND = {
 
 
 @pytest.mark.parametrize("name", FOUND)
-def test_each_choice_of_blocks_is_the_network_with_identities_and_costs_what_pytorch_counts(name):
+def test_dropping_blocks_equals_replacing_them_with_identities_and_the_costs_are_exact(name):
     model = FOUND[name]()
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
@@ -81,11 +81,11 @@ def test_each_choice_of_blocks_is_the_network_with_identities_and_costs_what_pyt
 
 
 @pytest.mark.parametrize("name", NOT_FOUND)
-def test_what_an_identity_cannot_replace_stays(name):
+def test_a_module_that_an_identity_cannot_replace_is_not_a_block(name):
     assert not analyze(NOT_FOUND[name](), X).blocks
 
 
-def test_a_ratio_of_zero_is_refused_anywhere_else():
+def test_a_ratio_of_zero_is_refused_except_for_a_gate():
     model = FOUND["bottleneck"]()
     with pytest.raises(InputError, match=r"give 0 for 1\.conv1"):
         prune(model, X, {"1.conv2": 0})
@@ -93,8 +93,8 @@ def test_a_ratio_of_zero_is_refused_anywhere_else():
         prune(model, X, {"0.0": 0})
 
 
-def test_the_layer_before_takes_over_what_a_dropped_block_did():
-    # The second block adds a linear function of what the first one's last layer reads, so nothing need be lost.
+def test_the_refit_of_the_preceding_layer_compensates_for_a_dropped_block():
+    # The block is linear and 1x1, so the convolution before it can absorb it without any error.
     second = Net(lambda s, x: x + s.b(s.a(x)), a=conv(6, 8, 1), b=conv(8, 6, 1))
     model, x = nn.Sequential(conv(3, 6), second, nn.ReLU(), conv(6, 4)).eval(), images(256)
     pruner = Pruner(analyze(model, x), Batch((x,)), "elimination")
@@ -116,13 +116,13 @@ def test_the_layer_before_takes_over_what_a_dropped_block_did():
         ({"bounds": ["*=0:0.5"]}, ["1.conv1", "2.conv1"]),
     ],
 )
-def test_settings_that_keep_something_of_a_block_keep_the_block(settings, optional):
+def test_a_block_cannot_be_dropped_if_the_settings_protect_any_of_its_layers(settings, optional):
     analysis = analyze(FOUND["bottleneck"](), X)
     choices = choices_for(analysis, WidthSettings(**settings))
     assert [group.name for group, options in zip(analysis.groups, choices, strict=True) if 0 in options] == optional
 
 
-def test_the_other_groups_follow_and_the_budget_holds():
+def test_a_gate_at_zero_sets_its_blocks_other_groups_to_zero_and_the_budget_holds():
     model = FOUND["bottleneck"]()
     env = PruningEnv(model, images(64), ["0.6", "params=0.7"], reward="divergence")
     dropped = 0
@@ -138,37 +138,37 @@ def test_the_other_groups_follow_and_the_budget_holds():
     assert dropped
 
 
-def test_the_prior_drops_a_block_whose_fixed_cost_is_worth_its_harm():
+def test_the_prior_drops_a_block_whose_fixed_cost_outweighs_its_sensitivity():
     cost = Cost.from_terms({(0, ONE, 0): 1, (ONE, ONE, 0): 20, (1, ONE, 1): 1, (ONE, ONE, 1): 20})
-    wall, lost = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_estimate=True)]), (8 - np.arange(9.0)) ** 2
-    assert greedy_levels(wall, [lost, 3 * lost]) == [0, 8]
+    wall, sensitivity = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_estimate=True)]), (8 - np.arange(9.0)) ** 2
+    assert greedy_levels(wall, [sensitivity, 3 * sensitivity]) == [0, 8]
     assert uniform_levels(wall, [8, 8]) == [2, 2]
 
 
-def test_blocks_are_tried_in_whole_plans_because_their_harms_do_not_add_up():
+def test_blocks_are_scored_in_whole_plans_because_their_sensitivities_are_not_additive():
     wall = Wall([np.arange(9)] * 4, [Limit(Cost.from_terms({(group, ONE): 1 for group in range(4)}), 12, 32)])
-    lost = (8 - np.arange(9.0)) ** 2
+    sensitivity = (8 - np.arange(9.0)) ** 2
 
-    def probe(widths):  # either of the first two can go for little, but not both
+    def divergence(widths):  # dropping either of the first two blocks is cheap, but dropping both is not
         drops = [width == 0 for width in widths]
         return (
             1
-            + sum(lost[width] for width in widths if width)
+            + sum(sensitivity[width] for width in widths if width)
             + 2 * sum(drops[:2])
             + 99 * (all(drops[:2]) + sum(drops[2:]))
         )
 
-    best = min((plan for plan in itertools.product(range(9), repeat=4) if sum(plan) <= 12), key=probe)
-    assert greedy_levels(wall, [lost] * 4) == [3, 3, 3, 3]
+    best = min((plan for plan in itertools.product(range(9), repeat=4) if sum(plan) <= 12), key=divergence)
+    assert greedy_levels(wall, [sensitivity] * 4) == [3, 3, 3, 3]
     assert (
-        probe(search_blocks(wall, [lost] * 4, lambda rows: list(map(probe, rows))).levels)
-        == probe(best)
-        < probe([3, 3, 3, 3])
+        divergence(search_blocks(wall, [sensitivity] * 4, lambda rows: list(map(divergence, rows))).levels)
+        == divergence(best)
+        < divergence([3, 3, 3, 3])
     )
 
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
-def test_a_search_drops_an_idle_block_and_a_second_search_reloads_from_the_first_class(agent, tmp_path):
+def test_a_search_drops_a_dead_block_and_a_twice_pruned_result_reloads_into_the_original(agent, tmp_path):
     model, x = deep_resnet(2), images(128)
     for tensor in model[2].bn2.parameters():
         nn.init.zeros_(tensor)
