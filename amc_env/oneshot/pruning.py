@@ -32,9 +32,12 @@ def prune(
 ) -> Module:
     """A narrower copy of `model`.
 
-    `keep` is one preserve ratio for every group, an action list, or ratios by group name; 0 for a block's first
-    inner group drops the block. Given `data`, channels go by backward elimination and the rest is refitted; without,
-    they go by their L1 norm. With another `granularity`, the ratios are each layer's share of non-zero weights.
+    `keep` is one preserve ratio for all groups, an action list, or a mapping from group names to ratios. A ratio of 0
+    for a block's first inner group drops the block.
+
+    With `data`, channels are ranked by backward elimination, and the remaining weights are refitted. Without it,
+    channels are ranked by their filters' L1 norm. `criterion` overrides the ranking. With a `granularity` other than
+    "channel", the ratios are each layer's share of non-zero weights.
     """
     criterion = criterion or ("l1" if data is None else "elimination")
     check_choice("criterion", criterion, CRITERIA)
@@ -49,7 +52,7 @@ def prune(
         analysis.require_dynamic_batch()
         samples = draw(data, calibration_images, seed)
         if samples.sample_shapes != [program.trace.shapes.get(name, ())[1:] for name in program.trace.inputs]:
-            raise InputError("the data's inputs have another shape than the example: give both at one size")
+            raise InputError("the data's inputs and the example have different shapes: give both at the same size")
         pruner = Pruner(analysis, samples, criterion)
         return pruner.refit(pruner.plan(levels)).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}

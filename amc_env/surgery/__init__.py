@@ -1,1 +1,1 @@
-"""From a plan to a physically narrower network."""
+"""Applies a plan to a network, so that its tensors become physically smaller."""

@@ -1,4 +1,8 @@
-"""Try cuts on the user's own module. An export cannot tell a literal width from a computed one."""
+"""The dry run: cuts a copy of the user's module, and checks that its own `forward` still works.
+
+The trace is not enough. It cannot tell a hard-coded width, as in `view(-1, 512)`, from one that is computed, and it
+omits code that runs only in training mode.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -19,27 +23,29 @@ from amc_env.surgery.module import cut_module
 from amc_env.surgery.plan import Plan, interleave
 from amc_env.surgery.program import Program
 
+# The relative L2 error up to which two outputs match.
 TOLERANCE = 1e-3
-LITERAL = "if forward holds this width as a number, use flatten(1) or the tensor's own shape"
-Part = TypeVar("Part", bound=Group | Block)
+HARD_CODED_HINT = "if forward hard-codes this width, use flatten(1) or the tensor's own shape"
+Prunable = TypeVar("Prunable", bound=Group | Block)
 
 
 class DryRun:
-    """Whether the module, once narrower, still runs and computes what its trace does."""
+    """Checks that the pruned module runs, and gives the same outputs as the trace pruned by the same plan."""
 
     def __init__(self, model: nn.Module, example: Batch, program: Program) -> None:
         self._model, self._program = model, program
-        self.example = _varied(example, program)
+        self.example = _perturbed(example, program)
         original = output_tensors(run_example(model, self.example))
         self._shapes = [output.shape for output in original]
-        self._repeatable = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
-        self._trains = _training_error_(copy_module(model), self.example) is None
+        # A check that even the unpruned module fails is skipped.
+        self._matches_trace = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
+        self._runs_in_training = _training_error_(copy_module(model), self.example) is None
 
     def locks(self) -> dict[str, str]:
-        """The groups that cannot be cut, with the reasons.
+        """The groups that fail a dry run with about a third of every group removed, with the reasons.
 
-        The cuts are deep, so that a formula with the width in it shows, and unequal, so that two widths which
-        `forward` takes for one another come apart.
+        The cut is deep so that any arithmetic with a width changes the outputs noticeably. It differs between groups to
+        expose a `forward` that assumes two widths are equal.
         """
         widths = {}
         for index, group in enumerate(group for group in self._program.groups if group.lock is None):
@@ -48,50 +54,58 @@ class DryRun:
         return self.failing_groups(widths)
 
     def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
-        """Not one that has two names, nor one that `forward` gives more than an identity takes, or reads from."""
+        """Those of `blocks` that an identity can replace.
+
+        That rules out a module that is registered under two names, and one whose removal fails the dry run, for example
+        because `forward` passes it extra arguments or reads its attributes.
+        """
         names = Counter(id(module) for _, module in self._model.named_modules(remove_duplicate=False))
         blocks = [block for block in blocks if names[id(self._model.get_submodule(block.name))] == 1]
         failing = find_failing(blocks, lambda some: self._failure(Plan({}, tuple(some))))
         return tuple(block for block in blocks if block.name not in failing)
 
     def failing_groups(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
-        """The groups that keep the module from working at these widths, with the reasons."""
+        """The groups that make the dry run fail at these widths, with the reasons."""
         cut = [group for group, width in widths.items() if width < group.width]
         return find_failing(cut, lambda some: self._failure(self._plan({g: widths[g] for g in some}, dropped)))
 
     def dummy_model(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> nn.Module:
-        """A module of this size, whose channels are not chosen and not refitted."""
+        """A module with these widths. It keeps each group's first channels, and is not refitted."""
         return cut_module(self._model, self._program, self._program.select(self._plan(widths, dropped)))
 
     def _plan(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> Plan:
-        kept = {group.name: self._first(group, width) for group, width in widths.items()}
+        kept = {group.name: self._first_channels(group, width) for group, width in widths.items()}
         return Plan(kept, tuple(block for block in dropped if block.groups[0] in kept))
 
-    def _first(self, group: Group, width: int) -> tuple[int, ...]:
+    def _first_channels(self, group: Group, width: int) -> tuple[int, ...]:
+        """The group's first `width` channels, with the same share taken from each of its parts."""
         channels = self._program.channels
         parts = torch.from_numpy(channels.parts[channels.span(group)])
         return tuple(sorted(interleave(torch.arange(group.width), parts, group.width // group.step)[:width].tolist()))
 
     def _failure(self, plan: Plan) -> str | None:
+        """The reason why the module fails under `plan`, or None if it works."""
         narrower = cut_module(self._model, self._program, self._program.select(plan))
         try:
             outputs = output_tensors(run_example(narrower, self.example))
             expected = self.example.feed(FoldedNetwork(self._program, plan).outputs)
         except Exception as error:  # the user's forward can raise anything
-            return f"a trial cut fails{failing_line(error)} ({first_line(error)[:80]}): {LITERAL}"
+            return (
+                f"a dry run at a smaller width fails{failing_line(error)} ({first_line(error)[:80]}): {HARD_CODED_HINT}"
+            )
         if [output.shape for output in outputs] != self._shapes:
-            return f"a trial cut changes the output's shape: {LITERAL}"
-        if self._repeatable and not outputs_match(outputs, expected):
-            return "a trial cut changes what forward computes: it calculates with this width, or branches on it"
-        if self._trains and (failure := _training_error_(narrower, self.example)):
-            return f"a trial cut fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
-        # An identity hands on a tensor that the gradient needs, and the next layer may write into it.
-        if plan.dropped and not _back_propagates(narrower, self.example) and self._back_propagates:
-            return "without this block, training fails at an operation in place"
+            return f"a dry run at a smaller width changes the output's shape: {HARD_CODED_HINT}"
+        if self._matches_trace and not outputs_match(outputs, expected):
+            return "a dry run gives wrong outputs: forward calculates with this width, or branches on it"
+        if self._runs_in_training and (failure := _training_error_(narrower, self.example)):
+            return f"a dry run fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
+        # An identity returns its input itself. A later in-place operation may overwrite it, although backward needs it.
+        if plan.dropped and not _back_propagates(narrower, self.example) and self._original_back_propagates:
+            return "without this block, an in-place operation breaks the backward pass"
         return None
 
     @cached_property
-    def _back_propagates(self) -> bool:
+    def _original_back_propagates(self) -> bool:
         return _back_propagates(self._model, self.example)
 
 
@@ -107,21 +121,24 @@ def check_runs_on(device: torch.device, model: nn.Module, samples: Batch) -> Non
 
 
 def find_failing(
-    parts: Sequence[Part], attempt: Callable[[Sequence[Part]], str | None], safe: Sequence[Part] = ()
+    items: Sequence[Prunable], failure_of: Callable[[Sequence[Prunable]], str | None], passing: Sequence[Prunable] = ()
 ) -> dict[str, str]:
-    """By bisection, those of `parts` that fail the `attempt` along with the `safe` ones, and their reasons."""
-    reason = attempt([*safe, *parts]) if parts else None
+    """By bisection, the `items` to leave out so that the rest pass together, by name and with the reasons.
+
+    `failure_of` returns the reason why a set of items fails, or None. The `passing` items are part of every set tried.
+    """
+    reason = failure_of([*passing, *items]) if items else None
     if reason is None:
         return {}
-    if len(parts) == 1:
-        return {parts[0].name: reason}
-    first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    found = find_failing(first, attempt, safe)
-    return found | find_failing(second, attempt, [*safe, *(part for part in first if part.name not in found)])
+    if len(items) == 1:
+        return {items[0].name: reason}
+    first, second = items[: len(items) // 2], items[len(items) // 2 :]
+    found = find_failing(first, failure_of, passing)
+    return found | find_failing(second, failure_of, [*passing, *(item for item in first if item.name not in found)])
 
 
 def outputs_match(first: list[Tensor], second: list[Any]) -> bool:
-    """Infinite entries, such as masked scores, must be equal."""
+    """Whether each pair of tensors agrees within `TOLERANCE`. Infinities, such as masked scores, must be equal."""
 
     def is_near(a: Tensor, b: Tensor) -> bool:
         a, b = (x.double().masked_fill(a.isinf() & (a == b), 0) for x in (a, b))
@@ -133,19 +150,19 @@ def outputs_match(first: list[Tensor], second: list[Any]) -> bool:
     )
 
 
-def _varied(example: Batch, program: Program) -> Batch:
-    """The example at another batch size and under noise, so that neither a blank one nor a coincidence misleads."""
+def _perturbed(example: Batch, program: Program) -> Batch:
+    """The example with noise added and at another batch size, so that no check passes by chance, as on zeros."""
     generator = torch.Generator().manual_seed(0)
     batch = example_batch(example, TRACED_BATCH + bool(program.trace.batched))
 
-    def shake(value: Tensor) -> Tensor:
+    def add_noise(value: Tensor) -> Tensor:
         return value + torch.rand(value.shape, generator=generator) if value.is_floating_point() else value
 
-    return batch.map(shake)
+    return batch.map(add_noise)
 
 
 def _training_error_(model: nn.Module, example: Batch) -> Exception | None:
-    """Auxiliary heads run only in training mode, so the trace does not hold them."""
+    """Switch `model` to training mode, where auxiliary heads run, and return the error that it raises, if any."""
     try:
         run_example(model.train(), example)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Explicit masks, checked and turned into zeros."""
+"""Checks the `masks` given to `shrink`, and applies them by zeroing weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,8 +23,8 @@ def masked_state(model: nn.Module, masks: Mapping[str, Any], layers: tuple[Layer
         owner, _, leaf = name.rpartition(".")
         module, tensor = modules[owner], state[name]
         mask = torch.as_tensor(given, device=tensor.device) != 0
-        blocks = _by_output(module, torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), leaf)
-        outputs = blocks.shape[0] * blocks.shape[1]
+        indices = _grouped_view(module, torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), leaf)
+        outputs = indices.shape[0] * indices.shape[1]
         by_channel = mask.shape == (outputs,) and key not in state
         if not by_channel and mask.shape != tensor.shape and mask.shape != (outputs,):
             raise MaskShapeError(
@@ -32,15 +32,15 @@ def masked_state(model: nn.Module, masks: Mapping[str, Any], layers: tuple[Layer
                 f"or the weight's own {tuple(tensor.shape)}"
             )
         if mask.shape == tensor.shape:
-            kept = mask.flatten()[blocks]
+            kept = mask.flatten()[indices]
         else:
-            kept = mask.view(*blocks.shape[:2], 1, 1).expand(blocks.shape)
+            kept = mask.view(*indices.shape[:2], 1, 1).expand(indices.shape)
         if leaf == "weight":
-            _check(key, kept.any(3))
-        full = torch.zeros(tensor.numel(), dtype=torch.bool, device=tensor.device)
-        full[blocks] = kept
-        changed[name] = changed.get(name, tensor) * full.view(tensor.shape)
-        if by_channel:  # the channel is to be silent, so its constant goes too
+            _check_mask(key, kept.any(3))
+        flat_mask = torch.zeros(tensor.numel(), dtype=torch.bool, device=tensor.device)
+        flat_mask[indices] = kept
+        changed[name] = changed.get(name, tensor) * flat_mask.view(tensor.shape)
+        if by_channel:  # the channel must output zero, so mask its bias and its BatchNorm's offsets too
             norm = norms.get(name)
             for other in (f"{owner}.bias".lstrip("."), *((norm.running_mean, norm.bias) if norm else ())):
                 if other in state:
@@ -48,7 +48,7 @@ def masked_state(model: nn.Module, masks: Mapping[str, Any], layers: tuple[Layer
     return changed
 
 
-def _by_output(module: nn.Module, tensor: Tensor, leaf: str) -> Tensor:
+def _grouped_view(module: nn.Module, tensor: Tensor, leaf: str) -> Tensor:
     """The tensor as groups x outputs x inputs x kernel."""
     if isinstance(module, _ConvNd) and leaf == "weight":
         blocks = tensor.reshape(module.groups, len(tensor) // module.groups, tensor.shape[1], -1)
@@ -56,13 +56,13 @@ def _by_output(module: nn.Module, tensor: Tensor, leaf: str) -> Tensor:
     return tensor.reshape(1, tensor.shape[0] if tensor.ndim else 1, -1, 1)
 
 
-def _check(layer: str, kept: Tensor) -> None:
-    """`kept` is groups x outputs x inputs."""
+def _check_mask(layer: str, kept: Tensor) -> None:
+    """Refuse a mask that is empty, or unbalanced between convolution groups. `kept` is groups x outputs x inputs."""
     if not kept.any():
         raise EmptyMaskError(f"the mask of {layer} removes every channel: keep at least one")
     for side, counts in (("outputs", kept.any(2).sum(1)), ("inputs", kept.any(1).sum(1))):
         if len(counts[counts > 0].unique()) > 1:
             raise UnbalancedMaskError(
-                f"the mask of {layer} keeps {counts.tolist()[:16]} {side} in its groups: "
-                "keep the same number in each, or none of a group"
+                f"the mask of {layer} keeps {counts.tolist()[:16]} {side} in the convolution's groups: "
+                "keep the same number in every group that is not removed entirely"
             )

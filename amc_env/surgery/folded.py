@@ -1,4 +1,4 @@
-"""The fast form of a network, for scoring and refitting: its steps, with narrower weights and folded norms."""
+"""The fast form of a pruned network, for scoring and refitting: the trace's steps, with BatchNorms folded."""
 
 from collections.abc import Collection
 from typing import Any
@@ -22,7 +22,11 @@ CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
 class FoldedNetwork:
-    """One plan's network. `weights` starts as slices of the original's, and recovery replaces them."""
+    """The network that `plan` leaves, run from the trace and not from the user's module.
+
+    `weights` has each layer's folded weight and bias. They start as slices of the original's, and a refit replaces
+    them. `stored` has the constants, parameters and buffers that the other steps read.
+    """
 
     def __init__(self, program: Program, plan: Plan | None = None) -> None:
         self.program, self.plan = program, plan or Plan()
@@ -41,31 +45,38 @@ class FoldedNetwork:
         self.weights[layer.name] = Affine(_channels_last(affine.weight), affine.bias)
 
     def mask_by_magnitude(self, layer: Layer) -> None:
-        """For a sparse layer that no least squares are solved for."""
+        """If the plan makes `layer` sparse, keep its largest weights. For layers with no least-squares fit."""
         if sparsity := self.plan.sparsity(layer.name):
             weight, bias = self.weights[layer.name].weight, self.weights[layer.name].bias
             self.assign(layer, Affine(weight * best_blocks(weight, *sparsity), bias))
 
     def groups(self, layer: Layer) -> int:
-        """The convolution's groups, which fall with a depthwise layer's width."""
+        """The convolution's number of groups after pruning. A depthwise layer has one for each input that is kept."""
         if layer.groups == 1:
             return 1
         inputs = self.program.layer_channels(layer).inputs
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
     def changed_layers(self, refitted: Collection[str] = ()) -> set[str]:
-        """The layers that lose inputs or weights, or are `refitted`, or come after those or a dropped block."""
+        """The names of the layers whose kept outputs may differ from the original's.
+
+        They lose inputs or weights, or are in `refitted`, or come after such a layer, a dropped block, or a statistic
+        over channels of which some are removed.
+        """
         channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
-            sides = channels.layer_channels.get(step.origin.output if isinstance(step, Layer) else step.output)
-            if sides:
-                lost = sides.inputs if sides.groups < len(sides.inputs) else sides.inputs[:0]
+            # The step's result changes if it loses any of `mixed_ids`, the input channels that it combines.
+            layer_channels = channels.layer_channels.get(step.origin.output if isinstance(step, Layer) else step.output)
+            if layer_channels:
+                inputs = layer_channels.inputs
+                mixed_ids = inputs if layer_channels.groups < len(inputs) else inputs[:0]  # depthwise combines none
             elif value := channels.values.get(step.inputs[0] if step.inputs else ""):
-                lost = value.ids[channels.mixed[value.ids]]
+                mixed_ids = value.ids[channels.mixed[value.ids]]
             else:
-                lost = None
-            if (lost is not None and self.selection.size(lost) < len(lost)) or not changed.isdisjoint(step.inputs):
+                mixed_ids = None
+            loses_inputs = mixed_ids is not None and self.selection.size(mixed_ids) < len(mixed_ids)
+            if loses_inputs or not changed.isdisjoint(step.inputs):
                 changed.add(step.output)
         return {layer.name for layer in self.layers if layer.output in changed}
 
@@ -100,7 +111,7 @@ class FoldedNetwork:
 
 
 class ForwardPass:
-    """One batch on its way through a `FoldedNetwork`, a step at a time. Indexing it gives a value by name."""
+    """Runs one batch through a `FoldedNetwork`, one step at a time. `forward[name]` is a value of the trace."""
 
     def __init__(self, network: FoldedNetwork, batch: Batch) -> None:
         self._network, program = network, network.program
@@ -143,7 +154,8 @@ class ForwardPass:
                 args[size.argument] = [kept if i == size.item else old for i, old in enumerate(args[size.argument])]
         if torch.Tag.nondeterministic_seeded not in getattr(operation.target, "tags", ()):
             return operation.target(*args, **kwargs)
-        with torch.random.fork_rng(devices=[]):  # every network draws the same noise, and the user's generator stays
+        # Every network must draw the same noise, without advancing the user's generator.
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return operation.target(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""A layer and its BatchNorm as one weight and one bias, and the way back."""
+"""Folds a BatchNorm into the weight and bias of the layer before it, and unfolds it again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ from torch import Tensor
 
 from amc_env.graph.layers import Layer, Norm
 
-# Weights this far below a layer's largest are leftovers of weight decay. Their products are subnormal,
-# which some processors compute a hundred times more slowly.
+# Weights below this share of a layer's largest are left over from weight decay, and are set to zero. Their products
+# would be subnormal, which some processors compute a hundred times more slowly.
 NEGLIGIBLE_WEIGHT = 1e-12
-# A norm's scale this far below its largest cannot be divided by.
+# A BatchNorm scale below this share of the largest is too small to divide by, so `unfold` uses the largest instead.
 NEGLIGIBLE_SCALE = 1e-3
 
 
 @dataclass(frozen=True)
 class Affine:
-    """`weight` is outputs x inputs x kernel, as in a plain convolution; `bias` has one value an output."""
+    """`weight` is outputs x inputs x kernel, as in a plain convolution. `bias` has one value for each output."""
 
     weight: Tensor
     bias: Tensor
@@ -32,11 +32,15 @@ class Moments:
 
 
 def per_output(values: Tensor, weight: Tensor) -> Tensor:
+    """`values`, one for each output channel, shaped to broadcast against `weight`."""
     return values.view(-1, *[1] * (weight.ndim - 1))
 
 
 def swap_layout(layer: Layer, weight: Tensor, groups: int) -> Tensor:
-    """A transposed convolution's weight as that of the plain one that it equals, and back. Others stay as they are."""
+    """Convert a transposed convolution's weight to that of the equivalent plain convolution, or back.
+
+    The weight of any other layer is returned unchanged.
+    """
     if not (layer.window and layer.window.transposed):
         return weight
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
@@ -50,31 +54,32 @@ def fold(layer: Layer, state: Mapping[str, Tensor], groups: int) -> Affine:
         scale = _scale(norm, state)
         weight = weight * per_output(scale, weight)
         bias = scale * (bias - state[norm.running_mean]) + (state[norm.bias] if norm.bias else 0)
-    return Affine(_flush(weight), _flush(bias))
+    return Affine(_zero_negligible(weight), _zero_negligible(bias))
 
 
 def unfold(layer: Layer, affine: Affine, moments: Moments, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The layer's new state, which folds to `affine` once its weight has been through `swap_layout`.
+    """The inverse of `fold`: the layer's tensors by name. The caller must still apply `swap_layout` to the weight.
 
-    A BatchNorm's statistics become the true ones, so that the first training step sees the same network.
+    A BatchNorm with a weight and a bias gets running statistics that match `moments`, the measured ones. The layer then
+    computes the same in training mode, so fine-tuning starts from the refitted network.
     """
     norm = layer.norm
     if norm is None:
-        return {layer.weight: _flush(affine.weight)} | ({layer.bias: affine.bias} if layer.bias else {})
+        return {layer.weight: _zero_negligible(affine.weight)} | ({layer.bias: affine.bias} if layer.bias else {})
     scale = _scale(norm, state)
     bias = state[layer.bias] if layer.bias else 0
     if norm.weight is None or norm.bias is None:
         shift = affine.bias - (state[norm.bias] if norm.bias else 0)
         weight = affine.weight / per_output(scale, affine.weight)
         return {
-            layer.weight: _flush(weight.nan_to_num(0, 0, 0)),
+            layer.weight: _zero_negligible(weight.nan_to_num(0, 0, 0)),
             norm.running_mean: (bias - shift / scale).nan_to_num(0, 0, 0),
         }
     largest = float(scale.abs().max()) or 1.0
     scale = torch.where(scale.abs() > NEGLIGIBLE_SCALE * largest, scale, largest)
     variance = moments.variance / scale.square()
     return {
-        layer.weight: _flush(affine.weight / per_output(scale, affine.weight)),
+        layer.weight: _zero_negligible(affine.weight / per_output(scale, affine.weight)),
         norm.running_mean: (moments.mean - affine.bias) / scale + bias,
         norm.running_var: variance,
         norm.weight: scale * (variance + norm.eps).sqrt(),
@@ -87,5 +92,5 @@ def _scale(norm: Norm, state: Mapping[str, Tensor]) -> Tensor:
     return scale * state[norm.weight] if norm.weight else scale
 
 
-def _flush(values: Tensor) -> Tensor:
+def _zero_negligible(values: Tensor) -> Tensor:
     return values.masked_fill(values.abs() < NEGLIGIBLE_WEIGHT * values.abs().max(), 0)

@@ -1,4 +1,4 @@
-"""A narrower copy of the user's own module."""
+"""Builds a narrower copy of the user's module."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from amc_env.surgery.origin import record_origin_
 from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
 
-# Norms, PyTorch's or the user's own, keep their size under one of these names.
+# The attributes in which norm layers, PyTorch's or the user's, store their width.
 SIZE_ATTRIBUTES = ("num_features", "num_channels", "num_parameters", "normalized_shape")
 Sizes = dict[str, Any]
 
@@ -21,7 +21,7 @@ def narrow_state(state: Mapping[str, Tensor], selection: Selection) -> dict[str,
 
 
 def cut_module(model: Module, program: Program, selection: Selection) -> Module:
-    """A copy of `model` with only the selected channels, and its own weights: the trace's are in float32."""
+    """A copy of `model` with only the selected channels. It slices `model`'s weights, as the trace's are float32."""
     model = without_masks(model)
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
@@ -30,7 +30,7 @@ def cut_module(model: Module, program: Program, selection: Selection) -> Module:
 
 
 def stateless_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
-    """The norms that have no tensor to tell their width by, and their size attributes."""
+    """Each norm that has no parameter or buffer to infer its width from: its name, module and size attributes."""
     for name, module in model.named_modules():
         sizes = {key: value for key, value in vars(module).items() if key in SIZE_ATTRIBUTES}
         if sizes and not module.state_dict():
@@ -38,14 +38,14 @@ def stateless_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
 
 
 def stateless_norm_sizes(model: nn.Module, program: Program, selection: Selection) -> dict[str, Sizes]:
-    """By name, what their size attributes become."""
+    """The size attributes of the `stateless_norms` after pruning, by module name."""
     norms = {op.module: op.output for op in program.trace.operations if op.kind.endswith("_norm")}
     changed = {}
     for name, _, sizes in stateless_norms(model):
         if channels := program.channels.values.get(norms.get(name, "")):
             old, kept = len(channels.ids), selection.size(channels.ids)
             from_end = channels.axis - len(program.trace.shapes[norms[name]])
-            changed[name] = {key: _resized(held, from_end, old, kept) for key, held in sizes.items()}
+            changed[name] = {key: _resized(value, from_end, old, kept) for key, value in sizes.items()}
     return changed
 
 
@@ -56,10 +56,10 @@ def with_state(
     groups: Mapping[str, int] | None = None,
     dropped: Sequence[str] = (),
 ) -> Module:
-    """A copy of `model` that holds `state`, whose tensors may be narrower, and knows its new sizes.
+    """A copy of `model` with the tensors in `state`, which may be narrower, and size attributes that match them.
 
-    `norms` has the sizes of the `stateless_norms`. `groups` has, by the name of its weight, the groups of any grouped
-    convolution that loses whole ones. An identity replaces each of the `dropped` submodules.
+    `norms` has the new sizes of the `stateless_norms`. `groups` maps a grouped convolution's weight name to its new
+    number of groups, and is needed if whole groups are removed. An identity replaces each `dropped` submodule.
     """
     model = without_masks(model)
     narrower = copy_module(model, state)
@@ -77,14 +77,15 @@ def with_state(
     return narrower
 
 
-def _resized(held: Any, from_end: int, old: int, kept: int) -> Any:
-    if isinstance(held, tuple | list):
-        return [kept if axis == from_end else size for axis, size in enumerate(held, -len(held))]
-    return kept if held == old else held
+def _resized(value: Any, from_end: int, old: int, kept: int) -> Any:
+    """A size attribute after its width changes from `old` to `kept`. In a shape, the width is at index `from_end`."""
+    if isinstance(value, tuple | list):
+        return [kept if axis == from_end else size for axis, size in enumerate(value, -len(value))]
+    return kept if value == old else value
 
 
 def _main_shape(module: nn.Module) -> tuple[int, ...]:
-    """Of the module's own weight or, if it has none, of its first tensor."""
+    """The shape of the module's own weight or, if it has none, of its first parameter or buffer."""
     own = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
     return tuple(own.get("weight", next(iter(own.values()))).shape) if own else ()
 
@@ -103,8 +104,8 @@ def _update_sizes_(
     elif isinstance(module, nn.Embedding):
         module.embedding_dim = shape[1]
     for name in SIZE_ATTRIBUTES:
-        held = vars(module).get(name)
-        if isinstance(held, int) and (held,) == old_shape:
+        value = vars(module).get(name)
+        if isinstance(value, int) and (value,) == old_shape:
             setattr(module, name, shape[0])
-        elif isinstance(held, tuple | list) and tuple(held) == old_shape:
+        elif isinstance(value, tuple | list) and tuple(value) == old_shape:
             setattr(module, name, shape)

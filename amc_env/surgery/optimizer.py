@@ -1,4 +1,4 @@
-"""An optimizer that follows its network through a cut (after AtomNAS: Mei et al., 2020)."""
+"""Moves an optimizer and its state to the pruned copy of its network (after AtomNAS: Mei et al., 2020)."""
 
 from numbers import Number
 from typing import Any
@@ -14,8 +14,8 @@ from amc_env.surgery.plan import Selection
 def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"the optimizer is a {type(optimizer).__name__}: give a torch.optim.Optimizer")
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter in held]
+    optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter in optimized]
     if not named:
         raise InputError("the optimizer holds no parameter of this network: give the one that trains it")
     for name, parameter in named:
@@ -28,11 +28,14 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
 
 
 def move_optimizer_(optimizer: Optimizer, model: nn.Module, narrower: nn.Module, selection: Selection) -> None:
-    """In place, so that its schedulers go on working. Parameters that are not the model's stay as they are."""
-    theirs, moved = dict(narrower.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor | None]()
+    """Replace the parameters of `model` in `optimizer` by those of `narrower`, and cut their state and gradients.
+
+    This is done in place, so that learning-rate schedulers keep working. Parameters outside `model` are unchanged.
+    """
+    new_parameters, moved = dict(narrower.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor | None]()
     for name, old in model.named_parameters():
-        name = name if name in theirs else name.removesuffix("_orig")  # as `torch.nn.utils.prune` renames it
-        new = moved[old] = theirs.get(name)
+        name = name if name in new_parameters else name.removesuffix("_orig")  # `torch.nn.utils.prune` adds this
+        new = moved[old] = new_parameters.get(name)
         state = optimizer.state.pop(old, None)
         if new is not None and state is not None:
             optimizer.state[new] = {key: _narrowed(value, name, new, selection) for key, value in state.items()}
@@ -53,7 +56,7 @@ def _is_scalar(value: Any) -> bool:
 def _narrowed(value: Any, name: str, parameter: Tensor, selection: Selection) -> Any:
     if _is_scalar(value):
         return value
-    # Fused optimizers want a state laid out as its parameter is.
+    # Fused optimizers need the state to have the same memory layout as its parameter.
     kept = torch.empty_like(parameter, dtype=value.dtype, device=value.device)
     kept.copy_(selection.narrow(name, value.detach().to_dense()))
     return kept.to_sparse(value.sparse_dim()) if value.is_sparse else kept

@@ -1,4 +1,4 @@
-"""What a pruned module remembers of the network that it began as, so that it reloads from that after any cut."""
+"""Records a pruned module's original shapes, so that it can be reloaded from the original after repeated pruning."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import nn
 
 from amc_env.graph.blocks import is_within
 
-# It holds plain data, so that a module that carries it needs no code of ours.
+# The record is plain data, so that a module with this attribute can be unpickled without this package.
 ATTRIBUTE = "amc_origin"
 
 
@@ -18,16 +18,20 @@ def state_shapes(model: nn.Module) -> dict[str, list[int]]:
 
 def changed_shapes(before: nn.Module, after: nn.Module) -> dict[str, list[int]]:
     """The shapes in `before` of the tensors that are narrower in `after`, or gone."""
-    now = state_shapes(after)
-    return {name: shape for name, shape in state_shapes(before).items() if now.get(name) != shape}
+    new_shapes = state_shapes(after)
+    return {name: shape for name, shape in state_shapes(before).items() if new_shapes.get(name) != shape}
 
 
 def origin_of(model: nn.Module) -> dict[str, Any]:
-    """`shapes` has the first shape of each tensor that has changed since, and `dropped` the blocks that are gone."""
+    """The module's record: the original `shapes` of the tensors that changed, and the names of `dropped` blocks."""
     return dict(vars(model).get(ATTRIBUTE, {"shapes": {}, "dropped": []}))
 
 
 def record_origin_(before: nn.Module, after: nn.Module, dropped: Iterable[str]) -> None:
+    """Give `after`, which was pruned from `before`, a record that also covers any earlier pruning."""
     earlier, dropped = origin_of(before), list(dropped)
-    still = [old for old in earlier["dropped"] if not any(is_within(old, new) for new in dropped)]
-    vars(after)[ATTRIBUTE] = {"shapes": changed_shapes(before, after) | earlier["shapes"], "dropped": still + dropped}
+    earlier_dropped = [old for old in earlier["dropped"] if not any(is_within(old, new) for new in dropped)]
+    vars(after)[ATTRIBUTE] = {
+        "shapes": changed_shapes(before, after) | earlier["shapes"],
+        "dropped": earlier_dropped + dropped,
+    }

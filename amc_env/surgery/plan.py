@@ -16,7 +16,7 @@ from amc_env.sparsity.pattern import Pattern
 
 @dataclass(frozen=True)
 class Plan:
-    """What a pruned network keeps of the original. Everything is given by name, and what is not named stays whole.
+    """What a pruned network keeps of the original. Everything is given by name, and anything not named is kept.
 
     `kept` maps a group to the sorted indices of its kept channels, and is empty for a group in a `dropped` block.
     `nonzero` maps a layer to the number of non-zero weights that it may keep, arranged in `pattern`.
@@ -46,17 +46,24 @@ class Plan:
 
 
 def interleave(order: Tensor, parts: Tensor, units: int) -> Tensor:
-    """`order` rearranged into `units` equal runs, each of which takes the same share of every part, in its order."""
+    """Rearrange the channels in `order` into `units` equal runs, each with the same share of every part.
+
+    `parts[c]` is the part of channel c. Each part's channels keep their relative order. So keeping any whole number of
+    runs keeps the parts balanced.
+    """
     labels, by_part = parts[order].sort(stable=True)
     first = torch.searchsorted(labels, labels)
     sizes = torch.searchsorted(labels, labels, right=True) - first
-    turn = torch.empty_like(order)
-    turn[by_part] = (torch.arange(len(order)) - first) * units // sizes
-    return order[turn.argsort(stable=True)]
+    run = torch.empty_like(order)
+    run[by_part] = (torch.arange(len(order)) - first) * units // sizes
+    return order[run.argsort(stable=True)]
 
 
 class Selection:
-    """Which channels stay, applied to the tensors of a network. A `dropped` block goes uncut."""
+    """A mask over all channel ids, true for those that are kept, with methods that slice tensors by it.
+
+    The channels inside a `dropped` block count as kept, because the block is replaced as a whole.
+    """
 
     def __init__(self, keeps: np.ndarray, channels: ChannelMap, dropped: tuple[Block, ...] = ()) -> None:
         self._keeps, self._channels, self.dropped = keeps, channels, dropped
@@ -70,20 +77,21 @@ class Selection:
         return cls(keeps, channels, plan.dropped)
 
     def size(self, ids: np.ndarray) -> int:
+        """How many of `ids` are kept."""
         return int(self._keeps[ids].sum())
 
     def positions(self, ids: np.ndarray) -> Tensor | None:
-        """Which of `ids` stay; None where all of them do."""
+        """The indices into `ids` of the kept channels, or None if all are kept."""
         keeps = self._keeps[ids]
         return None if keeps.all() else torch.from_numpy(np.flatnonzero(keeps))
 
     def take(self, ids: np.ndarray, values: Tensor, axis: int = 0) -> Tensor:
-        """`values`, which have `ids` along `axis`, without what goes."""
+        """`values`, which has the channels `ids` along `axis`, without the removed channels."""
         positions = self.positions(ids)
         return values if positions is None else values.index_select(axis, to_device_of(positions, values))
 
     def narrow(self, tensor: str, values: Tensor) -> Tensor:
-        """A parameter or buffer without what goes."""
+        """`values`, shaped like the parameter or buffer named `tensor`, without the removed channels on any axis."""
         cuts = self._channels.cuts.get(tensor, {})
         for cut in cuts.values():
             if cut.blocks > 1:
@@ -105,7 +113,7 @@ class Selection:
         return values
 
     def convolution_groups(self) -> dict[str, int]:
-        """For the weight of each grouped convolution, how many of its groups stay."""
+        """For each grouped convolution, by its weight's name, the number of groups that keep any channel."""
         return {
             name: int(self._keeps[cut.ids].reshape(cut.blocks, -1).any(1).sum())
             for name, cuts in self._channels.cuts.items()

@@ -1,4 +1,4 @@
-"""What every narrower version of one network shares: its steps, and when each value can be forgotten."""
+"""`Program`: the trace prepared for execution, which all pruned versions of one network share."""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +21,20 @@ from amc_env.surgery.plan import Plan, Selection
 
 aten = torch.ops.aten
 IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.hardtanh_.default}
-# Samples go through in chunks whose largest activation stays in the processor's cache, but in enough of them
-# that the weights are not fetched for each.
+# Samples are run in chunks, small enough that the largest activation fits in the CPU's cache. A chunk has at least
+# MIN_CHUNK samples, to spread the cost of loading the weights.
 CHUNK_BYTES = 4 * 2**20
 MIN_CHUNK = 8
 DEVICE_CHUNK_BYTES = 64 * 2**20
 
 
 class Program:
+    """A trace with its groups, and with its layers fused.
+
+    `steps` are the layers and the remaining operations, in the order of execution. `released` is `releases(steps)`.
+    `chunk` is the number of samples to run at a time.
+    """
+
     def __init__(
         self, trace: Trace, groups: tuple[Group, ...], channels: ChannelMap, device: torch.device = CPU
     ) -> None:
@@ -36,14 +42,14 @@ class Program:
         steps = fuse_layers(trace)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         self.layer_named = {layer.name: layer for layer in self.layers}
-        fresh = {layer.output for layer in self.layers if trace.sole_consumer(layer.output)}
-        self.steps = tuple(_adapt(step, fresh, trace) for step in steps)
+        overwritable = {layer.output for layer in self.layers if trace.sole_consumer(layer.output)}
+        self.steps = tuple(_adapt(step, overwritable, trace) for step in steps)
         self.released = self.releases(self.steps)
-        room = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
-        self.chunk = max(MIN_CHUNK, room // max([1, *map(self._sample_bytes, trace.batched)]))
+        chunk_bytes = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
+        self.chunk = max(MIN_CHUNK, chunk_bytes // max([1, *map(self._sample_bytes, trace.batched)]))
 
     def on(self, device: torch.device) -> "Program":
-        """With its weights there, and whatever its operations create."""
+        """The program with its tensors on `device`, and with its operations creating any new ones there."""
         if device == self.device:
             return self
 
@@ -61,15 +67,15 @@ class Program:
         return {layer.name: fold(layer, self.trace.state, layer.groups) for layer in self.layers}
 
     def steps_without(self, dropped: Sequence[Block]) -> tuple[Step, ...]:
-        """In each block's place is a copy of its input, since the next step may write into it."""
-        gone = {value for block in dropped for value in block.values}
+        """The steps with each `dropped` block replaced by a clone of its input, which the next step may overwrite."""
+        removed = {value for block in dropped for value in block.values}
         copies = {
             b.output: Operation(b.output, aten.clone.default, (Ref(b.input),), {}, (b.input,), "", "") for b in dropped
         }
-        return tuple(copies.get(s.output, s) for s in self.steps if s.output in copies or s.output not in gone)
+        return tuple(copies.get(s.output, s) for s in self.steps if s.output in copies or s.output not in removed)
 
     def releases(self, steps: Sequence[Step]) -> dict[str, list[str]]:
-        """By each step's output, the values that no later step reads."""
+        """For each step, by its output's name, the values that can be freed once it has run."""
         last_consumer = {name: step.output for step in steps for name in (*step.inputs, step.output)}
         released: dict[str, list[str]] = {step.output: [] for step in steps}
         for name, consumer in last_consumer.items():
@@ -104,14 +110,15 @@ class Program:
         return 4 * math.prod(self.trace.shapes[name]) // TRACED_BATCH if name in self.trace.batched else 0
 
 
-def _adapt(step: Step, fresh: set[str], trace: Trace) -> Step:
+def _adapt(step: Step, overwritable: set[str], trace: Trace) -> Step:
+    """The step in the form that `FoldedNetwork` runs. `overwritable` names the layer outputs that are read once."""
     if isinstance(step, Layer):
         return step
-    if step.target in IN_PLACE and step.inputs[0] in fresh:
+    if step.target in IN_PLACE and step.inputs[0] in overwritable:
         return replace(step, target=IN_PLACE[step.target])
-    if step.target in (aten.view.default, aten._unsafe_view.default):  # a view would refuse channels-last
+    if step.target in (aten.view.default, aten._unsafe_view.default):  # `view` fails on channels-last tensors
         return replace(step, target=aten.reshape.default)
-    if step.target is aten.squeeze.default:  # it would also take the axis of one sample, or of one channel
+    if step.target is aten.squeeze.default:  # name the axes, or a batch or width of 1 would be squeezed too
         ones = [axis for axis, size in enumerate(trace.shapes[step.inputs[0]]) if size == 1]
         return replace(step, target=aten.squeeze.dims, args=(step.args[0], ones))
     if step.target is aten.view_as.default:

@@ -73,13 +73,13 @@ def test_shrinking_awkward_networks_changes_no_output(name):
     assert [width(smaller, layer) for layer in case.mixed] == [width(model, layer) for layer in case.mixed]
 
 
-def random_block(chance, width):
-    """A block from one operator family, and the width that it gives."""
-    other = chance.choice([8, 12, 16])
+def random_block(rng, width):
+    """A block from a random family of operators, and its output width."""
+    other = rng.choice([8, 12, 16])
     blocks = [
         lambda: (unit(width, other), other),
-        lambda: (nn.Sequential(conv(width, other, groups=chance.choice([2, 4])), nn.Sigmoid()), other),
-        lambda: (nn.ConvTranspose2d(width, other, 3, 1, 1, groups=chance.choice([1, 2, 4])), other),
+        lambda: (nn.Sequential(conv(width, other, groups=rng.choice([2, 4])), nn.Sigmoid()), other),
+        lambda: (nn.ConvTranspose2d(width, other, 3, 1, 1, groups=rng.choice([1, 2, 4])), other),
         lambda: (nn.Sequential(conv(width, 2 * width, groups=width), nn.PReLU(2 * width)), 2 * width),
         lambda: (Net(lambda s, x: torch.cat([x, s.a(x)], 1), a=unit(width, other)), width + other),
         lambda: (Net(lambda s, x: x + s.b(s.a(x)), a=unit(width, other), b=conv(other, width, 1)), width),
@@ -101,32 +101,32 @@ def random_block(chance, width):
         ),
         lambda: (
             nn.Sequential(
-                chance.choice([nn.GroupNorm(2, width), nn.BatchNorm2d(width)]), nn.ZeroPad2d(1), nn.MaxPool2d(3, 1)
+                rng.choice([nn.GroupNorm(2, width), nn.BatchNorm2d(width)]), nn.ZeroPad2d(1), nn.MaxPool2d(3, 1)
             ),
             width,
         ),
     ]
-    return chance.choice(blocks)()
+    return rng.choice(blocks)()
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_compositions(seed):
-    chance, width = random.Random(seed), 8
+    rng, width = random.Random(seed), 8
     torch.manual_seed(seed)
     blocks = [unit(3, width)]
-    for _ in range(chance.randint(2, 5)):
-        block, width = random_block(chance, width)
+    for _ in range(rng.randint(2, 5)):
+        block, width = random_block(rng, width)
         blocks.append(block)
     model, x = settle(nn.Sequential(*blocks, unit(width, 8), head(8)), images()), images(5, seed=1)
 
     analysis = analyze(model, x)
-    assert not [group for group in analysis.locked if "trial" in group.lock]
-    keep = [chance.uniform(0.2, 1) for _ in analysis.groups]
+    assert not [group for group in analysis.locked if "dry run" in group.lock]
+    keep = [rng.uniform(0.2, 1) for _ in analysis.groups]
     pruned = prune(model, x, keep)
     assert analysis.costs["macs"](levels_for(analysis, keep)) == counted_macs(pruned, x)
     assert analysis.costs["params"](levels_for(analysis, keep)) == counted_params(pruned)
 
-    masked = with_zeroed_filters(model, share=chance.uniform(0.3, 0.7), seed=seed, biases=chance.random() < 0.5)
+    masked = with_zeroed_filters(model, share=rng.uniform(0.3, 0.7), seed=seed, biases=rng.random() < 0.5)
     torch.testing.assert_close(shrink(masked, x)(x), masked(x), atol=1e-5, rtol=1e-4)
 
 

@@ -35,36 +35,36 @@ def test_a_network_with_no_zeros_is_unchanged():
     assert repr(shrunk(model)) == repr(model)
 
 
-def test_a_channel_that_no_one_reads_goes_with_all_that_only_fed_it():
+def test_an_unused_channel_is_removed_with_the_channels_that_only_feed_it():
     model = nn.Sequential(conv(3, 6), nn.Tanh(), conv(6, 5), nn.Sigmoid(), conv(5, 2))
     model[4].weight.data[:, 0] = 0
     model[2].weight.data[1:, :2] = 0
     assert [layer.out_channels for layer in shrunk(model)[::2]] == [4, 4, 2]
 
 
-def test_a_relu_that_the_example_never_opens_stays():
+def test_a_channel_whose_relu_is_inactive_on_the_example_is_kept():
     model = nn.Sequential(conv(3, 4), nn.ReLU(), conv(4, 2))
     model[0].bias.data[0] = -100
     assert shrunk(model)[0].out_channels == 4
 
 
 @pytest.mark.parametrize(
-    ("reader", "width"), [(lambda: conv(6, 4, 1), 4), (lambda: conv(6, 4, 3), 6), (lambda: unit(6, 4, padding=0), 4)]
+    ("consumer", "width"), [(lambda: conv(6, 4, 1), 4), (lambda: conv(6, 4, 3), 6), (lambda: unit(6, 4, padding=0), 4)]
 )
-def test_a_constant_channel_moves_into_the_next_offset_unless_padding_shows_it(reader, width):
-    model = settle(nn.Sequential(conv(3, 6), nn.Sigmoid(), reader()), images())
+def test_a_constant_channel_moves_into_the_consumers_offset_unless_the_consumer_pads(consumer, width):
+    model = settle(nn.Sequential(conv(3, 6), nn.Sigmoid(), consumer()), images())
     model[0].weight.data[:2] = 0
     assert shrunk(model)[0].out_channels == width
 
 
-def test_a_residual_channel_goes_only_if_every_summand_is_silent():
+def test_a_residual_channel_is_removed_only_if_it_is_dead_in_every_summand():
     model = Net(lambda s, x: s.c(s.a(x) + s.b(x)), a=conv(3, 6), b=conv(3, 6), c=conv(6, 2))
     zero_outputs(model.a, [0, 1, 2])
     zero_outputs(model.b, [2, 3])
     assert shrunk(model).c.in_channels == 5
 
 
-def test_a_zero_scale_or_a_multiplied_mask_silences_a_channel():
+def test_a_zero_scale_or_a_multiplied_mask_makes_a_channel_dead():
     model = Net(lambda s, x: s.b(s.n(s.a(x).relu()) * s.mask), a=conv(3, 6), n=nn.BatchNorm2d(6), b=conv(6, 2)).eval()
     model.mask = nn.Buffer(torch.tensor([1.0, 0, 1, 1, 0, 1]).view(6, 1, 1))
     model.n.weight.data[0] = 0
@@ -82,7 +82,7 @@ def test_masks_from_torch_are_read_and_left_in_the_given_model():
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_a_group_masked_whole_is_dropped(kind):
+def test_a_fully_masked_convolution_group_is_removed(kind):
     model = grouped(kind)
     zero_outputs(model[2], [3, 4, 5, 0, 7, 11])
     layer = shrunk(model)[2]
@@ -90,7 +90,7 @@ def test_a_group_masked_whole_is_dropped(kind):
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_unequal_zeros_go_as_far_as_they_balance(kind):
+def test_dead_channels_are_removed_only_as_far_as_convolution_groups_stay_equal(kind):
     model = grouped(kind)
     zero_outputs(model[2], [0, 1, 4, 8, 9, 11])
     zero_outputs(model[0], [0, 3, 4, 7])
@@ -98,7 +98,7 @@ def test_unequal_zeros_go_as_far_as_they_balance(kind):
     assert (layer.groups, layer.in_channels, layer.out_channels) == (4, 4, 8)
 
 
-def test_groups_that_forward_holds_as_a_number_stay():
+def test_a_hard_coded_number_of_convolution_groups_is_kept():
     model = Net(lambda s, x: s.b(F.conv2d(s.a(x), s.weight, groups=2)), a=conv(3, 4), b=conv(6, 2))
     model.weight = nn.Parameter(torch.randn(6, 2, 1, 1) * torch.tensor([0.0, 0, 0, 0, 1, 1]).view(6, 1, 1, 1))
     assert shrunk(model).b.in_channels == 4
@@ -110,7 +110,7 @@ def test_a_layer_that_is_all_zeros_keeps_one_channel():
     assert shrunk(model)[0].out_channels == 1
 
 
-def test_explicit_masks_switch_channels_off_behind_their_norm():
+def test_an_explicit_mask_zeroes_a_channel_after_its_batch_norm():
     model, keep = settle(nn.Sequential(unit(3, 6), conv(6, 2)), images()), torch.tensor([1, 0, 1, 1, 0, 0])
     before = model(X)
     smaller = shrink(model, X, masks={"0.0": keep})

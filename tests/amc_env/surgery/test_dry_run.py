@@ -1,4 +1,4 @@
-"""`forward` can depend on widths, and on the module's identity, in ways that no trace shows."""
+"""Networks whose `forward` depends on widths, or on the module object itself, in ways that the trace does not show."""
 
 import copy
 import dataclasses
@@ -13,14 +13,14 @@ from agents import search
 from amc_env import InputError, analyze, prune, shrink
 from tests.networks import Net, conv, head, images, settle, unit
 
-QUICK = {"quiet": True, "episodes": 3, "finalists": 1, "reward": "divergence"}
+SHORT_SEARCH = {"quiet": True, "episodes": 3, "finalists": 1, "reward": "divergence"}
 
 
 def zero_filters(layer, count):
     layer.weight.data[:count] = layer.bias.data[:count] = 0
 
 
-def test_a_formula_with_a_large_width_in_it_is_found():
+def test_arithmetic_with_a_large_width_locks_the_group():
     model = Net(lambda s, x: s.b((h := s.a(x).relu()) / h.shape[-1] ** 0.5), a=nn.Linear(4, 2048), b=nn.Linear(2048, 3))
     assert "calculates with this width" in analyze(model, torch.randn(2, 4)).locked[0].lock
 
@@ -33,25 +33,25 @@ def branching():
     return Net(forward, a=conv(3, 8), b=conv(8, 32), head=head(32))
 
 
-def test_no_result_takes_another_branch_than_the_original():
+def test_no_pruned_network_takes_a_different_branch_from_the_original():
     model, x = branching(), images(200)
     assert prune(model, x, {"b": 0.25}).b.out_channels == 9
     with pytest.raises(InputError, match="width found for b"):
-        search(model, x, 1.0, bounds={"a": (1, 1), "b": (0.25, 0.25)}, **QUICK)
+        search(model, x, 1.0, bounds={"a": (1, 1), "b": (0.25, 0.25)}, **SHORT_SEARCH)
     zero_filters(model.b, 24)
     torch.testing.assert_close(shrink(model, x)(x), model(x))
 
 
-def test_squeeze_meets_neither_one_channel_nor_one_sample(tmp_path):
+def test_a_forward_with_squeeze_never_gets_a_width_or_batch_of_one(tmp_path):
     def forward(s, x):
         return F.log_softmax(s.fc(F.adaptive_avg_pool2d(s.a(x).relu(), 1).squeeze()), dim=1)
 
     model, x = Net(forward, a=conv(3, 8), fc=nn.Linear(8, 3)), images(126)
     assert prune(model, x, 0.1)(x).shape == (126, 3)
     with pytest.raises(InputError, match=r"least reachable is macs=0\.25"):
-        search(model, x, 0.15, **QUICK)
+        search(model, x, 0.15, **SHORT_SEARCH)
     data = x, model(x).argmax(1)
-    result = search(model, data, 0.25, test=data, episode_images=1, out=tmp_path, **QUICK)
+    result = search(model, data, 0.25, test=data, episode_images=1, out=tmp_path, **SHORT_SEARCH)
     assert result.before["test_accuracy"] == 1 and result.after["latencies"][0]["batch"] == 2
 
 
@@ -66,7 +66,7 @@ class Closures(nn.Module):
         return self.head(self.stem(x) + self.features["b"].relu())
 
 
-def test_lambdas_and_hooks_follow_the_copy():
+def test_lambdas_and_hooks_refer_to_the_pruned_copy():
     model, x = settle(Closures(), images()), images()
     model(x)
     before = copy.deepcopy(model.state_dict())
@@ -77,7 +77,7 @@ def test_lambdas_and_hooks_follow_the_copy():
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_forward_that_writes_its_weights_or_draws_noise_changes_nothing_of_the_users():
+def test_a_forward_with_side_effects_leaves_the_users_weights_and_generator_unchanged():
     def forward(s, x):
         if s.training:
             s.b.weight.data.mul_(0.5)
@@ -116,12 +116,12 @@ def test_a_layer_that_reads_a_mean_over_the_batch_is_cut_but_not_fitted():
 
 
 def test_a_dataclass_is_exported_as_a_dict(tmp_path):
-    Answer = dataclasses.make_dataclass("Answer", ["scores"])
-    model, x = Net(lambda s, x: Answer(s.head(s.a(x).relu())), a=conv(3, 8), head=head(8)), images()
-    result = search(model, x, out=tmp_path, **QUICK)
+    Prediction = dataclasses.make_dataclass("Prediction", ["scores"])
+    model, x = Net(lambda s, x: Prediction(s.head(s.a(x).relu())), a=conv(3, 8), head=head(8)), images()
+    result = search(model, x, out=tmp_path, **SHORT_SEARCH)
     torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x)["scores"], result.model(x).scores)
 
 
 def test_a_depthwise_layer_can_be_excluded_by_its_own_name():
     model = nn.Sequential(conv(3, 8), conv(8, 8, groups=8), conv(8, 16), nn.ReLU(), head(16))
-    assert search(model, images(), 0.7, exclude=["1"], **QUICK).action_list[0] == 1
+    assert search(model, images(), 0.7, exclude=["1"], **SHORT_SEARCH).action_list[0] == 1

@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 from amc_env import InputError, shrink
 from tests.networks import conv, head, images, settle, unit
 
-X, GONE, KEPT = images(8), [1, 4, 5], [0, 2, 3, 6, 7]
+X, REMOVED, KEPT = images(8), [1, 4, 5], [0, 2, 3, 6, 7]
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, momentum=0.9, weight_decay=0.01),
     "Adam": partial(optim.Adam, amsgrad=True),
@@ -39,16 +39,16 @@ def step(model, optimizer, scheduler):
 
 def mask(model):
     for tensor in model[0][1].parameters():
-        tensor.data[GONE] = 0
+        tensor.data[REMOVED] = 0
 
 
-@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("earlier_steps", [0, 2])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_next_steps_are_those_of_the_masked_network(name, earlier):
+def test_training_continues_as_it_would_for_the_masked_network(name, earlier_steps):
     model = network()
     pair = [(twin, *training(twin, name)) for twin in (model, copy.deepcopy(model))]
     for run in pair:
-        for _ in range(earlier):
+        for _ in range(earlier_steps):
             step(*run)
         mask(run[0])
     smaller = shrink(pair[1][0], X, optimizer=pair[1][1])
@@ -62,10 +62,10 @@ def test_the_next_steps_are_those_of_the_masked_network(name, earlier):
     assert set(pair[1][1].state) == set(smaller.parameters())
 
 
-def test_pytorchs_masks_a_pending_gradient_and_a_parameter_from_elsewhere():
+def test_the_move_handles_torch_prune_masks_pending_gradients_and_outside_parameters():
     model, scale = network(), nn.Parameter(torch.ones(()))
     for name in ("weight", "bias"):
-        prune.custom_from_mask(model[0][1], name, torch.ones(8).index_fill(0, torch.tensor(GONE), 0))
+        prune.custom_from_mask(model[0][1], name, torch.ones(8).index_fill(0, torch.tensor(REMOVED), 0))
     optimizer = optim.SGD([*model.parameters(), scale], 0.1)
     (scale * model(X)).square().mean().backward()
     expected = (model[0][1].weight_orig - 0.1 * model[0][1].weight_orig.grad)[KEPT]
@@ -75,7 +75,7 @@ def test_pytorchs_masks_a_pending_gradient_and_a_parameter_from_elsewhere():
     assert set(optimizer.param_groups[0]["params"]) == {*smaller.parameters(), scale} and scale != 1
 
 
-def test_other_state_is_refused_by_name_and_nothing_is_changed():
+def test_state_that_cannot_be_cut_is_refused_by_name_and_nothing_is_changed():
     model = network()
     optimizer = optim.Adafactor(model.parameters())
     step(model, optimizer, optim.lr_scheduler.StepLR(optimizer, 1))

@@ -15,9 +15,9 @@ from tests.networks import conv, counted_macs, counted_params, images, masked, r
 def test_surgery_equals_masking_and_costs_what_pytorch_counts(seed):
     model, x = random_network(seed), images(5, seed=seed)
     analysis = analyze(model, x)
-    assert not [group for group in analysis.locked if "trial" in group.lock]
-    for trial in range(4):
-        kept = random_plan(analysis.groups, trial)
+    assert not [group for group in analysis.locked if "dry run" in group.lock]
+    for plan_seed in range(4):
+        kept = random_plan(analysis.groups, plan_seed)
         pruned = with_state(model, narrow_state(model.state_dict(), analysis.program.select(Plan(kept))), {})
         expected = masked(model, analysis.groups, kept)(x)
         torch.testing.assert_close(pruned(x), expected, atol=1e-4, rtol=1e-4)
