@@ -1,4 +1,4 @@
-"""Masks during training: they hold, or grow to a sparse network's on the cubic schedule of Zhu and Gupta (2017)."""
+"""Sparsity masks during fine-tuning: fixed, or pruned gradually on the cubic schedule of Zhu and Gupta (2017)."""
 
 import torch
 from torch import Tensor, nn
@@ -8,18 +8,22 @@ from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.record import pattern_of, sparse_weights
 
 UPDATES = 40
-# The masks are final after this share of the steps.
+# The masks are final after this share of the training steps.
 LAST_UPDATE = 0.5
 
 
 class MaskSchedule:
-    """Those of `student`, which ends with no more weights than `sparse` has. `updates` counts the ones made."""
+    """Masks the weights of `student` during training.
+
+    With `growing`, the masks are updated `UPDATES` times, until no layer has more non-zero weights than it has in
+    `sparse`. Otherwise they stay as they start. `updates` counts the updates made so far.
+    """
 
     def __init__(self, student: nn.Module, sparse: nn.Module, growing: bool) -> None:
         self._pattern, state = pattern_of(sparse), student.state_dict(keep_vars=True)
-        self._last = {name: int(weight.count_nonzero()) for name, weight in sparse_weights(sparse).items()}
-        self._weights = {name: state[name] for name in self._last}
-        self.updates = 0 if growing and self._last else UPDATES
+        self._final_counts = {name: int(weight.count_nonzero()) for name, weight in sparse_weights(sparse).items()}
+        self._weights = {name: state[name] for name in self._final_counts}
+        self.updates = 0 if growing and self._final_counts else UPDATES
         self.thresholds = {name: weight.new_zeros(()) for name, weight in self._weights.items()}
         self.read()
 
@@ -28,11 +32,12 @@ class MaskSchedule:
         return self.updates == UPDATES
 
     def read(self) -> None:
-        """A weight that is zero stays so."""
+        """Set the masks from the student's current zeros, so that a weight that is zero stays zero."""
         self._masks = {name: weight != 0 for name, weight in self._weights.items()}
 
     @torch.no_grad()
     def apply(self, progress: float) -> None:
+        """Zero the student's masked weights, and update the masks if that is due. `progress` runs from 0 to 1."""
         for name, weight in self._weights.items():
             weight.mul_(self._masks[name])
         due = min(int(UPDATES * progress / LAST_UPDATE), UPDATES)
@@ -45,11 +50,11 @@ class MaskSchedule:
     def _next_mask(self, name: str, weight: Tensor) -> Tensor:
         assert self._pattern is not None
         if not self.are_final:
-            most = cubic_count(weight.numel(), self._last[name], self.updates / UPDATES)
-            mask, self.thresholds[name] = grown_mask(weight, self._pattern, most, self.thresholds[name])
+            count = cubic_count(weight.numel(), self._final_counts[name], self.updates / UPDATES)
+            mask, self.thresholds[name] = grown_mask(weight, self._pattern, count, self.thresholds[name])
             return mask
-        # The average lags behind, and a budget is a promise.
+        # The moving threshold lags behind the schedule, so the last update selects by count to meet the budget.
         if self._pattern.is_two_of_four:
             pairs = weight * block_scores(weight, self._pattern).isinf().reshape(weight.shape)
-            return best_blocks(pairs, Pattern(), self._last[name]) & (pairs != 0)
-        return best_blocks(weight, self._pattern, self._last[name])
+            return best_blocks(pairs, Pattern(), self._final_counts[name]) & (pairs != 0)
+        return best_blocks(weight, self._pattern, self._final_counts[name])

@@ -1,4 +1,7 @@
-"""A sparse module remembers its pattern, as plain data, so that it is stored compactly and trained with its masks."""
+"""The sparsity record: a module attribute, of plain data, with the pattern and the names of the sparse weights.
+
+Saving reads it to store those weights compactly, and fine-tuning reads it to keep their zeros.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +15,12 @@ ATTRIBUTE = "amc_sparsity"
 
 
 def describe(pattern: Pattern | None, weights: Iterable[str]) -> dict[str, Any] | None:
+    """The record for the named `weights`, or None without a pattern."""
     return {"granularity": str(pattern), "pooling": pattern.pooling, "weights": list(weights)} if pattern else None
 
 
 def set_record_(model: nn.Module, record: dict[str, Any] | None) -> None:
+    """Replace all records in `model` and its submodules by `record`."""
     for module in model.modules():
         vars(module).pop(ATTRIBUTE, None)
     if record:
@@ -23,7 +28,7 @@ def set_record_(model: nn.Module, record: dict[str, Any] | None) -> None:
 
 
 def record_of(model: nn.Module) -> dict[str, Any] | None:
-    """Of the module and of those that it holds. Single weights describe any mixture of patterns."""
+    """The merged records of `model` and its submodules. Different patterns merge to 1x1, which describes them all."""
     records = list(_records(model).values())
     if len({record["granularity"] for record in records}) > 1:
         return describe(Pattern(), sparse_weights(model))
@@ -31,7 +36,7 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
 
 
 def with_masks_as_sparsity(model: Module) -> Module:
-    """`without_masks`, but the weights that `torch.nn.utils.prune` had masked count as sparse ones."""
+    """Like `without_masks`, but records the weights that `torch.nn.utils.prune` had masked as sparse."""
     plain, masks = without_masks(model), dict(model.named_buffers())
     masked = [name for name, weight in plain.named_parameters() if f"{name}_mask" in masks and weight.ndim > 1]
     if masked and plain is not model:
@@ -51,11 +56,12 @@ def sparse_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _records(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """The record of each submodule that has one, by the submodule's `state_dict` prefix."""
     modules = model.named_modules()
     return {name and f"{name}.": vars(module)[ATTRIBUTE] for name, module in modules if ATTRIBUTE in vars(module)}
 
 
 def count_parameters(model: nn.Module) -> int:
-    """Without the zeros of the sparse weights."""
+    """The number of parameters, not counting the zeros in sparse weights."""
     zeros = sum(int((weight == 0).sum()) for weight in sparse_weights(model).values())
     return sum(parameter.numel() for parameter in model.parameters()) - zeros

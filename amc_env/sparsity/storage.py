@@ -1,4 +1,4 @@
-"""Sparse weights in files: a bit for each weight beside the non-zero values, or PyTorch's CSR and BSR tensors."""
+"""File formats for sparse weights: the non-zero values with a bit mask, or PyTorch's CSR and BSR tensors."""
 
 import math
 import warnings
@@ -15,6 +15,7 @@ VALUES, BITS = ":values", ":bits"
 
 
 def pack(state: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """`state` with each tensor in `names` replaced by two: its non-zero values, and its bit mask."""
     packed = {name: tensor for name, tensor in state.items() if name not in names}
     for name in names:
         kept = state[name].flatten() != 0
@@ -23,20 +24,21 @@ def pack(state: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tenso
 
 
 def unpack(packed: Mapping[str, Tensor], shapes: Mapping[str, list[int]]) -> dict[str, Tensor]:
+    """The inverse of `pack`. `shapes` has the shape of each packed tensor."""
     state = dict(packed)
     for name, shape in shapes.items():
         values, bits = state.pop(name + VALUES), np.unpackbits(state.pop(name + BITS).numpy())
         kept = torch.from_numpy(bits[: math.prod(shape)]).bool().view(shape)
         if len(values) != kept.sum():
-            raise ValueError(f"{name} has another number of values than of bits")
+            raise ValueError(f"the number of values stored for {name} does not match its bit mask")
         state[name] = values.new_zeros(shape).masked_scatter_(kept, values)
     return state
 
 
 def as_compressed(weight: Tensor, blocks: Pattern | None) -> Tensor:
-    """The weight as outputs x the rest: in CSR or, padded with zeros to whole `blocks`, in BSR."""
+    """The weight as an outputs x fan-in matrix: CSR or, with `blocks`, BSR that is zero-padded to whole blocks."""
     matrix = weight.flatten(1)
-    with warnings.catch_warnings(action="ignore"):  # that they are in beta
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that these layouts are in beta
         if blocks is None:
             return matrix.to_sparse_csr()
         size = min(blocks.rows, matrix.shape[0]), min(blocks.columns, matrix.shape[1])

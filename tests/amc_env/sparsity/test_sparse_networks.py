@@ -14,14 +14,14 @@ from amc_env.sparsity.masks import grown_mask
 from amc_env.sparsity.pattern import Pattern
 from tests.networks import conv, counted_params, head, images, settle, small_resnet, unit
 
-QUICK = {"calibration_images": 128, "validation_images": 128, "quiet": True}
+SHORT_SEARCH = {"calibration_images": 128, "validation_images": 128, "quiet": True}
 
 
 def nonzero(model):
     return sum(int(parameter.count_nonzero()) for parameter in model.parameters())
 
 
-def follows(weight, granularity):
+def follows_pattern(weight, granularity):
     kept = weight.flatten(1) != 0
     if granularity == "2:4":
         return kept.all() or all(four.sum(1).max() <= 2 for four in kept.split(4, 1))
@@ -34,10 +34,12 @@ def follows(weight, granularity):
     ("granularity", "budget", "agent"), [("1x1", 0.2, "ddpg"), ("5x4", 0.4, "random"), ("2:4", 0.7, "evolution")]
 )
 def test_a_search_meets_its_budget_and_pattern_and_reloads(granularity, budget, agent, trained, data, tmp_path):
-    result = search(trained, data, budget, granularity=granularity, agent=agent, episodes=5, out=tmp_path, **QUICK)
+    result = search(
+        trained, data, budget, granularity=granularity, agent=agent, episodes=5, out=tmp_path, **SHORT_SEARCH
+    )
     assert 0.7 * budget < nonzero(result.model) / counted_params(trained) <= budget
     assert result.after["params"] == nonzero(result.model) and result.after["macs"] == result.before["macs"]
-    assert all(follows(weight, granularity) for weight in result.model.parameters() if weight.ndim > 1)
+    assert all(follows_pattern(weight, granularity) for weight in result.model.parameters() if weight.ndim > 1)
     assert result.after["validation_accuracy"] > result.before["validation_accuracy"] - 0.05
     assert result.after["bytes"] < (budget + 0.07) * result.before["bytes"]
     torch.testing.assert_close(load_pruned(small_resnet(), tmp_path).state_dict(), result.model.state_dict())
@@ -45,7 +47,7 @@ def test_a_search_meets_its_budget_and_pattern_and_reloads(granularity, budget, 
     assert json.loads((tmp_path / "config.json").read_text())["budget"] == [f"params={budget}"]
 
 
-def test_the_environment_is_the_same(trained, data):
+def test_the_sparse_environment_passes_gymnasiums_checks_and_meets_its_budget(trained, data):
     env = PruningEnv(trained, data, 0.3, granularity="1x1", calibration_images=64, validation_images=64)
     check_env(env, skip_render_check=True)
     for action in (-1, 1):
@@ -73,26 +75,28 @@ def test_grouped_huge_and_transposed_layers():
 
 
 @pytest.mark.parametrize(("granularity", "gradual"), [("1x1", False), ("1x1", True), ("4x4", True), ("2:4", True)])
-def test_masks_hold_or_grow_in_fine_tuning(granularity, gradual, trained, data, tmp_path):
+def test_fine_tuning_keeps_the_masks_or_prunes_gradually(granularity, gradual, trained, data, tmp_path):
     sparse = prune(trained, data[0], 0.5 if granularity == "2:4" else 0.15, data=data[0][:4], granularity=granularity)
-    later = itertools.count()
-    options = {"gradual": gradual, "batch_size": 16, "quiet": True, "evaluate": lambda model: next(later)}
+    rising_metric = itertools.count()
+    options = {"gradual": gradual, "batch_size": 16, "quiet": True, "evaluate": lambda model: next(rising_metric)}
     tuned = finetune(sparse, data[0], trained, 6, out=tmp_path, **options)
     counts = [json.loads(line)["params"] for line in (tmp_path / "epochs.jsonl").read_text().splitlines()]
     assert not torch.equal(tuned[1].conv1.weight, sparse[1].conv1.weight) and nonzero(tuned) <= nonzero(sparse)
-    assert all(follows(weight, granularity) for weight in tuned.parameters() if weight.ndim > 1)
+    assert all(follows_pattern(weight, granularity) for weight in tuned.parameters() if weight.ndim > 1)
     if gradual:
         assert counted_params(trained) > counts[1] > counts[2] > counts[3] == counts[6]
     else:
         assert torch.equal(tuned[1].conv1.weight == 0, sparse[1].conv1.weight == 0)
 
 
-def test_masks_hold_inside_another_module_and_from_pytorchs_own_pruning(trained, data):
-    masked, later = copy.deepcopy(trained), itertools.count()
+def test_fine_tuning_keeps_the_masks_of_a_submodule_and_those_from_torch_prune(trained, data):
+    masked, rising_metric = copy.deepcopy(trained), itertools.count()
     l1_unstructured(masked[1].conv1, "weight", 0.8)
     sparse = prune(trained, data[0], 0.2, data=data[0][:4], granularity="1x1")
     for inner in (sparse, masked):
-        tuned = finetune(nn.Sequential(inner), data[0], trained, 1, evaluate=lambda model: next(later), quiet=True)
+        tuned = finetune(
+            nn.Sequential(inner), data[0], trained, 1, evaluate=lambda model: next(rising_metric), quiet=True
+        )
         before, after = inner[1].conv1.weight, tuned[0][1].conv1.weight
         assert torch.equal(before == 0, after == 0) and not torch.equal(before, after)
     for model, message in ((sparse, "sparse weights already"), (sparse.state_dict(), "give a torch.nn.Module")):
@@ -100,7 +104,7 @@ def test_masks_hold_inside_another_module_and_from_pytorchs_own_pruning(trained,
             search(model, None, 0.7, granularity="1x1")  # before the data is read
 
 
-def test_two_of_four_grows_in_a_layer_with_a_dead_filter():
+def test_the_two_of_four_threshold_stays_finite_in_a_layer_with_a_dead_filter():
     weight, threshold = torch.randn(4, 16), torch.zeros(())
     mask, threshold = grown_mask(weight, Pattern(is_two_of_four=True), 24, threshold)
     assert threshold.isfinite() and mask.view(-1, 4).sum(1).min() >= 2
