@@ -1,4 +1,4 @@
-"""Measure every figure in the docs, and print each beside its target."""
+"""Run the benchmarks of docs/benchmarks.md, and print their tables."""
 
 import sys
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from experiments.cli.command import command, run_command
 
 @dataclass(frozen=True)
 class Benchmark:
-    only: Sequence[str] = option(f"some of {', '.join(NETWORKS)} (default: all that have their data)", (), nargs="+")
+    only: Sequence[str] = option(f"some of {', '.join(NETWORKS)} (default: all whose data is given)", (), nargs="+")
     data: Path | None = option("a folder with cifar10/, checkpoints/ and imagenet-sample/", None, type=Path)
     seeds: int | None = option(
-        f"runs of each search (default: {SEEDS}; more for {' and '.join(MORE_SEEDS)})", None, type=int
+        f"seeds for each search (default: {SEEDS}; more for {' and '.join(MORE_SEEDS)})", None, type=int
     )
     docs: Path | None = option(
         "write the tables into DIR/benchmarks.md, and the plot beside it", None, type=Path, metavar="DIR"

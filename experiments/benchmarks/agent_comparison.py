@@ -1,10 +1,10 @@
-"""Our agents against each other, and what each part of the method adds. One seed's preparation serves all."""
+"""Compare the agents, and ablate the recovery. For each seed, all of them share one prepared `Problem`."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, reduce
+from functools import lru_cache, reduce
 
 from agents.loop.train import train
 from agents.policies.registry import build_agent
@@ -16,17 +16,19 @@ from amc_env.prior.allocation import uniform_levels
 from amc_env.problem.problem import Problem, prepare_problem
 from amc_env.problem.setup import Setup, check_inputs
 from amc_env.recovery.pruner import Pruner
-from experiments.benchmarks.reference_evaluator import referee_of
-from experiments.benchmarks.tables import spread
+from experiments.benchmarks.reference_evaluator import reference_for
+from experiments.benchmarks.tables import mean_and_std
 from experiments.cli.source import Source, load
 
 AGENTS_BUDGET = 0.3
-AGENTS_HEADER = ["agent", "accuracy, %", "above `sensitivity`", "above `random`", "above `evolution`", "seeds"]
+AGENTS_HEADER = ["agent", "accuracy, %", "minus `sensitivity`", "minus `random`", "minus `evolution`", "seeds"]
 ABLATION_HEADER = ["each row adds", "accuracy, %", "seeds"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class Measurement:
+    """One pruned network: its MACs and accuracy in per cent, and the time that pruning took in test passes."""
+
     macs: float
     accuracy: float
     passes: float
@@ -34,36 +36,35 @@ class Entry:
 
 @lru_cache(maxsize=1)
 def prepare(source: Source, budget: float, seed: int) -> tuple[Setup, Problem, float]:
-    """The problem with its prior, and the seconds that this took."""
+    """The setup, the problem, and the seconds that it took to prepare them."""
     start, settings = time.perf_counter(), SearchSettings(budget=budget, seed=seed)
     loaded = load(source, settings.calibration_images + settings.validation_images, seed)
     setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation)
     return setup, prepare_problem(setup), time.perf_counter() - start
 
 
-@cache
-def ours(source: Source, budget: float, seed: int, name: str) -> Entry:
-    """What `search` delivers with default settings and this agent."""
-    referee, (setup, problem, prepared) = referee_of(source), prepare(source, budget, seed)
-    # A new evaluator has no cached scores, so an earlier agent's episodes do not come free.
+def run_agent(source: Source, budget: float, seed: int, name: str) -> Measurement:
+    """The result of a default search with the agent `name`. Its time includes the shared preparation."""
+    reference, (setup, problem, preparation_seconds) = reference_for(source), prepare(source, budget, seed)
+    # A new evaluator has no cached scores, so this agent's time does not benefit from an earlier agent's episodes.
     problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))
-    start, settings = time.perf_counter() - prepared, SearchSettings(budget=budget, seed=seed, agent=name)
+    start, settings = time.perf_counter() - preparation_seconds, SearchSettings(budget=budget, seed=seed, agent=name)
     count = settings.episode_count(setup.defaults.episodes)
     episodes = [episode for episode, _ in train(problem, build_agent(problem, settings, count), count)]
     chosen = choose_candidates(problem, episodes, settings.finalists)
     model = reduce(Candidates.merge, (Candidates.refit(problem, levels) for levels in chosen)).model
-    passes = (time.perf_counter() - start) / referee.test_pass
-    return Entry(referee.macs(model), referee.accuracy(model), passes)
+    passes = (time.perf_counter() - start) / reference.test_pass_seconds
+    return Measurement(reference.macs(model), reference.accuracy(model), passes)
 
 
 def agent_rows(source: Source, seeds: int) -> Iterator[list[str]]:
-    runs = [{name: ours(source, AGENTS_BUDGET, seed, name).accuracy for name in AGENTS} for seed in range(seeds)]
+    runs = [{name: run_agent(source, AGENTS_BUDGET, seed, name).accuracy for name in AGENTS} for seed in range(seeds)]
     for name in AGENTS:
-        gaps = [
-            "" if other == name else spread([run[name] - run[other] for run in runs], 2)
+        differences = [
+            "" if other == name else mean_and_std([run[name] - run[other] for run in runs], 2)
             for other in ("sensitivity", "random", "evolution")
         ]
-        yield [f"`{name}`", spread([run[name] for run in runs], 2), *gaps, str(seeds)]
+        yield [f"`{name}`", mean_and_std([run[name] for run in runs], 2), *differences, str(seeds)]
 
 
 def ablation_rows(source: Source, seeds: int) -> Iterator[list[str]]:
@@ -72,23 +73,21 @@ def ablation_rows(source: Source, seeds: int) -> Iterator[list[str]]:
         for step, accuracy in _ablate(source, seed):
             steps[step].append(accuracy)
     for step, accuracies in steps.items():
-        yield [step, spread(accuracies, 2), str(seeds)]
+        yield [step, mean_and_std(accuracies, 2), str(seeds)]
 
 
 def _ablate(source: Source, seed: int) -> Iterator[tuple[str, float]]:
-    referee, (setup, problem, _) = referee_of(source), prepare(source, AGENTS_BUDGET, seed)
+    """The steps that lead up to the `uniform` agent, which adds the rounds of the refit that model the activation."""
+    reference, (setup, problem, _) = reference_for(source), prepare(source, AGENTS_BUDGET, seed)
     model, samples = setup.model, setup.calibration
     uniform = uniform_levels(problem.constraints.wall, problem.analysis.sizes)
 
-    def linear(pruner: Pruner, levels: Sequence[int]) -> float:
-        return referee.accuracy(pruner.refit(pruner.plan(levels), rounds=0).as_module(model))
+    def linear_refit_accuracy(pruner: Pruner, levels: Sequence[int]) -> float:
+        return reference.accuracy(pruner.refit(pruner.plan(levels), rounds=0).as_module(model))
 
     yield (
         "uniform widths, channels by L1 norm",
-        referee.accuracy(prune(model, samples, problem.analysis.action_list(uniform))),
+        reference.accuracy(prune(model, samples, problem.analysis.action_list(uniform))),
     )
-    yield "the linear refit", linear(Pruner(problem.analysis, samples, "l1"), uniform)
-    yield "channels by backward elimination", linear(problem.evaluator.pruner, uniform)
-    yield "fitting what passes the activation", ours(source, AGENTS_BUDGET, seed, "uniform").accuracy
-    yield "sensitivity widths", ours(source, AGENTS_BUDGET, seed, "sensitivity").accuracy
-    yield "DDPG", ours(source, AGENTS_BUDGET, seed, "ddpg").accuracy
+    yield "the linear refit", linear_refit_accuracy(Pruner(problem.analysis, samples, "l1"), uniform)
+    yield "channels by backward elimination", linear_refit_accuracy(problem.evaluator.pruner, uniform)

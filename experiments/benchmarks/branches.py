@@ -1,4 +1,4 @@
-"""What `schedule` gains at batch 1, apart from what folding the norms and the layout do."""
+"""The speed-up of `schedule` at batch 1, split into BatchNorm folding, the channels-last layout and the stages."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,23 +9,22 @@ from torch import Tensor, nn
 from amc_env import prune
 from amc_env.base.devices import num_threads
 from amc_env.scheduling.scheduler import Scheduler
-from experiments.benchmarks.latency import race
-from experiments.benchmarks.zoo import enliven
+from experiments.benchmarks.latency import relative_times
+from experiments.benchmarks.zoo import init_untrained_
 
 HEADER = [
     "network and threads",
     "norms folded",
     "and channels last",
     "`schedule`",
-    "by its stages",
+    "from the stages alone",
     "merges",
     "concurrent stages",
-    "target",
 ]
 
 
 class Siblings(nn.Module):
-    """Four thin convolutions with norms, two of them 1 x 1 and two 3 x 3, side by side."""
+    """Four narrow convolutions with BatchNorm that read the same input: two are 1 x 1 and two are 3 x 3."""
 
     def __init__(self, channels: int = 16) -> None:
         super().__init__()
@@ -43,24 +42,25 @@ class Siblings(nn.Module):
 
 
 def rows() -> Iterator[list[str]]:
-    """Untrained networks; each figure is how many times as fast as eager."""
+    """Speed-ups over eager PyTorch, for untrained networks."""
     from torchvision.models import googlenet, squeezenet1_1
 
     torch.manual_seed(0)
     photo, small = torch.randn(4, 3, 224, 224), torch.randn(4, 16, 16, 16)
+    inception = init_untrained_(googlenet(aux_logits=False, init_weights=False), photo)
     cases = {
-        "GoogLeNet": (prune(enliven(googlenet(aux_logits=False, init_weights=False), photo), photo, 0.25), photo, "1"),
-        "SqueezeNet": (prune(enliven(squeezenet1_1(), photo), photo, 0.25), photo, "1"),
-        "thin siblings": (enliven(nn.Sequential(*(Siblings() for _ in range(8))), small), small, "3"),
+        "GoogLeNet": (prune(inception, photo, 0.25), photo),
+        "SqueezeNet": (prune(init_untrained_(squeezenet1_1(), photo), photo, 0.25), photo),
+        "narrow siblings": (init_untrained_(nn.Sequential(*(Siblings() for _ in range(8))), small), small),
     }
-    for name, (model, x, target) in cases.items():
+    for name, (model, x) in cases.items():
         for threads in sorted({1, torch.get_num_threads()}):
             with num_threads(threads):
                 scheduler = Scheduler(model, x[:1])
                 found = scheduler.schedule()
                 best = scheduler.fastest(found)
-                rivals = model, found.folded or model, found.arranged or found.folded or model, best
-                _, folded, arranged, final = race(*(partial(module, x[:1]) for module in rivals))
+                variants = model, found.folded or model, found.arranged or found.folded or model, best
+                _, folded, arranged, final = relative_times(*(partial(module, x[:1]) for module in variants))
             counts = (found.merges, found.concurrent) if best is found.staged else (0, 0)
-            gains = (f"{gain:.2f}" for gain in (1 / folded, 1 / arranged, 1 / final, arranged / final))
-            yield [f"{name}, {threads}", *gains, *map(str, counts), target]
+            speed_ups = (f"{ratio:.2f}" for ratio in (1 / folded, 1 / arranged, 1 / final, arranged / final))
+            yield [f"{name}, {threads}", *speed_ups, *map(str, counts)]

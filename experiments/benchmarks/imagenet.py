@@ -1,4 +1,4 @@
-"""Trained ImageNet networks at 70% of their MACs, judged by agreement with the original on held-out photographs."""
+"""Trained ImageNet networks at 70% of their MACs, scored by top-1 agreement with the original on held-out images."""
 
 import tempfile
 import time
@@ -10,21 +10,21 @@ from torch import Tensor
 
 from amc_env import analyze
 from amc_env.errors import InputError
-from experiments.benchmarks.peer import peer_settings
+from experiments.benchmarks.peer import torch_pruning_variants
 from experiments.benchmarks.reference_evaluator import flops
 from experiments.benchmarks.searches import run_search
 from experiments.cli.source import Source, network_of
 from models.data.image_folder import read_image
 
-# The model, the target, and whether Torch-Pruning runs beside it.
+# The model, and whether it is also pruned with Torch-Pruning.
 CASES = {
-    "imagenet-resnet18": ("timm:resnet18.a1_in1k", "15 minutes, 6 GB, agrees more than the peer", True),
-    "imagenet-resnet50": ("timm:resnet50.a1_in1k", "10 GB, analysis in 20 s", False),
+    "imagenet-resnet18": ("timm:resnet18.a1_in1k", True),
+    "imagenet-resnet50": ("timm:resnet50.a1_in1k", False),
 }
 BUDGET = 0.7
 HELD_OUT_EVERY = 5
 PEER_IMAGES = 256
-HEADER = ["network", "analysis, s", "minutes", "peak GB", "MACs, %", "agreement, %", "Torch-Pruning's best", "target"]
+HEADER = ["network", "analysis, s", "minutes", "peak GB", "MACs, %", "agreement, %", "Torch-Pruning's best"]
 
 
 def find_photographs(data: Path | None) -> Path:
@@ -36,7 +36,7 @@ def find_photographs(data: Path | None) -> Path:
 
 
 def row(name: str, photographs: Path) -> list[str]:
-    reference, target, with_peer = CASES[name]
+    model_name, with_peer = CASES[name]
     files = sorted(photographs.glob("*/*"))
     held_out = files[::HELD_OUT_EVERY]
     searched = [file for file in files if file not in held_out]
@@ -46,34 +46,30 @@ def row(name: str, photographs: Path) -> list[str]:
             (data / file.parent.name).mkdir(parents=True, exist_ok=True)
         for file in searched:
             (data / file.parent.name / file.name).symlink_to(file.resolve())
-        flags = ["--model", reference, "--data", str(data), "--budget", str(BUDGET), "--out", str(out)]
+        flags = ["--model", model_name, "--data", str(data), "--budget", str(BUDGET), "--out", str(out)]
         seconds, gigabytes = run_search(flags)
         pruned = torch.export.load(out / "model.pt2").module()
 
-    network = network_of(Source(reference))
+    network = network_of(Source(model_name))
     x, calibration = (
         torch.stack([network.preprocessing(read_image(str(file), 3)) for file in some])
         for some in (held_out, searched[:: len(searched) // PEER_IMAGES or 1][:PEER_IMAGES])
     )
     start = time.perf_counter()
     analyze(network.model, x[:1])
-    analysis = time.perf_counter() - start
+    analysis_seconds = time.perf_counter() - start
     scores = _scores(network.model, x)
 
     def agreement(model: Callable[[Tensor], Tensor]) -> float:
         return 100 * float((_scores(model, x).argmax(1) == scores.argmax(1)).float().mean())
 
-    peer = "not run"
+    peer = ""
     if with_peer:
-        settings = peer_settings(network.model, calibration, BUDGET, scores.shape[1])
-        peer = "{:.1f} ({})".format(*max((agreement(model), setting) for setting, model in settings))
+        variants = torch_pruning_variants(network.model, calibration, BUDGET, scores.shape[1])
+        peer = "{:.1f} ({})".format(*max((agreement(model), label) for label, model in variants))
     macs = 100 * flops(pruned, x[:2]) / flops(network.model, x[:2])
-    return [
-        reference,
-        *(f"{v:.1f}" for v in (analysis, seconds / 60, gigabytes, macs, agreement(pruned))),
-        peer,
-        target,
-    ]
+    metrics = analysis_seconds, seconds / 60, gigabytes, macs, agreement(pruned)
+    return [model_name, *(f"{value:.1f}" for value in metrics), peer]
 
 
 @torch.no_grad()

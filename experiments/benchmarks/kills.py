@@ -1,4 +1,4 @@
-"""Commands killed at random moments and resumed, against the same commands left alone."""
+"""Kill commands at random moments and resume them, then compare their output with an uninterrupted run's."""
 
 import importlib
 import multiprocessing
@@ -17,8 +17,8 @@ from agents.settings import AGENTS
 from experiments.cli.command import run_command
 from models.loading.zoo import EMBEDDED_DATA
 
-HEADER = ["command", "kills", "runs finished", "with the same log, network and curves"]
-# Of the 50 kills, each agent and each kind of fine-tuning gets this many.
+HEADER = ["command", "kills", "runs finished", "identical to the uninterrupted run"]
+# The number of kills for each agent and each kind of fine-tuning: 50 in all.
 KILLS = dict(zip((*AGENTS, "finetune", "finetune --gradual"), (10, 8, 8, 6, 3, 3, 6, 6), strict=True))
 SEARCH = ["--model", "resnet", "--calibration-images", "64", "--validation-images", "96", "--quiet"]
 EPISODES = 16
@@ -28,58 +28,64 @@ EPISODES = 16
 class Outcome:
     kills: int
     finished: int
-    same: int
+    identical: int
 
 
 def rows() -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         for number, (name, kills) in enumerate(KILLS.items()):
             if name in AGENTS:
-                line = ["search", *SEARCH, "--agent", name, "--episodes", str(EPISODES)]
+                command = ["search", *SEARCH, "--agent", name, "--episodes", str(EPISODES)]
             else:
-                line = [*name.split(), str(Path(scratch, "0", "whole")), "--epochs", "3", "--quiet"]
-                line += ["--data", str(_few_images(Path(scratch, "few.npz")))]
-            outcome = kill_and_resume(line, Path(scratch, str(number)), kills, random.Random(number))
+                command = [*name.split(), str(Path(scratch, "0", "uninterrupted")), "--epochs", "3", "--quiet"]
+                command += ["--data", str(_few_images(Path(scratch, "few.npz")))]
+            outcome = kill_and_resume(command, Path(scratch, str(number)), kills, random.Random(number))
             label = f"`search --agent {name}`" if name in AGENTS else f"`{name}`"
-            yield [label, str(outcome.kills), str(outcome.finished), str(outcome.same)]
+            yield [label, str(outcome.kills), str(outcome.finished), str(outcome.identical)]
 
 
-def kill_and_resume(line: Sequence[str], folder: Path, kills: int, chance: random.Random) -> Outcome:
-    """`line` is a command and its flags. Each kill is a SIGKILL, at an even draw from the time of a whole run."""
-    _attempt([line[0], "--help"], None)  # the first process pays for the imports
+def kill_and_resume(command: Sequence[str], folder: Path, kills: int, generator: random.Random) -> Outcome:
+    """Start and resume runs of `command`, a command and its flags, until `kills` SIGKILLs have been sent.
+
+    Each kill comes after a delay drawn uniformly between 0 and the duration of an uninterrupted run.
+    """
+    _attempt([command[0], "--help"], None)  # start the fork server, so that its imports are not timed
     start = time.perf_counter()
-    _attempt([*line, "--out", str(folder / "whole")], None)
-    seconds, done, runs = time.perf_counter() - start, 0, list[Path]()
-    while done < kills:
+    _attempt([*command, "--out", str(folder / "uninterrupted")], None)
+    seconds, killed, runs = time.perf_counter() - start, 0, list[Path]()
+    while killed < kills:
         runs.append(run := folder / str(len(runs)))
         while not _attempt(
-            [line[0], "--resume", str(run), "--quiet"]
+            [command[0], "--resume", str(run), "--quiet"]
             if (run / "config.json").exists()
-            else [*line, "--resume", str(run)],
-            chance.uniform(0, seconds) if done < kills else None,
+            else [*command, "--resume", str(run)],
+            generator.uniform(0, seconds) if killed < kills else None,
         ):
-            done += 1
-    return Outcome(done, len(runs), sum(_contents(run) == _contents(folder / "whole") for run in runs))
+            killed += 1
+    return Outcome(killed, len(runs), sum(_contents(run) == _contents(folder / "uninterrupted") for run in runs))
 
 
-def _attempt(line: Sequence[str], seconds: float | None) -> bool:
-    """Whether it ended by itself. Forked with its imports made, so that the kills fall on the work."""
+def _attempt(command: Sequence[str], seconds: float | None) -> bool:
+    """Run the command, kill it after `seconds`, and return whether it had finished by then.
+
+    The process is forked with its modules already imported, so that the kills land in the work and not in the imports.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "experiments.jobs.search", "experiments.jobs.finetune"])
-    process = context.Process(target=_quietly, args=(line,))
+    process = context.Process(target=_run_without_stdout, args=(command,))
     process.start()
     process.join(seconds)
     was_alive = process.is_alive()
     process.kill()
     process.join()
     if not was_alive and process.exitcode:
-        raise RuntimeError(f"`amc {' '.join(line)}` failed: its own message is above")
+        raise RuntimeError(f"`amc {' '.join(command)}` failed: see its error above")
     return not was_alive
 
 
-def _quietly(line: Sequence[str]) -> None:
+def _run_without_stdout(command: Sequence[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    raise SystemExit(run_command(importlib.import_module(f"experiments.{line[0]}").main, line[1:]))
+    raise SystemExit(run_command(importlib.import_module(f"experiments.{command[0]}").main, command[1:]))
 
 
 def _contents(run: Path) -> list[object]:

@@ -1,4 +1,4 @@
-"""Other tools, as their documentation uses them."""
+"""Pruning with Torch-Pruning and with FastNAS, each called as its documentation shows."""
 
 import contextlib
 import copy
@@ -16,24 +16,25 @@ from experiments.benchmarks.reference_evaluator import accuracy, flops
 
 IMPORTANCES = ("L1", "L2", "LAMP", "Taylor", "FPGM")
 BISECTIONS = 8
-# FastNAS's own divisor of 32 would leave a 16-channel layer no choice.
+# FastNAS's default divisor of 32 would leave a 16-channel layer no choice.
 FASTNAS_DIVISOR = 4
 FASTNAS_BATCHES = 50
 FASTNAS_BATCH = 16
 
 
-def peer_prune(
+def torch_pruning_copy(
     model: nn.Module,
     x: Tensor,
     ratio: float,
     classes: int,
     importance: str = "L2",
-    across: bool = False,
-    spared: Collection[str] = (),
+    is_global: bool = False,
+    ignored: Collection[str] = (),
 ) -> nn.Module:
-    """A copy with `ratio` of its channels removed, in each layer or `across` the network.
+    """A copy from which Torch-Pruning has removed `ratio` of the channels: of each layer, or of the whole network.
 
-    Torch-Pruning is told which layers are outputs, and to leave the `spared` ones whole. Taylor reads `grad`.
+    It is told to ignore the output layers, which are those with `classes` outputs, and the layers named in `ignored`.
+    The Taylor importance needs the parameters' `grad`.
     """
     import torch_pruning
 
@@ -46,43 +47,48 @@ def peer_prune(
         "FPGM": kinds.FPGMImportance(),
     }[importance]
     pruned = copy.deepcopy(model)
-    for theirs, ours in zip(pruned.parameters(), model.parameters(), strict=True):
-        theirs.grad = None if ours.grad is None else ours.grad.clone()
-    outputs = [m for m in pruned.modules() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == classes]
-    outputs += [module for name, module in pruned.named_modules() if name in spared]
+    for copied, original in zip(pruned.parameters(), model.parameters(), strict=True):
+        copied.grad = None if original.grad is None else original.grad.clone()
+    ignored_layers = [m for m in pruned.modules() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == classes]
+    ignored_layers += [module for name, module in pruned.named_modules() if name in ignored]
     torch_pruning.pruner.BasePruner(
-        pruned, x, importance=scorer, pruning_ratio=ratio, global_pruning=across, ignored_layers=outputs
+        pruned, x, importance=scorer, pruning_ratio=ratio, global_pruning=is_global, ignored_layers=ignored_layers
     ).step()
     return pruned
 
 
-def peer_settings(model: nn.Module, images: Tensor, budget: float, classes: int) -> Iterator[tuple[str, nn.Module]]:
-    """Each importance, uniform and global, just under the budget, with BatchNorm re-estimated on `images`."""
+def torch_pruning_variants(
+    model: nn.Module, images: Tensor, budget: float, classes: int
+) -> Iterator[tuple[str, nn.Module]]:
+    """A label and a pruned copy for each importance, with uniform and with global pruning.
+
+    The pruning ratio is bisected to just meet the MAC budget, and BatchNorm is then re-estimated on `images`.
+    """
     model = copy.deepcopy(model).requires_grad_()
     scores = model(images[:32])
     F.cross_entropy(scores, scores.argmax(1)).backward()
-    example, whole = images[:1], flops(model, images[:1])
-    # Its result does not run if it cuts a shortcut that is padded with zeros, so it is told of our locks.
-    spared = {name for group in analyze(model, example).locked for name in group.producers}
+    example, original_flops = images[:1], flops(model, images[:1])
+    # Torch-Pruning's result does not run if it cuts a zero-padded shortcut, so it must ignore our locked groups.
+    ignored = {name for group in analyze(model, example).locked for name in group.producers}
     for importance in IMPORTANCES:
-        for across in (False, True):
+        for is_global in (False, True):
             low, high, best = 0.0, 0.9, None
             for _ in range(BISECTIONS):
                 middle = (low + high) / 2
-                pruned = peer_prune(model, example, middle, classes, importance, across, spared)
-                if flops(pruned, example) <= budget * whole:
+                pruned = torch_pruning_copy(model, example, middle, classes, importance, is_global, ignored)
+                if flops(pruned, example) <= budget * original_flops:
                     high, best = middle, pruned
                 else:
                     low = middle
             if best is not None:
                 torch.optim.swa_utils.update_bn(images.split(64), best)
-                yield f"{importance}, {'global' if across else 'uniform'}", best.eval()
+                yield f"{importance}, {'global' if is_global else 'uniform'}", best.eval()
 
 
 def fastnas(
     model: nn.Module, images: Tensor, validation: tuple[Tensor, Tensor], budget: float, scratch: Path
 ) -> nn.Module:
-    """NVIDIA ModelOpt's search. Its sensitivities are kept in `scratch`, where another budget finds them."""
+    """NVIDIA ModelOpt's FastNAS search. It saves its sensitivities in `scratch`, and reuses them at other budgets."""
     from modelopt.torch import prune
 
     space = prune.fastnas.FastNASConfig()

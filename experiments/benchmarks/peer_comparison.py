@@ -1,8 +1,8 @@
-"""Ours beside other tools and AMC's published protocol, on the same network and images."""
+"""Compare amc-prune with other tools on the same network and images, and extrapolate the time of AMC's protocol."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from statistics import mean
@@ -12,25 +12,26 @@ import torch
 from matplotlib.figure import Figure
 from stable_baselines3 import DDPG
 
-from agents.settings import AGENTS
 from amc_env import PruningEnv
-from experiments.benchmarks.agent_comparison import Entry, ours, prepare
-from experiments.benchmarks.peer import fastnas, peer_settings
-from experiments.benchmarks.reference_evaluator import referee_of
-from experiments.benchmarks.tables import spread
+from experiments.benchmarks.agent_comparison import Measurement, prepare, run_agent
+from experiments.benchmarks.peer import fastnas, torch_pruning_variants
+from experiments.benchmarks.reference_evaluator import reference_for
+from experiments.benchmarks.tables import mean_and_std
 from experiments.cli.source import Source, load
 
-# The network, and its budgets. The table is for the first, and the plot for all.
-CASES = {"peers-resnet20": ("resnet20", (0.5, 0.3, 0.7)), "peers-resnet56": ("resnet56", (0.5,))}
+# Each benchmark's MAC budgets. The table shows the first, and the plot shows all.
+BUDGETS = {"peers-resnet20": (0.5, 0.3, 0.7), "peers-resnet56": (0.5,)}
 AMC_IMAGES = 5000
 AMC_EPISODES = 800
 TIMED_EPISODES = 3
 FASTNAS_IMAGES = 500
-PLOTTED_AGENTS = ("ddpg", "uniform")
+# DDPG runs first, which also warms the process up. It has no row, because `searches.py` measures the default search.
+AGENTS = {"ddpg": "amc-prune, `ddpg`", "uniform": "amc-prune, `uniform`"}
 HEADER = ["method", "MACs, %", "accuracy, %", "test passes", "seeds"]
+AMC_HEADER = ["network", f"test passes for {AMC_EPISODES} episodes, extrapolated"]
 PEER = "Torch-Pruning"
-# For each method and budget, an entry a seed.
-Results = dict[str, dict[float, list[Entry]]]
+# results[method][budget] has one measurement for each seed.
+Results = dict[str, dict[float, list[Measurement]]]
 
 
 def measure(source: Source, budgets: Sequence[float], seeds: int) -> Results:
@@ -38,67 +39,66 @@ def measure(source: Source, budgets: Sequence[float], seeds: int) -> Results:
     for seed in range(seeds):
         with TemporaryDirectory() as scratch:
             for budget in budgets:
-                agents = AGENTS if budget == budgets[0] else PLOTTED_AGENTS
-                for method, entry in _entries(source, budget, seed, agents, Path(scratch)):
-                    results[method][budget].append(entry)
+                for method, run in _run_methods(source, budget, seed, Path(scratch)):
+                    results[method][budget].append(run)
     return results
 
 
-def rows(source: Source, budget: float, results: Results) -> Iterator[list[str]]:
-    for method, entries in results.items():
-        if entries[budget]:
-            columns = zip(*map(astuple, entries[budget]), strict=True)
-            yield [method, *(spread(column, 1) for column in columns), str(len(entries[budget]))]
-    passes = _amc_seconds(source, budget) / referee_of(source).test_pass
-    yield ["AMC's protocol", "", "not run", f"{passes:.0f}, extrapolated from {TIMED_EPISODES} episodes", ""]
+def rows(budget: float, results: Results) -> Iterator[list[str]]:
+    for method, by_budget in results.items():
+        if by_budget[budget] and method != AGENTS["ddpg"]:
+            columns = zip(*map(astuple, by_budget[budget]), strict=True)
+            yield [method, *(mean_and_std(column, 1) for column in columns), str(len(by_budget[budget]))]
+
+
+def amc_row(source: Source, budget: float) -> list[str]:
+    return [source.model, f"{_amc_seconds(source, budget) / reference_for(source).test_pass_seconds:.0f}"]
 
 
 def plot(source: Source, results: Results, path: Path) -> None:
-    curves = {name: results[name] for name in (*(f"amc-prune, `{agent}`" for agent in PLOTTED_AGENTS), "FastNAS")}
+    curves = {name: results[name] for name in (*AGENTS.values(), "FastNAS")}
     curves[f"{PEER}, the best of ten"] = {
         budget: max(
-            (entries[budget] for name, entries in results.items() if PEER in name and entries[budget]),
-            key=lambda runs: mean(entry.accuracy for entry in runs),
+            (by_budget[budget] for name, by_budget in results.items() if PEER in name and by_budget[budget]),
+            key=lambda runs: mean(run.accuracy for run in runs),
         )
-        for budget in results["amc-prune, `ddpg`"]
+        for budget in results[AGENTS["ddpg"]]
     }
     figure = Figure(figsize=(6.4, 4), dpi=110, layout="tight")
     axes = figure.subplots()
-    for (name, entries), marker in zip(curves.items(), "osD^", strict=True):
-        points = [(mean(e.macs for e in runs), mean(e.accuracy for e in runs)) for runs in entries.values() if runs]
+    for (name, by_budget), marker in zip(curves.items(), "osD^", strict=True):
+        points = [(mean(r.macs for r in runs), mean(r.accuracy for r in runs)) for runs in by_budget.values() if runs]
         axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=name.replace("`", ""))
-    axes.axhline(referee_of(source).original, color="grey", linestyle=":", label="unpruned")
+    axes.axhline(reference_for(source).original_accuracy, color="grey", linestyle=":", label="unpruned")
     axes.set(xlabel="MACs that remain, %", ylabel="test accuracy, %", title=f"{source.model}, no fine-tuning")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path)
 
 
-def _entries(
-    source: Source, budget: float, seed: int, agents: Iterable[str], scratch: Path
-) -> Iterator[tuple[str, Entry]]:
-    for agent in agents:
-        yield f"amc-prune, `{agent}`", ours(source, budget, seed, agent)
-    referee, setup = referee_of(source), prepare(source, budget, seed)[0]
+def _run_methods(source: Source, budget: float, seed: int, scratch: Path) -> Iterator[tuple[str, Measurement]]:
+    for agent, method in AGENTS.items():
+        yield method, run_agent(source, budget, seed, agent)
+    reference, setup = reference_for(source), prepare(source, budget, seed)[0]
     (images,), scored = setup.calibration.args, setup.splits.validation.samples[:FASTNAS_IMAGES]
     validation, classes = (scored.args[0], scored.target), setup.splits.validation.reference[0].shape[1]
 
     def pruned() -> Iterator[tuple[str, torch.nn.Module]]:
-        for setting, model in peer_settings(setup.model, images, budget, classes):
-            yield f"{PEER}, {setting}", model
+        for label, model in torch_pruning_variants(setup.model, images, budget, classes):
+            yield f"{PEER}, {label}", model
         yield "FastNAS", fastnas(setup.model, images, validation, budget, scratch)
 
     start = time.perf_counter()
     for method, model in pruned():
-        passes = (time.perf_counter() - start) / referee.test_pass
-        yield method, Entry(referee.macs(model), referee.accuracy(model), passes)
+        passes = (time.perf_counter() - start) / reference.test_pass_seconds
+        yield method, Measurement(reference.macs(model), reference.accuracy(model), passes)
         start = time.perf_counter()
 
 
 def _amc_seconds(source: Source, budget: float) -> float:
-    """A cold DDPG on the bare environment, scoring as many images an episode as the paper does.
+    """The extrapolated time of AMC's protocol: DDPG with no prior, on as many images and episodes as in the paper.
 
-    These episodes fall in its warm-up, so the time has no learning in it, and they use our quick recovery.
+    The timed episodes fall in DDPG's warm-up, so they include no learning. They are scored after our proxy refit.
     """
     loaded = load(source, 2 * AMC_IMAGES)
     env = PruningEnv(loaded.model, loaded.train, budget, validation_images=AMC_IMAGES, episode_images=AMC_IMAGES)

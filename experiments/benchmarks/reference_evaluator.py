@@ -1,4 +1,4 @@
-"""Judging a finished network by plain PyTorch, with none of the code that made it."""
+"""Measure a pruned network's accuracy and MACs with plain PyTorch, independently of the code that pruned it."""
 
 import time
 from collections.abc import Callable
@@ -39,24 +39,29 @@ def accuracy(model: Network, x: Tensor, y: Tensor) -> float:
     return 100 * int((torch.cat([model(batch).argmax(1) for batch in x.split(BATCH)]) == y).sum()) / len(y)
 
 
-class Referee:
-    """`original` is the unpruned network's test accuracy, and `test_pass` its seconds for 10,000 images."""
+class ReferenceEvaluator:
+    """Measures pruned copies of one network on its test split. Accuracies are in per cent.
+
+    `original_accuracy` is that of the unpruned network. `test_pass_seconds` is the time that it takes for 10,000
+    images, which the benchmarks use as a unit of time that depends little on the machine.
+    """
 
     def __init__(self, source: Source) -> None:
         loaded = load(source)
         assert isinstance(loaded.test, NormalisedImages)
         self._model = loaded.model
         self._x, self._y = loaded.test[torch.arange(len(loaded.test))]
-        accuracy(self._model, self._x[:BATCH], self._y[:BATCH])  # the first call builds kernels
+        accuracy(self._model, self._x[:BATCH], self._y[:BATCH])  # warm-up: the first call builds kernels
         start = time.perf_counter()
-        self.original = self.accuracy(self._model)
-        self.test_pass = (time.perf_counter() - start) * PASS_IMAGES / len(self._y)
+        self.original_accuracy = self.accuracy(self._model)
+        self.test_pass_seconds = (time.perf_counter() - start) * PASS_IMAGES / len(self._y)
 
     def accuracy(self, model: Network) -> float:
         return accuracy(model, self._x, self._y)
 
     def macs(self, model: Network) -> float:
+        """In per cent of the unpruned network's MACs."""
         return 100 * flops(model, self._x[:2]) / flops(self._model, self._x[:2])
 
 
-referee_of = cache(Referee)
+reference_for = cache(ReferenceEvaluator)

@@ -1,4 +1,4 @@
-"""Ten times the groups, and ten times the data."""
+"""How time and memory grow with ten times as many groups, and with ten times as much data."""
 
 import tempfile
 import time
@@ -17,13 +17,13 @@ from amc_env.problem.problem import prepare_problem
 from amc_env.problem.setup import check_inputs
 from amc_env.wall import Wall
 from experiments.benchmarks.searches import run_search
-from experiments.benchmarks.zoo import enliven
+from experiments.benchmarks.zoo import init_untrained_
 from models.networks.resnet import ResNet
 
 IMAGES = 64
 EPISODES = 8
-DEPTH_HEADER = ["network", "groups", "forward, s", "episode, s", "episode over forward", "the wall's share, %"]
-DATA_HEADER = ["images in the `.npz`", "its size, GB", "seconds", "peak GB"]
+DEPTH_HEADER = ["network", "groups", "forward, s", "episode, s", "episode / forward", "time in the wall, %"]
+DATA_HEADER = ["images in the `.npz`", "file, GB", "seconds", "peak GB"]
 
 
 def depth_rows() -> Iterator[list[str]]:
@@ -31,45 +31,45 @@ def depth_rows() -> Iterator[list[str]]:
     for depth in (56, 542):
         torch.manual_seed(0)
         x = torch.randn(4 * IMAGES, 3, 32, 32)
-        model = enliven(ResNet(3, 10, (depth - 2) // 6), x[:IMAGES])
+        model = init_untrained_(ResNet(3, 10, (depth - 2) // 6), x[:IMAGES])
         settings = SearchSettings(reward="divergence", episode_images=IMAGES, episodes=EPISODES)
         setup = check_inputs(model, x, settings)
         splits = Splits.of(setup.splits.validation, len(setup.splits.validation), IMAGES, probe_size=IMAGES // 4)
         defaults = replace(setup.defaults, proxy_samples=IMAGES // 2)
         problem = prepare_problem(replace(setup, splits=splits, defaults=defaults))
-        turns = train(problem, build_agent(problem, settings, EPISODES), EPISODES)
-        episodes, forwards, walls, in_wall = [], [], [], _time_the_wall(problem.constraints.wall)
+        training = train(problem, build_agent(problem, settings, EPISODES), EPISODES)
+        episodes, forwards, walls, in_wall = [], [], [], _time_wall_steps_(problem.constraints.wall)
         for _ in range(EPISODES):
             in_wall.clear()
             start = time.perf_counter()
-            next(turns)
-            played = time.perf_counter()
+            next(training)
+            finished = time.perf_counter()
             with torch.no_grad():
                 model(x[:IMAGES])
-            episodes.append(played - start)
+            episodes.append(finished - start)
             walls.append(sum(in_wall))
-            forwards.append(time.perf_counter() - played)
+            forwards.append(time.perf_counter() - finished)
         episode, forward, wall = map(np.median, (episodes, forwards, walls))
-        figures = (f"{forward:.2f}", f"{episode:.2f}", f"{episode / forward:.1f}", f"{100 * wall / episode:.1f}")
-        yield [f"ResNet-{depth}", str(len(problem.analysis.groups)), *figures]
+        metrics = (f"{forward:.2f}", f"{episode:.2f}", f"{episode / forward:.1f}", f"{100 * wall / episode:.1f}")
+        yield [f"ResNet-{depth}", str(len(problem.analysis.groups)), *metrics]
 
 
-def _time_the_wall(wall: Wall) -> list[float]:
-    """The seconds of every step of the wall from now on: the environment's, and those of the agent's screening."""
+def _time_wall_steps_(wall: Wall) -> list[float]:
+    """Patch `wall.step` to append each call's seconds to the returned list. The environment and the agent call it."""
     seconds, step = [], wall.step
 
     def timed(chosen: Sequence[int], wanted: float) -> int:
         start = time.perf_counter()
-        width = step(chosen, wanted)
+        level = step(chosen, wanted)
         seconds.append(time.perf_counter() - start)
-        return width
+        return level
 
     wall.step = timed  # type: ignore[method-assign]
     return seconds
 
 
 def data_rows() -> Iterator[list[str]]:
-    """The whole command for the embedded ResNet, on noise."""
+    """`amc search` end to end for the embedded ResNet, on random images."""
     for count in (200_000, 2_000_000):
         with tempfile.TemporaryDirectory() as scratch:
             file, generator = Path(scratch, "data.npz"), np.random.default_rng(0)

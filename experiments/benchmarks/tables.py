@@ -1,4 +1,4 @@
-"""A benchmark's table: printed as its rows arrive, and written into the docs."""
+"""Print a benchmark's Markdown table row by row, and write it into the docs."""
 
 import re
 import statistics
@@ -9,7 +9,7 @@ from pathlib import Path
 PAGE = "benchmarks.md"
 
 
-def spread(values: Sequence[float], digits: int) -> str:
+def mean_and_std(values: Sequence[float], digits: int) -> str:
     deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.{digits}f}{deviation}"
 
@@ -26,7 +26,11 @@ def report(name: str, header: Sequence[str], rows: Iterable[Sequence[str]], docs
 
 
 def with_table(page: str, name: str, lines: list[str]) -> str:
-    """The page with `lines` under the comment that holds `name`. A row stays unless a new one has its first cell."""
+    """`page` with the table `lines` merged into the one under `<!-- name -->`, or appended if there is no such marker.
+
+    A new row replaces the old row with the same first cell, and the other old rows stay. If the header differs, the
+    whole table is replaced.
+    """
     marker = f"<!-- {name} -->\n"
     before, found, rest = page.partition(marker)
     if not found:

@@ -1,4 +1,4 @@
-"""How near the budget the wall ends, over extreme and random action sequences."""
+"""How close to the budget the wall makes an episode end, over extreme and random action sequences."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ from amc_env.problem.build_wall import build_wall
 from amc_env.settings import WidthSettings
 from models.loading.zoo import ARCHITECTURES
 
+# Each network's input channels and image side.
 NETWORKS = {
     "resnet": (1, 28),
     "mobilenet": (1, 28),
@@ -21,7 +22,7 @@ NETWORKS = {
 }
 BUDGETS = (0.2, 0.3, 0.5, 0.7, 0.9)
 SEQUENCES = 200
-HEADER = ["network", "sequences", "over budget (target: 0)", "most left unused, % of the original's MACs (target: 2)"]
+HEADER = ["network", "sequences", "over budget", "max unused budget, % of the original's MACs"]
 
 
 def rows() -> Iterator[list[str]]:
@@ -34,6 +35,6 @@ def rows() -> Iterator[list[str]]:
             ratios = generator.uniform(size=(SEQUENCES, len(analysis.groups)))
             ratios[::2] = ratios[::2].round()
             ratios[0], ratios[1] = 0, 1
-            ends = [wall.project(wanted) for wanted in ratios * analysis.widths]
-            unused += list(budget - analysis.costs["macs"](np.array(ends)) / analysis.macs)
+            final_levels = [wall.project(wanted) for wanted in ratios * analysis.widths]
+            unused += list(budget - analysis.costs["macs"](np.array(final_levels)) / analysis.macs)
         yield [name, f"{len(unused):,}", str(sum(share < 0 for share in unused)), f"{100 * max(unused):.2f}"]

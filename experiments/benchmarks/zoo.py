@@ -20,7 +20,7 @@ from torch.nn.modules.conv import _ConvNd
 from amc_env import prune, shrink
 from amc_env.errors import first_line
 from amc_env.graph.export import output_tensors
-from experiments.benchmarks.peer import peer_prune
+from experiments.benchmarks.peer import torch_pruning_copy
 
 TIMM_FAMILIES = """
     beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny convit_tiny convmixer_768_32 convnext_atto cspresnet50
@@ -35,25 +35,25 @@ HEADER = [
     "library",
     "models",
     "run",
-    "lose 20%",
+    "20% smaller",
     "`shrink` exact",
+    "exceptions",
     "Torch-Pruning: run",
-    "lose 20%",
-    "ours that fall short",
+    "Torch-Pruning: 20% smaller",
 ]
 CLASSES = 7
-# Small inputs keep this to minutes. Networks with learnt positions that cannot be resized take their own.
+# Small inputs keep the benchmark to minutes. Networks with a fixed input size get that size instead.
 SIDE = 64
 PEER_SECONDS = 60
-# `shrink` is exact if its error is below this share of the outputs' spread or, since a deep random network
-# amplifies rounding, within this multiple of the original's own difference between float32 and float64.
+# `shrink` counts as exact if ‖error‖ <= TOLERANCE * ‖outputs - their mean‖. A deep random network amplifies rounding,
+# so an error of up to ROUNDINGS times the original's difference between float32 and float64 also passes.
 TOLERANCE = 1e-4
 ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The shares are of the parameters that are left; None where the result did not run."""
+    """`share` and `peer_share` are the shares of the parameters that remain, or None if the result does not run."""
 
     name: str
     share: float | None
@@ -61,8 +61,8 @@ class Outcome:
     peer_share: float | None
 
 
-def enliven(model: nn.Module, x: Tensor) -> nn.Module:
-    """Fill the weights that start at or near zero, and set the norms' statistics, so that every layer shows."""
+def init_untrained_(model: nn.Module, x: Tensor) -> nn.Module:
+    """Randomise weights that start near zero and estimate BatchNorm on `x`, so that every layer affects the output."""
     for parameter in model.parameters():
         if parameter.abs().max() < 1e-4:
             nn.init.normal_(parameter, std=0.05)
@@ -70,27 +70,27 @@ def enliven(model: nn.Module, x: Tensor) -> nn.Module:
     return model.eval()
 
 
-def silence(model: nn.Module, share: float, seed: int, thorough: bool = True) -> nn.Module:
-    """Zero an irregular `share` of every layer's filters, in place; if `thorough`, their constants too."""
-    generator, gone = torch.Generator().manual_seed(seed), torch.zeros(0, dtype=torch.bool)
+def _zero_filters_(model: nn.Module, share: float, seed: int) -> nn.Module:
+    """Make dead channels: zero a random `share` of each layer's filters, with their biases and BatchNorm weights."""
+    generator, dead = torch.Generator().manual_seed(seed), torch.zeros(0, dtype=torch.bool)
     for module in model.modules():
         if isinstance(module, _ConvNd | nn.Linear) and isinstance(module.weight, nn.Parameter):
             blocks = module.weight.data.unflatten(0, (getattr(module, "groups", 1), -1))
             blocks = blocks.transpose(1, 2) if getattr(module, "transposed", False) else blocks
             count = blocks.shape[0] * blocks.shape[1]
-            gone = torch.randperm(count, generator=generator) < int(share * count)
-            blocks[gone.view(len(blocks), -1)] = 0
-            if module.bias is not None and thorough:
-                module.bias.data[gone] = 0
-        elif isinstance(module, _BatchNorm) and thorough and module.affine and len(gone) == module.num_features:
-            module.weight.data[gone] = module.bias.data[gone] = 0
+            dead = torch.randperm(count, generator=generator) < int(share * count)
+            blocks[dead.view(len(blocks), -1)] = 0
+            if module.bias is not None:
+                module.bias.data[dead] = 0
+        elif isinstance(module, _BatchNorm) and module.affine and len(dead) == module.num_features:
+            module.weight.data[dead] = module.bias.data[dead] = 0
     return model
 
 
 def row(library: str) -> list[str]:
     models = torchvision.models
     names = TIMM_FAMILIES if library == "timm" else models.list_models(models) + models.list_models(models.segmentation)
-    # One at a time, each in a new process: the largest take 15 GB, and a heap seldom gives memory back.
+    # One model at a time, each in a new process: the largest takes 15 GB, and freed memory seldom returns to the OS.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
@@ -100,14 +100,14 @@ def row(library: str) -> list[str]:
         ran = [share for share in shares if share is not None]
         return [str(len(ran)), str(sum(share <= 0.8 for share in ran))]
 
-    short = [o.name for o in outcomes if o.share is None or o.share > 0.8 or not o.exact]
+    exceptions = [o.name for o in outcomes if o.share is None or o.share > 0.8 or not o.exact]
     return [
         library,
         str(len(outcomes)),
         *counts([outcome.share for outcome in outcomes]),
         str(sum(outcome.exact for outcome in outcomes)),
+        ", ".join(exceptions) or "none",
         *counts([outcome.peer_share for outcome in outcomes]),
-        ", ".join(short) or "none",
     ]
 
 
@@ -117,40 +117,40 @@ def measure(library: str, name: str) -> Outcome:
     start = time.perf_counter()
     model, side = _build(library, name)
     x = torch.randn(3, 3, side, side)
-    shape, whole = _outputs(enliven(model, x), x).shape, _parameters(model)
+    shape, parameters = _outputs(init_untrained_(model, x), x).shape, _parameters(model)
     notes = []
 
     def attempt(label: str, check: Callable[[], Any]) -> Any:
         try:
             return check()
-        except Exception as error:  # a crash is a result here
+        except Exception as error:  # a failure is what this benchmark counts
             notes.append(f"{label}: {type(error).__name__} {first_line(error)[:100]}")
             return None
 
-    def share(pruned: nn.Module) -> float | None:
-        return _parameters(pruned) / whole if _outputs(pruned, x).shape == shape else None
+    def remaining(pruned: nn.Module) -> float | None:
+        return _parameters(pruned) / parameters if _outputs(pruned, x).shape == shape else None
 
     def shrinks_exactly() -> bool:
-        expected, smaller = _outputs(silence(model, 1 / 3, seed=0), x), shrink(model, x[:1])
-        spread = (expected - expected.mean(0)).norm()
-        error = float((_outputs(smaller, x) - expected).norm() / spread)
-        notes.append(f"shrunk to {_parameters(smaller) / whole:.2f}, error {error:.1e}")
+        expected, smaller = _outputs(_zero_filters_(model, 1 / 3, seed=0), x), shrink(model, x[:1])
+        scale = (expected - expected.mean(0)).norm()
+        error = float((_outputs(smaller, x) - expected).norm() / scale)
+        notes.append(f"shrunk to {_parameters(smaller) / parameters:.2f}, error {error:.1e}")
         if error <= TOLERANCE:
             return True
-        rounding = float((_outputs(model.double(), x.double()) - expected).norm() / spread)
-        notes.append(f"own rounding {rounding:.1e}")
+        rounding = float((_outputs(model.double(), x.double()) - expected).norm() / scale)
+        notes.append(f"float32 rounding {rounding:.1e}")
         return error <= ROUNDINGS * rounding
 
-    ours = attempt("prune", lambda: share(prune(model, x[:1], 0.5)))
+    share = attempt("prune", lambda: remaining(prune(model, x[:1], 0.5)))
     signal.signal(signal.SIGALRM, _time_out)
     signal.alarm(PEER_SECONDS)
-    peer = attempt("Torch-Pruning", lambda: share(peer_prune(model, x[:1], 0.5, CLASSES)))
+    peer_share = attempt("Torch-Pruning", lambda: remaining(torch_pruning_copy(model, x[:1], 0.5, CLASSES)))
     signal.alarm(0)
-    outcome = Outcome(name, ours, bool(attempt("shrink", shrinks_exactly)), peer)
-    shares = ("fails" if left is None else f"{left:.2f}" for left in (ours, peer))
+    outcome = Outcome(name, share, bool(attempt("shrink", shrinks_exactly)), peer_share)
+    shares = ("fails" if left is None else f"{left:.2f}" for left in (share, peer_share))
     print(
         name,
-        "ours {}, peer {}".format(*shares),
+        "amc-prune {}, Torch-Pruning {}".format(*shares),
         *notes,
         f"{time.perf_counter() - start:.0f} s",
         sep="; ",

@@ -1,4 +1,4 @@
-"""Every benchmark, and the built-in networks that it needs the weights of."""
+"""The benchmarks' names, each with the built-in networks whose trained weights it needs."""
 
 NETWORKS = {
     **{name: [name] for name in ("resnet", "mobilenet", "vgg", "resnet20", "resnet56")},
@@ -12,5 +12,5 @@ NETWORKS = {
     **{name: [] for name in ("imagenet-resnet18", "imagenet-resnet50")},
 }
 SEEDS = 3
-# Their differences are small.
+# These measure small differences in accuracy, so they default to more seeds.
 MORE_SEEDS = {"agents": 5, "max-drop": 5}

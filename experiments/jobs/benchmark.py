@@ -1,4 +1,4 @@
-"""`amc benchmark`."""
+"""`amc benchmark`: check that every chosen benchmark has its data and packages, then run them in turn."""
 
 import importlib.util
 import os
@@ -40,7 +40,7 @@ NEED_DATA = [
 ]
 PACKAGES = {
     **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
-    **dict.fromkeys(peer_comparison.CASES, ("torch_pruning", "modelopt")),
+    **dict.fromkeys(peer_comparison.BUDGETS, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
     **dict.fromkeys(workers.CASES, ("ray",)),
 }
@@ -51,14 +51,14 @@ def run(given: dict[str, Any]) -> None:
     if benchmark.seeds is not None:
         check_whole_number("--seeds", benchmark.seeds, 1)
     if benchmark.docs and not benchmark.docs.is_dir():
-        raise InputError(f"{benchmark.docs} is not a folder: create it, or give --docs another")
+        raise InputError(f"{benchmark.docs} is not a folder: create it, or give --docs an existing folder")
     names = benchmark.only or [name for name in NETWORKS if benchmark.data or name not in NEED_DATA]
     for name in names:
         _check(name, benchmark.data)
 
     print(f"{processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
     if not benchmark.only and not benchmark.data:
-        print(f"Left out for want of --data: {', '.join(NEED_DATA)}")
+        print(f"Skipped, because they need --data: {', '.join(NEED_DATA)}")
     for name in names:
         _run(name, benchmark)
 
@@ -77,16 +77,17 @@ def _check(name: str, data: Path | None) -> None:
 def _run(name: str, benchmark: Benchmark) -> None:
     table, seeds = partial(report, docs=benchmark.docs), benchmark.seeds or MORE_SEEDS.get(name, SEEDS)
     sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
-    if name in searches.CASES:
+    if name in searches.BUDGETS:
         table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
     elif name == "agents":
         table(name, agent_comparison.AGENTS_HEADER, agent_comparison.agent_rows(sources[0], seeds))
     elif name == "ablation":
         table(name, agent_comparison.ABLATION_HEADER, agent_comparison.ablation_rows(sources[0], seeds))
-    elif name in peer_comparison.CASES:
-        budgets = peer_comparison.CASES[name][1]
+    elif name in peer_comparison.BUDGETS:
+        budgets = peer_comparison.BUDGETS[name]
         results = peer_comparison.measure(sources[0], budgets, seeds)
-        table(name, peer_comparison.HEADER, peer_comparison.rows(sources[0], budgets[0], results))
+        table(name, peer_comparison.HEADER, peer_comparison.rows(budgets[0], results))
+        table("amc-protocol", peer_comparison.AMC_HEADER, [peer_comparison.amc_row(sources[0], budgets[0])])
         if benchmark.docs and len(budgets) > 1:
             peer_comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
     elif name == "reuse":
@@ -94,19 +95,21 @@ def _run(name: str, benchmark: Benchmark) -> None:
     elif name == "latency":
         table(name, latency.HEADER, latency.rows(sources[0], seeds))
     elif name == "cost-model":
-        table(name, latency.MODEL_HEADER, latency.model_rows())
+        table(name, latency.COST_MODEL_HEADER, latency.cost_model_rows())
     elif name == "schedule":
         table(name, branches.HEADER, branches.rows())
-    elif name in recovery.TUNED:
-        table("finetune", recovery.TUNED_HEADER, [recovery.tuned_row(name, sources[0], seeds)])
+    elif name in recovery.IS_GRADUAL:
+        table("finetune", recovery.FINETUNE_HEADER, [recovery.finetune_row(name, sources[0], seeds)])
     elif name == "max-drop":
-        table(name, recovery.FLOOR_HEADER, recovery.floor_rows(sources[0], seeds))
+        table(name, recovery.MAX_DROP_HEADER, recovery.max_drop_rows(sources[0], seeds))
     elif name in recovery.SPARSE:
         table("sparse", recovery.SPARSE_HEADER, [recovery.sparse_row(name, sources[0], seeds)])
     elif name == "kills":
         table(name, kills.HEADER, kills.rows())
     elif name in workers.CASES:
-        table("workers", workers.HEADER, workers.rows(sources[0], seeds))
+        runs = workers.measure(sources[0], seeds)
+        table("workers", workers.HEADER, workers.rows(sources[0], runs))
+        table("workers-projected", workers.PROJECTED_HEADER, workers.projected_rows(sources[0], runs))
     elif name == "scaling":
         table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
         table("data", scaling.DATA_HEADER, scaling.data_rows())

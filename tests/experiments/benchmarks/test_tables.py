@@ -1,4 +1,22 @@
-from experiments.benchmarks.tables import with_table
+import re
+from pathlib import Path
+
+from experiments.benchmarks import (
+    agent_comparison,
+    branches,
+    imagenet,
+    kills,
+    latency,
+    peer_comparison,
+    recovery,
+    reuse,
+    scaling,
+    searches,
+    wall,
+    workers,
+    zoo,
+)
+from experiments.benchmarks.tables import PAGE, with_table
 
 HEAD = ["| name | value |", "| --- | --- |"]
 
@@ -10,3 +28,16 @@ def test_a_table_in_the_docs_gets_new_rows_and_keeps_the_others():
     assert (
         with_table(page, "one", ["| other |", "| --- |"]) == "Before.\n\n<!-- one -->\n| other |\n| --- |\n\nAfter.\n"
     )
+
+
+def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
+    """Under any other header, `--docs` would discard the rows of the benchmarks that were not run."""
+    modules = agent_comparison, branches, imagenet, kills, latency, peer_comparison, recovery, reuse, scaling, searches
+    written = {
+        f"| {' | '.join(value)} |"
+        for module in (*modules, wall, workers, zoo)
+        for name, value in vars(module).items()
+        if name.endswith("HEADER")
+    }
+    page = (Path(__file__).parents[3] / "docs" / PAGE).read_text()
+    assert set(re.findall(r"-->\n(\|.*)", page)) == written
