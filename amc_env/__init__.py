@@ -1,4 +1,4 @@
-"""The pruning problem: analyse a network, cut it, and search its widths as a Gymnasium environment."""
+"""The pruning problem: network analysis, pruning, recovery, and the Gymnasium environment that agents search."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,6 @@
 """The settings of a problem and of a fine-tuning. Each is a Python keyword and a flag of the same name.
 
-Nothing here imports PyTorch, so that `--help` is quick.
+Nothing here imports PyTorch, so that `--help` is fast.
 """
 
 import math
@@ -43,13 +43,13 @@ class DeviceSettings(Settings):
     device: str = option(f"where the work runs: {', '.join(DEVICES)}", "cpu")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "device", str(self.device))  # a torch.device
+        object.__setattr__(self, "device", str(self.device))  # the caller may pass a torch.device
         check_choice("device", self.device, DEVICES)
 
 
 @dataclass(frozen=True)
 class GranularitySettings(Settings):
-    granularity: str = option("what goes: a channel, or weights by 1x1, HxW blocks or 2:4", "channel")
+    granularity: str = option("what is pruned: channel, or weights as 1x1, HxW blocks or 2:4", "channel")
     pooling: str = option(f"how a block of weights is scored: {', '.join(POOLINGS)}", "fit")
 
     def __post_init__(self) -> None:
@@ -62,18 +62,18 @@ class GranularitySettings(Settings):
 
 @dataclass(frozen=True)
 class RecoverySettings(GranularitySettings):
-    """With the network, the data and an action list, these decide the delivered weights."""
+    """Together with the network, the data and an action list, these settings determine the pruned weights."""
 
-    criterion: str = option(f"which channels go first: {', '.join(CRITERIA)}", "elimination")
-    calibration_images: int = option("images that the refit is solved on", 2000)
-    validation_images: int = option("images that are scored, and never fitted on", 2500)
-    seed: int = option("seeds the draw of images and the agent", 0)
+    criterion: str = option(f"how channels are ranked: {', '.join(CRITERIA)}", "elimination")
+    calibration_images: int = option("number of images that the refit is solved on", 2000)
+    validation_images: int = option("number of images for scoring; the refit never sees them", 2500)
+    seed: int = option("random seed for sampling the images and for the agent", 0)
 
     def __post_init__(self) -> None:
         GranularitySettings.__post_init__(self)
         check_choice("criterion", self.criterion, CRITERIA)
         if self.pattern and self.criterion != RecoverySettings.criterion:
-            raise InputError("the criterion ranks channels, and sparse weights keep them all: use --pooling")
+            raise InputError("the criterion ranks channels, so it does not apply to sparse weights: use --pooling")
         check_whole_number("calibration_images", self.calibration_images, 1)
         check_whole_number("validation_images", self.validation_images, 1)
         check_whole_number("seed", self.seed, 0, MAX_SEED)
@@ -81,11 +81,13 @@ class RecoverySettings(GranularitySettings):
 
 @dataclass(frozen=True)
 class WidthSettings:
-    """What may be cut, and to which widths."""
+    """Which layers may be pruned, and to which widths."""
 
-    exclude: Sequence[str] = option("leave these layers whole; repeatable", (), action="append", metavar="PATTERN")
-    bounds: Bounds = option("limit these preserve ratios; repeatable", (), action="append", metavar="PATTERN=LOW:HIGH")
-    round_to: int | None = option("cut only to multiples of N", None, type=int, metavar="N")
+    exclude: Sequence[str] = option("do not prune these layers; repeatable", (), action="append", metavar="PATTERN")
+    bounds: Bounds = option(
+        "limit these layers' preserve ratios; repeatable", (), action="append", metavar="PATTERN=LOW:HIGH"
+    )
+    round_to: int | None = option("prune only to widths that are multiples of N", None, type=int, metavar="N")
     keep_blocks: bool = option("never drop a whole block", False)
 
     def __post_init__(self) -> None:
@@ -96,17 +98,18 @@ class WidthSettings:
 
 @dataclass(frozen=True)
 class GoalSettings:
-    """What an episode must meet, and what it is paid for."""
+    """The budget that an episode must meet, and how the episode is rewarded."""
 
     budget: BudgetLike = option(
-        "what may remain: 0.5, 50%, macs=20M, params=0.3, latency=0.6 or latency=4ms; repeat it for several limits",
+        "the cost that may remain: 0.5, 50%, macs=20M, params=0.3, latency=0.6 or latency=4ms; repeatable",
         0.5,
         type=str,
         action="append",
     )
-    reward: str = option(", ".join(REWARDS), "accuracy")
+    reward: str = option(f"an episode's reward: {', '.join(REWARDS)}", "accuracy")
     episode_images: int | None = option(
-        "validation images that score an episode; the rest judge the finalists (default: 64 to 1000, by size)",
+        "number of validation images that score an episode; the rest compare the candidates "
+        "(default: 64 to 1000, by the network's size)",
         None,
         type=int,
     )
@@ -122,8 +125,8 @@ class LatencySettings:
     """How a latency is measured."""
 
     runtime: str = option("what is timed: torch (eager) or onnx (ONNX Runtime)", "torch")
-    latency_batch: int = option("samples in a timed call", 1, metavar="N")
-    latency_threads: int = option("threads in a timed call", 1, metavar="N")
+    latency_batch: int = option("batch size at which latency is measured", 1, metavar="N")
+    latency_threads: int = option("number of threads with which latency is measured", 1, metavar="N")
 
     def __post_init__(self) -> None:
         check_choice("runtime", self.runtime, RUNTIMES)
@@ -138,7 +141,7 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
             part.__post_init__(self)
         self.read_budget(self.budget)
         if self.pattern and self.round_to:
-            raise InputError("round_to rounds channels, and sparse weights keep them all: leave it out")
+            raise InputError("round_to rounds channel counts, so it does not apply to sparse weights: leave it out")
 
     @property
     def default_cost(self) -> str:
@@ -150,13 +153,13 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
         if self.pattern and (others := [name for name in budget.given() if name != "params"]):
             raise InputError(
                 f"sparse weights cannot meet a {others[0]} budget, since dense kernels gain nothing from zeros: "
-                "give one such as params=0.2, or prune channels"
+                "give a budget such as params=0.2, or prune channels"
             )
         return budget
 
     @property
     def is_balanced(self) -> bool:
-        """Whether the validation draw evens out the classes, or keeps their shares."""
+        """Whether validation samples are drawn evenly from the classes, rather than in the data's proportions."""
         return True
 
     def search_samples(self, count: int) -> int:
@@ -174,13 +177,15 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
 @dataclass(frozen=True)
 class TuningSettings(DeviceSettings):
     epochs: int = option("passes over the training images", 10, metavar="N")
-    gradual: bool = option("start from the original, and move to the searched widths or masks in steps", False)
+    gradual: bool = option("start from the original network, and prune it gradually while training", False)
     batch_size: int = option("images in a gradient step", 64, metavar="N")
-    learning_rate: float = option("the peak step, as a share of each tensor's root mean square", 0.01)
-    augment: str = option("none, shift, mirror (and shift), or auto: as the original's answers allow", "auto")
+    learning_rate: float = option("peak learning rate, relative to each tensor's root mean square", 0.01)
+    augment: str = option(
+        "none, shift, mirror (and shift), or auto: those that seldom change the original's predictions", "auto"
+    )
     precision: str = option("float32, bfloat16, or auto: bfloat16 where the hardware has it", "auto")
-    validation_images: int = option("images that choose the best epoch, and are never trained on", 2500)
-    seed: int = option("seeds the order and the augmentation", 0)
+    validation_images: int = option("number of images that choose the best epoch; never trained on", 2500)
+    seed: int = option("random seed for shuffling and augmentation", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

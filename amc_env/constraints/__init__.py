@@ -1,1 +1,1 @@
-"""What the user allows: the budget, bounds on preserve ratios, and the rounding of widths."""
+"""The user's constraints: the budget, bounds on preserve ratios, and the rounding of widths."""

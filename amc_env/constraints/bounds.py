@@ -1,4 +1,4 @@
-"""Bounds and exclusions as they are typed."""
+"""Parsing `--bounds` and `--exclude`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,7 +8,7 @@ Bounds = Mapping[str, tuple[float, float]] | Sequence[str]
 
 
 def parse_bounds(bounds: Bounds) -> dict[str, tuple[float, float]]:
-    """From {pattern: (low, high)}, or from texts 'PATTERN=LOW:HIGH'."""
+    """Validate {pattern: (low, high)}, or parse strings of the form 'PATTERN=LOW:HIGH' into that."""
     try:
         if not isinstance(bounds, Mapping):
             texts = (text.rpartition("=") for text in as_patterns(bounds))

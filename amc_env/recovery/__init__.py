@@ -1,1 +1,1 @@
-"""Which channels to keep, and how to win back what the others did."""
+"""Ranking the channels, and recovering accuracy after pruning by least-squares refits."""

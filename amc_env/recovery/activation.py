@@ -1,4 +1,4 @@
-"""Least squares on what passes a layer's activation. An error that a ReLU clips costs nothing."""
+"""Non-linear least squares on a layer's output after its activation, so that errors which a ReLU clips are ignored."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,16 +11,18 @@ from amc_env.graph.operators import ACTIVATIONS
 from amc_env.graph.trace import Trace
 
 Activation = Callable[[Tensor], Tensor]
-# The error before the activation keeps this weight, so that an output which is always clipped stays determined.
+# The weight of the pre-activation error in the loss. Without it, an output that is always clipped has no unique fit.
 LEAK = 0.02
+# The activation's slope is a finite difference, whose step is this share of the mean absolute pre-activation.
 SLOPE_STEP = 2**-7
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some of a layer's places, each tensor as groups x rows x columns. `x` gives the inputs less their mean.
+    """A chunk of a layer's regression data. Each tensor is groups x rows x columns, with a row for each position.
 
-    `target` is the original's value before the activation, and `shortcut` what is added to the layer's output.
+    `x()` returns the centred input patches. `target` is the original network's value before the activation, and
+    `shortcut` is what a residual sum adds to the layer's output.
     """
 
     x: Callable[[], Tensor]
@@ -30,7 +32,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class Equations:
-    """The linear fit: `solve` applies the inverse of X'X plus its `damping` towards `start`."""
+    """What `refine` takes from the linear fit.
+
+    `solve` multiplies by the inverse of the damped X'X. `damping` is the d of the penalty d |W - start|^2.
+    """
 
     solve: Callable[[Tensor], Tensor]
     damping: Tensor
@@ -53,41 +58,41 @@ def refine(
     mean: Tensor,
     rounds: int,
 ) -> tuple[Tensor, Tensor]:
-    """A better W than `matrix`, and a better `mean` m of the outputs, for each output on its own.
+    """Improve the weights W = `matrix` and the output means m = `mean` in `rounds` iterations, and return both.
 
-    With z = W'x + m + shortcut, they lower E(f(z) - f(t))^2 + LEAK E(z - t)^2 + d |W - start|^2 (after Zhang et al.,
-    2016). Each round solves the linear fit's equations again for what is left, and takes the Gauss-Newton length along
-    the conjugate of that solution.
+    With activation f, target t and z = W'x + m + shortcut, the loss of each output is
+    E(f(z) - f(t))^2 + LEAK E(z - t)^2 + d |W - start|^2 (after Zhang et al., 2016). The method is non-linear conjugate
+    gradients (Fletcher-Reeves), preconditioned by `equations.solve`, with the Gauss-Newton step length.
     """
     activation, rows = activation or torch.positive, sum(part.target.shape[1] for part in parts)
     values = [
         torch.baddbmm(mean if part.shortcut is None else mean + part.shortcut, part.x(), matrix) for part in parts
     ]
-    level = values[0].abs().mean()
-    step = SLOPE_STEP * torch.where(level > 0, level, 1.0)
+    scale = values[0].abs().mean()
+    step = SLOPE_STEP * torch.where(scale > 0, scale, 1.0)
     previous, direction = None, matrix.new_zeros(())
     for number in range(rounds):
-        # The mean is one more unknown, in the last row.
-        shortfall = matrix.new_zeros(len(matrix), matrix.shape[1] + 1, matrix.shape[2])
+        # `descent` is minus half the loss's gradient. Its last row is for m, and the others are for W.
+        descent = matrix.new_zeros(len(matrix), matrix.shape[1] + 1, matrix.shape[2])
         slopes = []
         for part, z in zip(parts, values, strict=True):
-            passed = activation(z)
-            slopes.append(activation(z + step).sub_(passed).div_(step))
-            left = (activation(part.target) - passed).mul_(slopes[-1]).add_(part.target - z, alpha=LEAK)
-            shortfall[:, :-1] += (left.mT @ part.x()).mT
-            shortfall[:, -1] += left.sum(1) * equations.has_offset
-        shortfall /= rows
-        shortfall[:, :-1] -= equations.damping * (matrix - equations.start)
-        solved = torch.cat([equations.solve(shortfall[:, :-1]), shortfall[:, -1:]], 1)
-        gain = _dot(shortfall, solved)
-        direction = solved if previous is None else solved + direction * _ratio(gain, previous)
-        previous = gain
+            activated = activation(z)
+            slopes.append(activation(z + step).sub_(activated).div_(step))
+            residual = (activation(part.target) - activated).mul_(slopes[-1]).add_(part.target - z, alpha=LEAK)
+            descent[:, :-1] += (residual.mT @ part.x()).mT
+            descent[:, -1] += residual.sum(1) * equations.has_offset
+        descent /= rows
+        descent[:, :-1] -= equations.damping * (matrix - equations.start)
+        preconditioned = torch.cat([equations.solve(descent[:, :-1]), descent[:, -1:]], 1)
+        squared_norm = _dot(descent, preconditioned)
+        direction = preconditioned if previous is None else preconditioned + direction * _ratio(squared_norm, previous)
+        previous = squared_norm
 
         moves = [torch.baddbmm(direction[:, -1:], part.x(), direction[:, :-1]) for part in parts]
         curvature = equations.damping * _dot(direction[:, :-1], direction[:, :-1])
         for slope, move in zip(slopes, moves, strict=True):
             curvature += _dot(slope.square_().add_(LEAK).mul_(move), move) / rows
-        length = _ratio(_dot(shortfall, direction), curvature)
+        length = _ratio(_dot(descent, direction), curvature)
         matrix, mean = matrix + length * direction[:, :-1], mean + length * direction[:, -1:]
         if number + 1 < rounds:
             for z, move in zip(values, moves, strict=True):
@@ -99,5 +104,5 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(1, keepdim=True)
 
 
-def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
-    return torch.where(bottom > 1e-30, top / bottom, 0)
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return torch.where(denominator > 1e-30, numerator / denominator, 0)

@@ -1,4 +1,4 @@
-"""Backward elimination: one order of a group's channels that serves every width."""
+"""Backward elimination: orders a group's channels so that, for every width w, the first w are the ones to keep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,31 +8,31 @@ from torch import Tensor
 
 from amc_env.surgery.plan import interleave
 
-# A group wider than this loses several channels a round, so that the rounds stay this few.
+# A wide group loses several channels in each round, so that there are at most this many rounds.
 MAX_ROUNDS = 64
 
 
 @dataclass
 class Consumer:
-    """A layer that reads the group, as a least-squares problem that `eliminate_` uses up.
+    """The least-squares problem of a layer that consumes the group. `remove` updates it in place.
 
-    `inverse` is H, the inverse of its inputs' Gram matrix; `matrix` is W, unknowns x outputs; and
-    `columns[c]` lists the unknowns that read channel c.
+    `inverse` is H, the inverse of the Gram matrix X'X of the layer's inputs. `matrix` is its weight W, as fan-in x
+    outputs. `columns[c]` lists the columns of X, and so the rows of W, that belong to channel c.
     """
 
     inverse: Tensor
     matrix: Tensor
     columns: Tensor
 
-    def losses(self, channels: Tensor) -> Tensor:
-        """The fit lost by removing each channel alone and refitting: trace(W_c' H_cc^-1 W_c)."""
+    def errors(self, channels: Tensor) -> Tensor:
+        """The reconstruction error added by removing each channel c alone and refitting: trace(W_c' H_cc^-1 W_c)."""
         columns = self.columns[channels]
         rows = self.matrix[columns]
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
         return (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
 
     def remove(self, channels: Tensor) -> float:
-        """Refit without `channels`, as in Optimal Brain Surgeon (Hassibi and Stork, 1993); return the loss.
+        """Refit without `channels`, as in Optimal Brain Surgeon (Hassibi and Stork, 1993); return the added error.
 
         With K = H_:c H_cc^-1, W becomes W - K W_c, and H becomes H - K H_c:.
         """
@@ -46,11 +46,14 @@ class Consumer:
 
 @dataclass
 class DiagonalConsumer:
-    """A reader whose Gram matrix is not at hand, so that no channel is taken to stand in for another."""
+    """A consumer whose Gram matrix is treated as diagonal, so that no channel can compensate for another.
+
+    `energies[c]` is the error of removing channel c: its variance times its squared weights.
+    """
 
     energies: Tensor
 
-    def losses(self, channels: Tensor) -> Tensor:
+    def errors(self, channels: Tensor) -> Tensor:
         return self.energies[channels]
 
     def remove(self, channels: Tensor) -> float:
@@ -64,22 +67,23 @@ def eliminate_(
     parts: Tensor | None = None,
     step: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """The channels from best to worst, and `losses[w]`, the fit lost by keeping only the first w.
+    """The channels from most to least important, and `errors[w]`, the reconstruction error of keeping the first w.
 
-    Each round removes what the readers miss least or, given `scores`, what scores lowest.
-    At every multiple of `step`, each of the `parts` has lost the same share.
+    Each round removes from the `consumers` the channels that add the least error or, given `scores`, that score lowest.
+    `parts[c]` labels the part that channel c is in, such as one group of a grouped convolution. At every width that is
+    a multiple of `step`, all parts keep the same share of their channels.
     """
-    left = torch.arange(width)
+    remaining = torch.arange(width)
     removed, increments = [], []
     per_round = step * -(-width // (step * MAX_ROUNDS))
-    while len(left):
-        values = torch.stack([r.losses(left) for r in consumers]).sum(0) if scores is None else scores[left]
-        ranked = left[values.argsort(stable=True)]
+    while len(remaining):
+        values = torch.stack([c.errors(remaining) for c in consumers]).sum(0) if scores is None else scores[remaining]
+        ranked = remaining[values.argsort(stable=True)]
         if parts is not None:
-            ranked = interleave(ranked, parts, len(left) // step)
-        going, left = ranked[:per_round], ranked[per_round:]
-        loss = sum(consumer.remove(going) for consumer in consumers)
-        removed.append(going)
-        increments += [loss / len(going)] * len(going)
-    losses = torch.tensor([0.0, *increments], dtype=torch.float64).cumsum(0).flip(0)
-    return torch.cat(removed).flip(0), losses
+            ranked = interleave(ranked, parts, len(remaining) // step)
+        batch, remaining = ranked[:per_round], ranked[per_round:]
+        error = sum(consumer.remove(batch) for consumer in consumers)
+        removed.append(batch)
+        increments += [error / len(batch)] * len(batch)
+    errors = torch.tensor([0.0, *increments], dtype=torch.float64).cumsum(0).flip(0)
+    return torch.cat(removed).flip(0), errors

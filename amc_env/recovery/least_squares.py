@@ -1,19 +1,23 @@
-"""Damped least squares from running sums. Every matrix has a leading axis for a convolution's groups."""
+"""Damped least squares (ridge regression) from running sums.
+
+G is the Gram matrix E[x x'], C is E[x y'] and d is the damping. Every matrix has a leading axis for a convolution's
+groups.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# Beyond this many unknowns an output, X'X takes too much memory and time, and a layer is only rescaled.
+# Above this fan-in, X'X takes too much memory and time, and a layer gets moment matching instead.
 MAX_FAN_IN = 4608
 MIN_DAMPING = 1e-4
-# More damping for each unknown per row, so that a fit on few samples stays near the original weights.
+# The damping grows by this times fan-in / rows, so that a fit on few samples stays near the original weights.
 SCARCITY_DAMPING = 0.5
-# With fewer rows than this for each unknown, a fit that is not held back learns their noise.
+# With rows / fan-in below this, a fit overfits unless it is damped.
 AMPLE_ROWS_PER_WEIGHT = 4
 GRAM_BLOCK = 192
-ATTEMPTS = 3
+CHOLESKY_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,14 @@ class Statistics:
 
 
 class RunningSums:
-    """Sums in float32, taken about the first rows' mean so that centring them later cancels little."""
+    """Accumulates `Statistics` in float32. x is shifted by the first chunk's mean, to avoid cancellation errors."""
 
     def __init__(self, centred: bool) -> None:
         self._centred = centred
         self._rows = 0
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        """`x` is groups x rows x unknowns; `y` is groups x rows x outputs."""
+        """`x` is groups x rows x fan-in; `y` is groups x rows x outputs."""
         groups, rows, fan_in = x.shape
         if not self._rows:
             self._origin = x.mean(1, keepdim=True) * self._centred
@@ -64,29 +68,29 @@ class RunningSums:
 
 
 def damping_for(gram: Tensor, rows: int) -> Tensor:
-    """In proportion to G's mean diagonal, for each group."""
-    level = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)[..., None]
-    level = torch.where(level > 1e-20, level, 1.0)  # a constant input: any damping keeps the old weights
-    return (MIN_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * level
+    """For each group, d = (MIN_DAMPING + SCARCITY_DAMPING * fan-in / rows) * mean(diag(G))."""
+    scale = gram.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)[..., None]
+    scale = torch.where(scale > 1e-20, scale, 1.0)  # a constant input: any damping keeps the old weights
+    return (MIN_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * scale
 
 
 def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
-    """The factor of G + d I, and d."""
-    dtype = torch.float32 if gram.is_mps else dtype  # it has no float64
+    """The Cholesky factor of G + d I, and d. Where the factorisation fails, it is tried again with 100 d."""
+    dtype = torch.float32 if gram.is_mps else dtype  # MPS has no float64
     damping = damping_for(gram, rows)[..., 0]
-    for attempt in range(ATTEMPTS):  # float32 sums can leave G slightly indefinite
+    for attempt in range(CHOLESKY_ATTEMPTS):  # float32 sums can leave G slightly indefinite
         damped = gram.to(dtype, copy=True)
         damped.diagonal(dim1=-2, dim2=-1).add_(damping)
         factor, failed = torch.linalg.cholesky_ex(damped)
-        # Asking a device whether it failed would wait for it, so there every attempt is made.
-        if not failed.any() if gram.is_cpu else attempt == ATTEMPTS - 1:
+        # Reading `failed` on a GPU would force a synchronisation, so a GPU always makes every attempt.
+        if not failed.any() if gram.is_cpu else attempt == CHOLESKY_ATTEMPTS - 1:
             return factor, damping[..., None]
         damping = torch.where(failed[..., None] > 0, 100 * damping, damping)
     raise FloatingPointError("a layer's input statistics are not finite")
 
 
 def solve_factored(factor: Tensor, right: Tensor) -> Tensor:
-    """As `torch.cholesky_solve`, which copies the factor and is slower."""
+    """Equivalent to `torch.cholesky_solve`, but faster, because it does not copy the factor."""
     half = torch.linalg.solve_triangular(factor, right.to(factor.dtype), upper=False)
     return torch.linalg.solve_triangular(factor.mT, half, upper=True).float()
 

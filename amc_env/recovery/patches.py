@@ -1,4 +1,7 @@
-"""A layer as a matrix product: its input as rows of patches, at a sample of its output's places."""
+"""A layer as a matrix product (im2col): each row is the input patch of one output position.
+
+A *position* is a pixel or a token of the layer's output, and a *tap* is one element of its kernel.
+"""
 
 import math
 
@@ -9,22 +12,22 @@ from torch import Tensor
 from amc_env.base.devices import to_device_of
 from amc_env.graph.layers import Layer
 
-# Neighbouring places say much the same, so a few dozen an image are enough ...
+# Neighbouring positions are strongly correlated, so a few dozen for each sample are enough.
 POSITIONS_PER_SAMPLE = 48
-# ... unless the samples are so few that the fit would lack rows.
+# With few samples, more positions are taken, so that rows / fan-in reaches this.
 ROWS_PER_WEIGHT = 16
 
 
 def sample_positions(layer: Layer, fan_in: int, samples: int, generator: torch.Generator) -> Tensor:
-    """For each sample, some of the layer's output places: a shared shuffle, entered at a random point."""
+    """Random output positions, as samples x count. Each sample reads one shared permutation from a random start."""
     count = min(layer.positions, max(POSITIONS_PER_SAMPLE, math.ceil(ROWS_PER_WEIGHT * fan_in / samples)))
     shuffled = torch.randperm(layer.positions, generator=generator)
-    entries = torch.randint(layer.positions, (samples, 1), generator=generator)
-    return shuffled[(entries + torch.arange(count)) % layer.positions]
+    starts = torch.randint(layer.positions, (samples, 1), generator=generator)
+    return shuffled[(starts + torch.arange(count)) % layer.positions]
 
 
 def all_rows(layer: Layer, activation: Tensor) -> Tensor:
-    """One row for each sample and place, one column for each channel."""
+    """One row for each sample and position, one column for each channel."""
     channels_last = activation.movedim(1, -1) if layer.window else activation
     return channels_last.reshape(-1, channels_last.shape[-1])
 
@@ -40,7 +43,7 @@ def rows_at(layer: Layer, activation: Tensor, positions: Tensor) -> Tensor:
 
 
 def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
-    """What the layer reads to compute `rows_at`, as rows x kernel taps x channels."""
+    """The input patches from which the layer computes its output at `positions`, as rows x kernel taps x channels."""
     window = layer.window
     if window is None:
         return rows_at(layer, x, positions)[:, None]
@@ -63,12 +66,12 @@ def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
 
 
 def by_group(patches: Tensor, groups: int) -> Tensor:
-    """Patches as groups x rows x unknowns, the unknowns in the order of `as_matrix`."""
+    """Patches as groups x rows x fan-in, with the fan-in axis ordered as in `as_matrix`."""
     return patches.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2)
 
 
 def as_matrix(weight: Tensor, groups: int = 1) -> Tensor:
-    """A weight as groups x unknowns x outputs, the unknowns by tap and then by channel."""
+    """A weight as groups x fan-in x outputs. The fan-in axis is ordered by tap, and within a tap by channel."""
     return weight.movedim(1, -1).reshape(groups, len(weight) // groups, -1).mT
 
 
@@ -77,6 +80,6 @@ def as_weight(matrix: Tensor, shape: torch.Size) -> Tensor:
     return matrix.mT.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1).float()
 
 
-def columns_of(positions: Tensor, channels: int, fan_in: int) -> Tensor:
-    """The unknowns that read the input `positions`, with the taps on a new first axis."""
-    return torch.arange(0, fan_in, channels).view(-1, *[1] * positions.ndim) + positions
+def columns_of(indices: Tensor, channels: int, fan_in: int) -> Tensor:
+    """The fan-in indices of the input channels at `indices`, with the taps on a new first axis."""
+    return torch.arange(0, fan_in, channels).view(-1, *[1] * indices.ndim) + indices

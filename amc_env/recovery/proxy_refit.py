@@ -101,7 +101,7 @@ class ProxyRefit:
         activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
         matrix, mean = refine(activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, rounds)
         weight = as_weight(matrix, network.weights[layer.name].weight.shape)
-        # The original's variance will do: it sets a BatchNorm's statistics, and cancels in evaluation mode.
+        # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
         variance = take(channels.outputs, self._calibration.moments[layer.name].variance)
         return Affine(weight, (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
 

@@ -1,4 +1,4 @@
-"""What every kind of recovery returns."""
+"""`Recovered`: the result of the full refit or the proxy refit."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,13 @@ from amc_env.surgery.module import narrow_state, stateless_norm_sizes, with_stat
 
 @dataclass(frozen=True)
 class Recovered:
-    """A network in its fast form, and the output moments of each layer whose weights were changed."""
+    """A pruned network with folded norms, and the output mean and variance of each layer whose weights changed."""
 
     network: FoldedNetwork
     moments: dict[str, Moments]
 
     def as_module(self, original: Module) -> Module:
-        """The same network as a narrower copy of the user's module, its norms back in place."""
+        """The same network as a pruned copy of the user's module, with the norms unfolded again."""
         program, selection = self.network.program, self.network.selection
         state = narrow_state(program.trace.state, selection)
         for layer in program.layers:

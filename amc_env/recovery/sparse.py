@@ -1,4 +1,4 @@
-"""A layer's linear fit when only some of its weights may stay."""
+"""A layer's least-squares fit under a limit on its non-zero weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +13,12 @@ from amc_env.sparsity.pattern import Pattern
 
 
 def sparsify(
-    gram: Tensor, damping: Tensor, dense: Tensor, original: Tensor, pattern: Pattern, most: int
+    gram: Tensor, damping: Tensor, dense: Tensor, original: Tensor, pattern: Pattern, nonzero: int
 ) -> tuple[Tensor, Tensor]:
-    """The matrix of `most` weights that is nearest to the `dense` solution, and its mask.
+    """A matrix W with at most `nonzero` weights in `pattern`, and its mask.
 
-    `original` is the layer's folded weight, whose magnitudes decide unless the pooling is "fit".
+    W approximately minimises trace((W - dense)' (G + d I) (W - dense)), where G is `gram` and d is `damping`. With the
+    pooling "fit", ADMM chooses the mask. Otherwise the magnitudes of `original`, the layer's folded weight, choose it.
     """
 
     def choose(matrix: Tensor, count: int) -> Tensor:
@@ -25,12 +26,12 @@ def sparsify(
 
     if pattern.pooling == "fit":
         damped = gram + damping * torch.eye(gram.shape[1], device=gram.device)
-        mask, matrix = admm_mask(damped, dense, choose, most)
+        mask, matrix = admm_mask(damped, dense, choose, nonzero)
     else:
-        mask = as_matrix(best_blocks(original, pattern, most), len(gram))
+        mask = as_matrix(best_blocks(original, pattern, nonzero), len(gram))
         matrix = dense * mask
-    shortfall = torch.baddbmm(damping * (dense - matrix), gram, dense - matrix)
-    return matrix + solve_masked(gram, damping, mask, shortfall, 2 * SOLVING_STEPS), mask
+    residual = torch.baddbmm(damping * (dense - matrix), gram, dense - matrix)
+    return matrix + solve_masked(gram, damping, mask, residual, 2 * SOLVING_STEPS), mask
 
 
 def masked_solver(gram: Tensor, damping: Tensor, mask: Tensor) -> Callable[[Tensor], Tensor]:

@@ -24,7 +24,7 @@ def env(trained, data):
     return PruningEnv(trained, data, budget=0.5)
 
 
-def test_both_checkers_pass_without_a_warning(trained, data):
+def test_the_gymnasium_and_sb3_checkers_pass_without_a_warning(trained, data):
     made = gymnasium.make("amc_env/Pruning-v0", model=trained, data=data, budget=0.5)
     with warnings.catch_warnings(action="error"):
         check_env(made.unwrapped)
@@ -55,11 +55,11 @@ def test_the_reward_is_the_accuracy_of_a_narrower_module(trained, data):
         return float((model(x).argmax(1) == y).float().mean())
 
     plain = run_episode(PruningEnv(trained, data, validation=(x, y)), [0] * 4)[-1]
-    own = run_episode(PruningEnv(trained, data, validation=(x, y), evaluate=evaluate), [0] * 4)[-1]
-    assert plain[1] == own[1] and counted_macs(seen[-1], x) == own[4]["macs"]
+    with_metric = run_episode(PruningEnv(trained, data, validation=(x, y), evaluate=evaluate), [0] * 4)[-1]
+    assert plain[1] == with_metric[1] and counted_macs(seen[-1], x) == with_metric[4]["macs"]
 
 
-def test_the_other_rewards(trained, data):
+def test_the_flops_and_divergence_rewards(trained, data):
     noisy = (data[0] + 2 * torch.randn_like(data[0]), data[1])  # so that the error is not 0
     _, reward, _, _, info = run_episode(PruningEnv(trained, noisy, 0.1, reward="flops"), [1, -1, -1, -1])[-1]
     assert reward == pytest.approx(-(1 - info["accuracy"]) * math.log(info["macs"])) and reward < 0
@@ -80,7 +80,7 @@ def test_feasible_widths_are_what_the_wall_lets_through(trained, data):
         env.step(np.zeros(1))
 
 
-def test_a_stock_algorithm_learns_on_the_bare_environment(trained, data):
+def test_ppo_learns_on_the_environment_with_no_prior(trained, data):
     env = PruningEnv(trained, data, 0.3, evaluate=lambda model: model[0][0].out_channels / 16, calibration_images=32)
     algorithm = PPO("MlpPolicy", env, n_steps=128, batch_size=64, learning_rate=3e-3, seed=0, device="cpu")
 
@@ -97,7 +97,7 @@ def test_a_network_near_chance_is_reported(data):
         PruningEnv(small_resnet(), data)
 
 
-def test_bad_input(env, trained, data):
+def test_bad_input_is_refused(env, trained, data):
     x, y = data
     cases = {
         "did you mean 'reward'": lambda: PruningEnv(trained, data, rewards="flops"),

@@ -17,7 +17,7 @@ from tests.networks import counted_macs, images, random_network
 
 @st.composite
 def problems(draw):
-    """Up to four groups, with one or two random quadratic costs, few enough to list every plan."""
+    """Up to four decisions, with one or two random quadratic costs, few enough to list every plan."""
     choices = draw(st.lists(st.sets(st.integers(1, 40), min_size=1, max_size=7), min_size=1, max_size=4))
     choices = [np.array(sorted(options)) for options in choices]
     plans = np.array(list(itertools.product(*choices)))
@@ -32,34 +32,34 @@ def problems(draw):
 
 @settings(max_examples=300)
 @given(problems(), st.lists(st.floats(0, 41), min_size=4, max_size=4))
-def test_never_over_and_within_two_percent_whenever_any_plan_is(problem, wanted):
+def test_a_projected_plan_fits_and_is_within_two_percent_of_a_limit_if_any_plan_is(problem, wanted):
     choices, plans, limits = problem
 
-    def fits(widths):
-        return np.all([limit.cost(widths) <= limit.maximum for limit in limits], axis=0)
+    def fits(levels):
+        return np.all([limit.cost(levels) <= limit.maximum for limit in limits], axis=0)
 
-    def is_near(widths):
-        return np.any([limit.cost(widths) >= limit.maximum - 0.02 * limit.original for limit in limits], axis=0)
+    def is_near(levels):
+        return np.any([limit.cost(levels) >= limit.maximum - 0.02 * limit.original for limit in limits], axis=0)
 
-    widths = Wall(choices, limits).project(wanted[: len(choices)])
-    assert all(width in options for width, options in zip(widths, choices, strict=True))
-    assert fits(widths)
-    assert is_near(widths) or not (fits(plans) & is_near(plans)).any()
+    levels = Wall(choices, limits).project(wanted[: len(choices)])
+    assert all(level in options for level, options in zip(levels, choices, strict=True))
+    assert fits(levels)
+    assert is_near(levels) or not (fits(plans) & is_near(plans)).any()
 
 
 @given(st.integers(700, 5000), st.integers(0, 2**16))
-def test_the_feasible_widths_are_exactly_those_of_some_good_plan(most, seed):
+def test_the_feasible_levels_are_exactly_those_of_plans_that_end_in_the_window(maximum, seed):
     choices = [np.arange(8, 65, 8), np.arange(4, 33, 4), np.arange(2, 17, 2)]
     cost = Cost.from_terms({(0, ONE): 27, (0, 1): 1, (1, 2): 3, (2, ONE): 10})
     plans = np.array(list(itertools.product(*choices)))
     original = int(cost(plans[-1]))
-    good = plans[(cost(plans) <= most) & (cost(plans) >= most - 0.02 * original)]
+    good = plans[(cost(plans) <= maximum) & (cost(plans) >= maximum - 0.02 * original)]
     assume(len(good))  # where no plan lies in the window, the wall widens it
-    wall, chosen, generator = Wall(choices, [Limit(cost, most, original)]), [], np.random.default_rng(seed)
+    wall, chosen, generator = Wall(choices, [Limit(cost, maximum, original)]), [], np.random.default_rng(seed)
     for index in range(3):
         assert wall.feasible(chosen).tolist() == sorted(set(good[:, index]))
-        for wanted in generator.integers(70, size=8):  # whole numbers, so that some lie midway between two widths
-            assert wall.step(chosen, wanted) == min(good[:, index], key=lambda width: (abs(width - wanted), -width))
+        for wanted in generator.integers(70, size=8):  # whole numbers, so that some lie midway between two levels
+            assert wall.step(chosen, wanted) == min(good[:, index], key=lambda level: (abs(level - wanted), -level))
         chosen.append(generator.choice(wall.feasible(chosen)))
         good = good[good[:, index] == chosen[-1]]
 
@@ -71,21 +71,21 @@ def analysed(seed):
 
 @settings(max_examples=150)
 @given(st.integers(0, 7), st.floats(0.5, 0.9), st.floats(0.5, 0.9), st.lists(st.floats(0, 1), min_size=12, max_size=12))
-def test_random_networks_budgets_and_actions(seed, macs, params, ratios):
+def test_random_actions_on_random_networks_end_within_two_percent_of_the_budget(seed, macs, params, ratios):
     analysis = analysed(seed)
     wall = build_wall(analysis, choices_for(analysis, WidthSettings(keep_blocks=True)), Budget(macs, params))
-    widths = wall.project([ratio * width for ratio, width in zip(ratios, analysis.widths, strict=False)])
+    levels = wall.project([ratio * width for ratio, width in zip(ratios, analysis.widths, strict=False)])
     unused = [
-        share - analysis.costs[c](widths) / getattr(analysis, c) for c, share in (("macs", macs), ("params", params))
+        share - analysis.costs[c](levels) / getattr(analysis, c) for c, share in (("macs", macs), ("params", params))
     ]
     assert -1e-12 <= min(unused) <= 0.02
 
 
-def test_the_least_reachable_budget_is_named_and_is_reachable():
+def test_the_smallest_reachable_budget_is_named_and_is_reachable():
     analysis = analysed(0)
     choices = choices_for(analysis, WidthSettings(keep_blocks=True))
     ratios = [options[0] / group.width for options, group in zip(choices, analysis.groups, strict=True)]
-    least = counted_macs(prune(random_network(0), images(1), ratios).eval(), images(2))
-    with pytest.raises(InputError, match=f"least reachable is macs=.* \\({least:,}\\)") as error:
-        build_wall(analysis, choices, Budget(macs=least - 1))
+    min_macs = counted_macs(prune(random_network(0), images(1), ratios).eval(), images(2))
+    with pytest.raises(InputError, match=f"least reachable is macs=.* \\({min_macs:,}\\)") as error:
+        build_wall(analysis, choices, Budget(macs=min_macs - 1))
     build_wall(analysis, choices, Budget.parse(str(error.value).split("reachable is ")[1].split()[0]))

@@ -19,7 +19,7 @@ ORIGINAL = {"macs": 100_000_000, "params": 1000}
         (Budget(params=250), {"params": 250}),
     ],
 )
-def test_forms(budget, limits):
+def test_each_form_of_budget_parses_and_round_trips(budget, limits):
     parsed = Budget.parse(budget)
     assert parsed.limits(ORIGINAL) == limits
     assert Budget.parse(parsed.texts()) == parsed
@@ -45,7 +45,7 @@ def test_forms(budget, limits):
         None,
     ],
 )
-def test_refusals(budget):
+def test_an_invalid_budget_is_refused(budget):
     with pytest.raises(InputError):
         Budget.parse(budget)
 
@@ -54,7 +54,7 @@ def test_refusals(budget):
     ("budget", "share"),
     [("latency=0.6", 0.6), ("latency=60%", 0.6), ("latency = 4 ms", 0.5), ("0.5ms", 1 / 16), ("latency=800us", 0.1)],
 )
-def test_latencies(budget, share):
+def test_a_latency_budget_is_a_share_or_a_time(budget, share):
     parsed = Budget.parse([budget, "0.5"])
     assert parsed.latency_share(8.0) == pytest.approx(share) and parsed.limits(ORIGINAL) == {"macs": 50_000_000}
     assert Budget.parse(parsed.texts()) == parsed

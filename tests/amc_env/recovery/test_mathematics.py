@@ -30,7 +30,7 @@ def test_running_sums_solve_as_lstsq_does():
     torch.testing.assert_close(bias, expected[-1], atol=0.02, rtol=0)
 
 
-def test_what_the_samples_say_nothing_about_keeps_its_weight():
+def test_an_input_that_is_always_zero_keeps_its_weight():
     x = torch.cat([torch.randn(1, 500, 1), torch.zeros(1, 500, 1)], 2)
     sums = RunningSums(centred=False)
     sums.add(x.clone(), 2 * x[:, :, :1])
@@ -40,7 +40,7 @@ def test_what_the_samples_say_nothing_about_keeps_its_weight():
 
 
 @pytest.mark.parametrize("activation", [torch.relu, nn.functional.gelu])
-def test_the_fit_through_an_activation_reaches_what_lbfgs_does(activation):
+def test_the_fit_through_an_activation_reaches_the_loss_of_lbfgs(activation):
     whole = torch.randn(1, 4000, 12)
     x, target, shortcut = (
         whole[..., :8] - whole[..., :8].mean(1),
@@ -69,7 +69,7 @@ def test_the_fit_through_an_activation_reaches_what_lbfgs_does(activation):
     assert loss(*refined) - loss(*best) < 0.02 * (loss(*linear) - loss(*best))
 
 
-def test_elimination_equals_refitting_every_candidate():
+def test_elimination_equals_a_brute_force_refit_without_each_channel():
     width, taps = 7, 3
     problems = []
     for _ in range(2):
@@ -77,16 +77,16 @@ def test_elimination_equals_refitting_every_candidate():
         problems.append((x, torch.randn(width * taps, 5).double()))
     columns = torch.randperm(width * taps).view(width, taps)
 
-    def lost(channels):
+    def error(channels):
         fits = [(x[:, columns[channels].flatten()], x @ w) for x, w in problems]
         return sum(float((a @ torch.linalg.lstsq(a, y).solution - y).square().sum()) for a, y in fits)
 
-    order, losses = eliminate_([Consumer(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
-    left = list(range(width))
-    while len(left) > 1:
-        left = min(([c for c in left if c != going] for going in left), key=lost)
-        assert sorted(order[: len(left)].tolist()) == left
-        assert losses[len(left)] == pytest.approx(lost(left), rel=1e-6)
+    order, errors = eliminate_([Consumer(torch.inverse(x.T @ x), w.clone(), columns) for x, w in problems], width)
+    remaining = list(range(width))
+    while len(remaining) > 1:
+        remaining = min(([c for c in remaining if c != removed] for removed in remaining), key=error)
+        assert sorted(order[: len(remaining)].tolist()) == remaining
+        assert errors[len(remaining)] == pytest.approx(error(remaining), rel=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -106,9 +106,9 @@ def test_elimination_equals_refitting_every_candidate():
 def test_patches_times_weights_are_the_layers_outputs(module, shape):
     module, x = module(), torch.randn(3, *shape)
     (layer,) = analyze(module, x).program.layers
-    places = sample_positions(layer, 1, 3, torch.Generator())
+    positions = sample_positions(layer, 1, 3, torch.Generator())
     weight = swap_layout(layer, module.weight, layer.groups)
     matrix = as_matrix(weight, layer.groups)
-    products = by_group(patches_at(layer, x, places), layer.groups) @ matrix
-    torch.testing.assert_close(products.transpose(0, 1).flatten(1), rows_at(layer, module(x), places))
+    products = by_group(patches_at(layer, x, positions), layer.groups) @ matrix
+    torch.testing.assert_close(products.transpose(0, 1).flatten(1), rows_at(layer, module(x), positions))
     assert torch.equal(as_weight(matrix, weight.shape), weight)

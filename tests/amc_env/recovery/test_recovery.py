@@ -36,7 +36,7 @@ def labelled(x):
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda n: nn.BatchNorm2d(n, affine=False), nn.Identity])
 @pytest.mark.parametrize("bias", [True, False])
-def test_duplicate_channels_are_found_and_their_loss_is_fully_repaired(norm, bias):
+def test_duplicate_channels_are_found_and_their_removal_is_fully_repaired(norm, bias):
     model = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 6, bias=bias), norm(6))
     model[0].weight.data[1::2], model[0].bias.data[1::2] = 2 * model[0].weight[::2], 2 * model[0].bias[::2]
     model, x = settle(model, images()), images(seed=1)
@@ -47,7 +47,7 @@ def test_duplicate_channels_are_found_and_their_loss_is_fully_repaired(norm, bia
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_module_equals_the_fast_form_that_was_scored(seed):
+def test_the_module_equals_the_folded_network_that_was_scored(seed):
     model, x = random_network(seed), images(16, seed=1)
     analysis = analyze(model, x)
     pruner, widths = pruner_for(model, images(200)), [w * 2 // 3 for w in analysis.widths]
@@ -56,7 +56,7 @@ def test_the_module_equals_the_fast_form_that_was_scored(seed):
     assert error(full_refit(pruner, widths).network, model, x) < error(prune(model, x, 2 / 3), model, x)
 
 
-def test_each_recovery_beats_the_cheaper_one(trained, data):
+def test_the_full_refit_beats_the_proxy_refit_which_beats_no_refit(trained, data):
     x = blobs(200, seed=3)[0]
     analysis = analyze(trained, x)
     pruner, widths = pruner_for(trained, data[0]), [width // 2 for width in analysis.widths]
@@ -115,8 +115,8 @@ def test_a_handful_of_samples_is_no_worse_than_none():
     assert error(prune(model, x, 0.75, data=labelled(images(4))), model, x) < error(prune(model, x, 0.75), model, x)
 
 
-def test_the_quick_recovery_repairs_a_layer_with_more_inputs_than_it_has_samples():
-    model = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 4))  # six channels hold all that the 256 do
+def test_the_proxy_refit_repairs_a_layer_with_more_inputs_than_it_has_samples():
+    model = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 4))  # the 256 hidden channels have rank 6
     x = torch.randn(2000, 6)
     assert error(proxy_refit(pruner_for(model, x, proxy_count=16), [32]).network, model, x) < 0.02
 
@@ -131,7 +131,7 @@ def perceptron():
     return nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
 
 
-def test_on_few_samples_the_activation_makes_nothing_worse():
+def test_on_few_samples_fitting_through_the_activation_is_no_worse_than_the_linear_fit():
     model, x = perceptron(), torch.randn(1000, 16)
     pruner = pruner_for(model, torch.randn(32, 16))
     assert error(full_refit(pruner, [64, 64]).network, model, x) <= error(
@@ -139,7 +139,7 @@ def test_on_few_samples_the_activation_makes_nothing_worse():
     )
 
 
-def test_the_gain_from_the_activation_does_not_depend_on_the_scale():
+def test_the_gain_from_fitting_through_the_activation_does_not_depend_on_the_scale():
     errors = []
     for scale in (1, 1e6):
         torch.manual_seed(0)
