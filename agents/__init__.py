@@ -1,4 +1,4 @@
-"""Who proposes the actions, and the search that delivers the best network."""
+"""The agents, and `search`, which trains one on a pruning problem and returns the best network."""
 
 from typing import TYPE_CHECKING
 

@@ -17,29 +17,36 @@ FIXED_AGENTS = ("sensitivity", "uniform")
 AGENTS = (*TRAINED_AGENTS, "evolution", "random", *FIXED_AGENTS)
 MAX_EPISODES = 100_000
 MAX_WORKERS = 1024
-# An accuracy floor wants more validation images, and lets only some of them guide the search.
-FLOOR_IMAGES = 6000
+# `--max-drop` draws more validation images. Only this share guides the search: the rest are held out to check the drop.
+MAX_DROP_IMAGES = 6000
 SEARCH_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class SearchSettings(ProblemSettings):
     max_drop: float | None = option(
-        "instead of a budget: the cheapest network within this loss of accuracy", None, type=float, metavar="POINTS"
+        "instead of a budget: find the cheapest network that loses at most this much accuracy",
+        None,
+        type=float,
+        metavar="POINTS",
     )
     sweep: Sequence[BudgetLike] = option(
-        "instead of a budget: a search for each of these, and their curve", (), nargs="+", metavar="BUDGET"
+        "instead of a budget: search at each of these, and plot accuracy against cost", (), nargs="+", metavar="BUDGET"
     )
-    agent: str = option(", ".join(AGENTS), "ddpg")
+    agent: str = option(f"the search algorithm: {', '.join(AGENTS)}", "ddpg")
     episodes: int | None = option(
-        f"exactly this many (default: 24 to 80, by size; 1 for {' and '.join(FIXED_AGENTS)})", None, type=int
+        f"number of episodes (default: 24 to 80, by the network's size; 1 for {' and '.join(FIXED_AGENTS)})",
+        None,
+        type=int,
     )
-    finalists: int = option("plans that get the full refit", 2)
+    finalists: int = option("number of candidate plans that get the full refit", 2)
     start_from: str | os.PathLike[str] | None = option(
-        "a run whose trained agent begins this search; any budget or network", None, type=Path, metavar="RUN"
+        "start from this run's trained agent; its budget and network may differ", None, type=Path, metavar="RUN"
     )
     workers: int | None = option("score this many episodes at once, on Ray", None, type=int, metavar="N")
-    ray_address: str | None = option("your Ray cluster (default: one on this machine)", None, metavar="HOST:PORT")
+    ray_address: str | None = option(
+        "address of your Ray cluster (default: start a local one)", None, metavar="HOST:PORT"
+    )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
@@ -52,7 +59,7 @@ class SearchSettings(ProblemSettings):
             keywords["sweep"] = _as_list(keywords["sweep"])
             keywords["budget"] = keywords["sweep"][0]
         if goals == ["max_drop"]:
-            keywords = {"validation_images": FLOOR_IMAGES, "budget": 1.0} | keywords
+            keywords = {"validation_images": MAX_DROP_IMAGES, "budget": 1.0} | keywords
         return super().from_keywords(**keywords)
 
     def __post_init__(self) -> None:
@@ -62,17 +69,17 @@ class SearchSettings(ProblemSettings):
             check_whole_number("episodes", self.episodes, 1, MAX_EPISODES)
         check_whole_number("finalists", self.finalists, 1)
         if self.start_from is not None and self.agent not in TRAINED_AGENTS:
-            raise InputError(f"the {self.agent} agent learns nothing that it could start from: use ddpg or sac")
+            raise InputError(f"the {self.agent} agent has no policy to load from start_from: use ddpg or sac")
         if not isinstance(self.start_from, str | os.PathLike | None):
             raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
         if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 < self.max_drop < 100):
             raise InputError(f"max_drop is {self.max_drop!r}: give points of accuracy, above 0 and below 100")
         if len(set(self.sweep_budgets)) < len(self.sweep_budgets):
-            raise InputError("the sweep has one budget twice: give each once")
+            raise InputError("the sweep lists a budget twice: give each once")
         if self.workers is not None:
             check_whole_number("workers", self.workers, 1, MAX_WORKERS)
         elif self.ray_address is not None:
-            raise InputError("a Ray address is for workers: give --workers N too")
+            raise InputError("--ray-address has no effect without workers: give --workers N too")
 
     @property
     def sweep_budgets(self) -> list[Budget]:
@@ -80,7 +87,7 @@ class SearchSettings(ProblemSettings):
 
     @property
     def is_balanced(self) -> bool:
-        return self.max_drop is None  # a floor is a promise about the data as it comes
+        return self.max_drop is None  # the drop is guaranteed for the data's real class proportions
 
     def search_samples(self, count: int) -> int:
         return count if self.max_drop is None else max(round(SEARCH_SHARE * count), 1)

@@ -1,4 +1,4 @@
-"""Ctrl-C as a request to wrap up."""
+"""Handling Ctrl-C, so that a search can stop early and still return its best result."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from typing import Self
 
 
 class Interrupt:
-    """While in force, the first Ctrl-C only sets `requested`. The second raises KeyboardInterrupt as usual."""
+    """Inside this context, the first Ctrl-C only sets `requested`. The second raises KeyboardInterrupt as usual."""
 
     def __init__(self, announce: bool) -> None:
         self.requested = False
@@ -16,10 +16,10 @@ class Interrupt:
         self._installed = False
 
     def __enter__(self) -> Self:
-        ours = threading.current_thread() is threading.main_thread()
+        is_main_thread = threading.current_thread() is threading.main_thread()
         self._previous = signal.getsignal(signal.SIGINT)
-        # A program with its own handler has its own idea of what Ctrl-C means.
-        if ours and self._previous in (signal.default_int_handler, signal.SIG_IGN):
+        # A handler that the calling program installed is left in place.
+        if is_main_thread and self._previous in (signal.default_int_handler, signal.SIG_IGN):
             signal.signal(signal.SIGINT, self._request)
             self._installed = True
         return self
@@ -33,4 +33,4 @@ class Interrupt:
             raise KeyboardInterrupt
         self.requested = True
         if self._announce:
-            os.write(2, b"\nStopping: delivering the best so far. Ctrl-C again gives up.\n")
+            os.write(2, b"\nStopping with the best plan so far. Press Ctrl-C again to abort.\n")

@@ -1,4 +1,4 @@
-"""Starting Ray, or joining the user's, and packing what its workers need."""
+"""Starting a local Ray cluster or joining the user's, and pickling what the workers need."""
 
 import importlib.util
 import io
@@ -20,15 +20,15 @@ import torch
 from amc_env.errors import InputError, first_line
 
 LOOPBACK = "127.0.0.1"
-NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
-# With this, Ray takes the loopback address as it is, and does not look for the machine's outer one.
-LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# The driver waits for the workers, so they should not give way to every other program.
-EQUAL = {"RAY_worker_niceness": "0"}
-# Ray's own patience with an address where nothing answers is a quarter of an hour.
-BRIEF = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Otherwise Ray replaces the loopback address with the machine's external one.
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray lowers its workers' priority by default. The driver waits for them, so they should run at normal priority.
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
+# By default Ray waits a quarter of an hour for an address that does not respond.
+SHORT_TIMEOUTS = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
 OBJECT_STORE_BYTES = 2**30
-LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+LIBRARY_PATHS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 def require_ray() -> None:
@@ -38,13 +38,13 @@ def require_ray() -> None:
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """A Ray started in here stays on the loopback address, and tells nobody of itself.
+    """A Ray cluster started inside this context stays on the loopback address, and sends no reports.
 
-    Even with the dashboard and the reports turned off, its API server asks the clouds' metadata addresses where it
-    runs. Nothing of ours needs that server, so it is not started.
+    Even with the dashboard and usage statistics turned off, Ray's API server queries the cloud providers' metadata
+    addresses to find out where it runs. A search does not need that server, so it is not started.
     """
     with (
-        mock.patch.dict(os.environ, NO_REPORTS | LOCAL | EQUAL),
+        mock.patch.dict(os.environ, NO_USAGE_STATS | LOOPBACK_ONLY | NORMAL_PRIORITY),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.services.start_api_server", return_value=("", None)),
     ):
@@ -53,8 +53,8 @@ def private_ray() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str | None, workers: int) -> Iterator[Any]:
-    """The `ray` module, connected. A connection that the caller had is used, and left open."""
-    with mock.patch.dict(os.environ, NO_REPORTS | BRIEF if address else NO_REPORTS):
+    """Yields the `ray` module, connected to a cluster. If the caller was connected, that is reused and left open."""
+    with mock.patch.dict(os.environ, NO_USAGE_STATS | SHORT_TIMEOUTS if address else NO_USAGE_STATS):
         import ray
 
         was_connected, quiet = ray.is_initialized(), dict[str, Any](logging_level=logging.ERROR, log_to_driver=False)
@@ -65,10 +65,10 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
                 with private_ray():
                     local = dict[str, Any](num_cpus=workers, object_store_memory=OBJECT_STORE_BYTES)
                     ray.init("local", include_dashboard=False, _node_ip_address=LOOPBACK, **local, **quiet)
-        except Exception as error:  # Ray has many, and most are plain ones
-            place = f"at {address}" if address else "here"
+        except Exception as error:  # Ray raises many types, most of them built-in
+            where = f"at {address}" if address else "on this machine"
             remedy = "check the address, and the cluster's token if it has one" if address else "leave --workers out"
-            raise InputError(f"Ray does not start {place} ({first_line(error)[:160]}): {remedy}") from error
+            raise InputError(f"Ray does not start {where} ({first_line(error)[:160]}): {remedy}") from error
     try:
         yield ray
     finally:
@@ -77,7 +77,10 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
 
 
 def pack(value: Any) -> bytes:
-    """For our own workers only. The user's code goes along as code, since another machine may not have its files."""
+    """Pickle `value` for this search's workers only.
+
+    The user's modules are pickled by value, since another machine may not have their files.
+    """
     from ray import cloudpickle
 
     class Packer(cloudpickle.CloudPickler):
@@ -86,15 +89,15 @@ def pack(value: Any) -> bytes:
             cloudpickle.CloudPickler.dispatch_table,
         )
 
-    modules, buffer = list(filter(_is_users, list(sys.modules.values()))), io.BytesIO()
+    modules, buffer = list(filter(_is_user_code, list(sys.modules.values()))), io.BytesIO()
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         Packer(buffer).dump(value)
     except Exception as error:  # the user's objects can raise anything
         raise InputError(
-            f"the metric or the network cannot be sent to the workers ({first_line(error)[:120]}): let it hold no open "
-            "files or locks, or leave --workers out"
+            f"the metric or the network cannot be sent to the workers ({first_line(error)[:120]}): remove any open "
+            "files or locks from it, or leave --workers out"
         ) from error
     finally:
         for module in modules:
@@ -104,17 +107,20 @@ def pack(value: Any) -> bytes:
 
 
 class _Operators:
-    """Arrives as `torch.ops`. An operator cannot be pickled, so it is looked up there by name."""
+    """Unpickles as `torch.ops`. An operator cannot be pickled, so the worker looks it up there by name."""
 
     def __reduce__(self) -> Any:
         return importlib.import_module, ("torch.ops",)
 
 
-def _is_users(module: ModuleType) -> bool:
-    """Our `models` counts too, since a worker's folder may hold another of that name."""
-    known = getattr(module, "__dict__", {})
-    file, name = known.get("__file__"), known.get("__name__", "")
+def _is_user_code(module: ModuleType) -> bool:
+    """Whether `module` is outside the installed libraries and `amc_env`.
+
+    This project's `models` always counts as user code, since a worker's folder may hold another module of that name.
+    """
+    attributes = getattr(module, "__dict__", {})
+    file, name = attributes.get("__file__"), attributes.get("__name__", "")
     if not isinstance(file, str) or not os.path.isabs(file) or sys.modules.get(name) is not module:
         return False
     package = name.partition(".")[0]
-    return package == "models" or (package != "amc_env" and not file.startswith(LIBRARIES))
+    return package == "models" or (package != "amc_env" and not file.startswith(LIBRARY_PATHS))

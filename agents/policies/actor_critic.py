@@ -19,7 +19,7 @@ from agents.policies.randomness import PrivateRandomness
 from amc_env.embedding import FEATURES
 
 HIDDEN_LAYERS = [64, 64]
-# Similar groups have nearly one embedding, so the depth is also given as a bump among this many inputs.
+# Similar decisions have nearly the same embedding, so the depth is also given as a soft one-hot vector of this length.
 DEPTH_INPUTS = 32
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
@@ -27,7 +27,7 @@ LEARNING_RATE = 1e-3
 ACTOR_LEARNING_RATE = 3e-4
 CRITIC_WEIGHT_DECAY = 1e-3
 UPDATES_PER_EPISODE = 12
-# The policy makes this many proposals for each episode, and the most promising is played.
+# The policy makes this many proposals for each episode, and the most promising is rolled out.
 PROPOSALS = 64
 SHORTLIST = 2
 # AMC explores for 100 of its 800 episodes before it learns, with noise that starts at 0.5 and decays.
@@ -48,14 +48,14 @@ def truncated_normal(means: np.ndarray, deviation: float, generator: np.random.G
 
 
 def depth_inputs(groups: int) -> np.ndarray:
-    """A row for each group. Its length is the same for every network, so that a policy can move to another."""
-    places = (np.arange(groups)[:, None] + 0.5) / groups - (np.arange(DEPTH_INPUTS) + 0.5) / DEPTH_INPUTS
-    bumps = np.maximum(1 - np.abs(places) * min(groups, DEPTH_INPUTS), 0)
+    """A soft one-hot row for each decision's depth. Its length is fixed, so a policy transfers between networks."""
+    distances = (np.arange(groups)[:, None] + 0.5) / groups - (np.arange(DEPTH_INPUTS) + 0.5) / DEPTH_INPUTS
+    bumps = np.maximum(1 - np.abs(distances) * min(groups, DEPTH_INPUTS), 0)
     return np.asarray(bumps / np.linalg.norm(bumps, axis=1, keepdims=True))
 
 
 class Spaces(gymnasium.Env[np.ndarray, np.ndarray]):
-    """All that an algorithm needs of an environment that it never steps itself."""
+    """A dummy environment. SB3 needs only its spaces, because SB3 never steps it."""
 
     def __init__(self) -> None:
         self.observation_space = Box(0, 1, (len(FEATURES) + DEPTH_INPUTS,), np.float32)
@@ -74,10 +74,10 @@ def _arguments(steps: int) -> dict[str, Any]:
 
 
 class OffPolicyAgent(ABC):
-    """Episode 0 plays the prior, the warm-up explores around it, and later episodes follow the policy.
+    """Episode 0 runs the prior, the warm-up explores around it, and later episodes follow the policy.
 
-    As in AMC, every step is paid from its episode's end, undiscounted. The policy is asked for a whole action
-    list at once, at the states that the last episode passed through.
+    As in AMC, every step's reward comes from its episode's final score, undiscounted. The policy is asked for a whole
+    action list at once, at the states that the last episode passed through.
     """
 
     def __init__(self, neighbourhood: Neighbourhood, episodes: int, seed: int) -> None:
@@ -85,7 +85,7 @@ class OffPolicyAgent(ABC):
         self._warm_up = max(round(WARM_UP_SHARE * episodes), 2)
         self._generator = np.random.default_rng(seed)
         self._randomness = PrivateRandomness(seed)
-        self._played: list[np.ndarray] = []
+        self._history: list[np.ndarray] = []
         self._objectives: list[float] = []
         self._states = np.zeros(0)
         self._credit: Credit | None = None
@@ -105,11 +105,11 @@ class OffPolicyAgent(ABC):
 
     @abstractmethod
     def _explore(self, count: int) -> np.ndarray:
-        """That many rows of offsets."""
+        """`count` rows of offsets, drawn from the policy with exploration."""
 
     @classmethod
     def shapes(cls) -> dict[str, torch.Size]:
-        """Of the `weights`, which are the same for every network."""
+        """The shapes of the `weights`, which are the same for every network."""
         with PrivateRandomness(0).in_use():
             return {name: tensor.shape for name, tensor in cls._build(**_arguments(1)).policy.state_dict().items()}
 
@@ -127,11 +127,11 @@ class OffPolicyAgent(ABC):
         return [self._neighbourhood.ratios(offsets).tolist() for offsets in chosen]
 
     def _next_offsets(self, chosen: list[np.ndarray]) -> np.ndarray:
-        """`chosen` are to be played in the same round."""
+        """`chosen` holds the offsets that were already proposed in this round."""
         prior = np.zeros(len(self._neighbourhood))
-        if not self._played and chosen:  # the policy has no states to be asked about yet
+        if not self._history and chosen:  # the policy has no states to be asked about yet
             return self._neighbourhood.project_to_budget(truncated_normal(prior[None], FIRST_NOISE, self._generator))[0]
-        if not self._played:
+        if not self._history:
             return prior
         if self._is_untried:
             self._is_untried = False
@@ -140,19 +140,19 @@ class OffPolicyAgent(ABC):
             proposals = self._neighbourhood.project_to_budget(self._explore(PROPOSALS if self._credit else 1))
         if self._credit is None:
             return proposals[0]
-        fresh = self._unplayed(proposals, self._credit, chosen)
+        fresh = self._best_new(proposals, self._credit, chosen)
         if not fresh:  # a small network soon runs out of plans near the policy's
             wider = self._neighbourhood.project_to_budget(self._generator.uniform(-1, 1, proposals.shape))
-            fresh = self._unplayed(wider, self._credit, chosen) or [proposals[0]]
+            fresh = self._best_new(wider, self._credit, chosen) or [proposals[0]]
         return fresh[int(self._credit.expected(np.array(fresh)).argmax())]
 
-    def _unplayed(self, proposals: np.ndarray, credit: Credit, chosen: list[np.ndarray]) -> list[np.ndarray]:
-        """The most promising that are new once the wall has let them through."""
-        played, distinct = {offsets.tobytes() for offsets in (*self._played, *chosen)}, np.unique(proposals, axis=0)
+    def _best_new(self, proposals: np.ndarray, credit: Credit, chosen: list[np.ndarray]) -> list[np.ndarray]:
+        """The most promising proposals that, after projection to the wall, are neither tried before nor `chosen`."""
+        seen, distinct = {offsets.tobytes() for offsets in (*self._history, *chosen)}, np.unique(proposals, axis=0)
         projected = map(
             self._neighbourhood.project_to_wall, distinct[np.argsort(-credit.expected(distinct), kind="stable")]
         )
-        return list(islice((offsets for offsets in projected if offsets.tobytes() not in played), SHORTLIST))
+        return list(islice((offsets for offsets in projected if offsets.tobytes() not in seen), SHORTLIST))
 
     def _policy(self) -> np.ndarray:
         return np.asarray(self._algorithm.predict(self._states, deterministic=True)[0][:, 0], dtype=np.float64)
@@ -163,11 +163,11 @@ class OffPolicyAgent(ABC):
         # Each step is stored as final, so that the critic's target is the reward itself.
         for state, offset in zip(self._states, offsets.clip(-1, 1), strict=True):
             buffer.add(state, state, np.array([offset]), np.zeros(1), np.ones(1), [{}])
-        self._played.append(offsets)
+        self._history.append(offsets)
         self._objectives.append(objective)
         metrics = {"train/exploration_offset": float(np.abs(offsets).mean())}
         if self._warm_up <= len(self._objectives) < self._episodes:
-            self._credit = Credit(self._neighbourhood, np.array(self._played), np.array(self._objectives))
+            self._credit = Credit(self._neighbourhood, np.array(self._history), np.array(self._objectives))
             rewards = self._credit.rewards().flatten()
             buffer.rewards[: len(rewards), 0] = rewards
             with self._randomness.in_use(), torch.enable_grad():

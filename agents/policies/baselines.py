@@ -7,9 +7,9 @@ from cmaes import CMA, SepCMA
 
 from agents.policies.neighbourhood import Neighbourhood
 
-EVOLUTION_SPREAD = 0.25
-# A full covariance matrix cannot be learnt for more groups than this.
-MAX_CORRELATED = 64
+INITIAL_SIGMA = 0.25
+# A full covariance matrix cannot be learnt for more decisions than this, so a diagonal one is used.
+MAX_FULL_COVARIANCE = 64
 
 
 class FixedAgent:
@@ -24,7 +24,7 @@ class FixedAgent:
 
 
 class RandomAgent:
-    """The prior first, then uniform draws around it, each within a distance that is drawn too."""
+    """Proposes the prior, then offsets uniform in [-r, r], where each proposal draws r from [0.2, 1]."""
 
     def __init__(self, neighbourhood: Neighbourhood, seed: int) -> None:
         self._neighbourhood, self._generator = neighbourhood, np.random.default_rng(seed)
@@ -45,13 +45,13 @@ class RandomAgent:
 
 
 class EvolutionAgent:
-    """The prior first, then CMA-ES (Hansen and Ostermeier, 2001) from there."""
+    """Proposes the prior, then runs CMA-ES (Hansen and Ostermeier, 2001) on the offsets from it."""
 
     def __init__(self, neighbourhood: Neighbourhood, seed: int) -> None:
         self._neighbourhood = neighbourhood
-        size = max(len(neighbourhood), 2)  # the library's least
-        strategy = CMA if size <= MAX_CORRELATED else SepCMA
-        self._strategy = strategy(np.zeros(size), EVOLUTION_SPREAD, np.tile([-1.0, 1.0], (size, 1)), seed=seed)
+        size = max(len(neighbourhood), 2)  # `cmaes` needs at least two dimensions
+        strategy = CMA if size <= MAX_FULL_COVARIANCE else SepCMA
+        self._strategy = strategy(np.zeros(size), INITIAL_SIGMA, np.tile([-1.0, 1.0], (size, 1)), seed=seed)
         self._has_begun = False
         self._asked: list[np.ndarray | None] = []
         self._generation: list[tuple[np.ndarray, float]] = []

@@ -25,12 +25,14 @@ def load_policy(path: Path, agent: str, shapes: Mapping[str, Size]) -> dict[str,
     file = path / FILE_NAME if path.is_dir() else path
     try:
         weights, metadata = read_tensors(file, METADATA_KEY)
-        version, trained = metadata["format"], metadata["agent"]
+        version, stored_agent = metadata["format"], metadata["agent"]
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise InputError(f"{file} is missing or holds no agent: give the run of a ddpg or sac search") from error
     check_format(version, file)
-    if trained != agent:
-        raise InputError(f"{file} holds a {trained} agent, and this search uses {agent}: give --agent {trained}")
+    if stored_agent != agent:
+        raise InputError(
+            f"{file} holds a {stored_agent} agent, and this search uses {agent}: give --agent {stored_agent}"
+        )
     if {name: tensor.shape for name, tensor in weights.items() if tensor.isfinite().all()} != shapes:
         raise InputError(f"{file} is damaged: give another run, or search without --start-from")
     return weights

@@ -1,21 +1,21 @@
-"""Which group's action earned an episode's merit. One number at the end says little about each of many steps."""
+"""Credit assignment: splits an episode's objective among its steps, since one final number says little about each."""
 
 import numpy as np
 
 from agents.policies.neighbourhood import Neighbourhood
 
-# How far each kind of term is expected to move the merit. The ridge holds a term back the more, the less that is.
+# The expected effect of each kind of term on the objective, relative to a linear term. A smaller one is shrunk more.
 SENSITIVITY_SIZE = 4.0
 SQUARE_SIZE = 0.7
 
 
 class Credit:
-    """A ridge regression of merit on a sum over the groups: the prior's harm, and a parabola in each offset."""
+    """A ridge regression: objective = sum over decisions i of a sensitivity_i + b_i offset_i + c_i offset_i^2."""
 
     def __init__(self, neighbourhood: Neighbourhood, offsets: np.ndarray, objectives: np.ndarray) -> None:
         self._neighbourhood, self._offsets = neighbourhood, offsets
         terms = self._terms(offsets)
-        # The harm has one weight for all groups, so that a few episodes already tell a good plan from a bad one.
+        # All decisions share the sensitivity's weight, so that a few episodes already tell a good plan from a bad one.
         x = np.concatenate([terms[:, :, 0].sum(1, keepdims=True), *terms[:, :, 1:].transpose(2, 0, 1)], 1)
         x, y = x - x.mean(0), objectives - objectives.mean()
         lines, squares = np.split(x[:, 1:], 2, 1)
@@ -32,13 +32,14 @@ class Credit:
         self._weights = np.stack([np.full(len(neighbourhood), weights[0]), *np.split(weights[1:], 2)], 1)
 
     def expected(self, offsets: np.ndarray) -> np.ndarray:
-        """Each row's merit, but for a constant."""
+        """Each row's predicted objective, up to a constant."""
         return np.asarray(self._parts(offsets).sum(1))
 
     def rewards(self) -> np.ndarray:
-        """For each episode and step, the merit less what the other steps explain, standardised.
+        """For each episode and step, the objective minus what the other steps explain, standardised.
 
-        Width is charged at the going rate. Otherwise every group would learn to ask for more.
+        Each reward also subtracts `rate` times the step's added cost, where `rate` is the fitted gain for a unit of
+        cost. Otherwise every decision would learn to ask for a higher level.
         """
         parts, spent = self._parts(self._offsets), self._offsets * self._neighbourhood.marginal_costs
         parts, spent = parts - parts.mean(0), spent - spent.mean(0)

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 draws from the global generators. This lends it private ones."""
+"""Private random state for Stable-Baselines3, which draws from PyTorch's and NumPy's global generators."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,8 @@ import torch
 
 
 class PrivateRandomness:
+    """Inside `in_use`, the global generators hold this object's state. The caller's state is restored afterwards."""
+
     def __init__(self, seed: int) -> None:
         self._torch = torch.Generator().manual_seed(seed).get_state()
         self._numpy = np.random.RandomState(seed).get_state()
@@ -21,7 +23,7 @@ class PrivateRandomness:
             self._swap()
 
     def _swap(self) -> None:
-        theirs = torch.get_rng_state(), np.random.get_state()
+        previous = torch.get_rng_state(), np.random.get_state()
         torch.set_rng_state(self._torch)
         np.random.set_state(self._numpy)
-        self._torch, self._numpy = theirs
+        self._torch, self._numpy = previous

@@ -1,1 +1,1 @@
-"""The run folder."""
+"""Writing, reading and resuming a run folder, with its report and TensorBoard logs."""

@@ -1,4 +1,4 @@
-"""A run, fine-tuned into a run folder of its own."""
+"""Fine-tuning a run's network, and writing the result to a new run folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +32,7 @@ def finetune_run(
     resume: bool,
     progress: Progress,
 ) -> tuple[Result, TrainingResult]:
-    """The new folder has the search's log too, so that it can be exported and fine-tuned as any other."""
+    """The search's log is copied to `out`, so that the new run can be exported and fine-tuned like any other."""
     assert run.best is not None
     with locked(out):
         if not resume:
@@ -42,27 +42,31 @@ def finetune_run(
         atomic_write(out / EPISODES, (run.path / EPISODES).read_bytes())
         tuned = trainer.run(progress, checkpoint)
         progress.say("Measuring the result")
-        best = _best(run.best, trainer, tuned, original, test)
+        best = _updated_best(run.best, trainer, tuned, original, test)
         write_result(out, config, best, run.episodes, tuned.model, original, trainer.validation.samples)
         if tuned.stopped != INTERRUPTED:
             (out / STATE).unlink(missing_ok=True)
     return Result.of(tuned.model, best, out), tuned
 
 
-def _best(
+def _updated_best(
     old: Mapping[str, Any], trainer: Trainer, tuned: TrainingResult, original: nn.Module, test: Data | None
 ) -> dict[str, Any]:
-    """The shapes are the search's, and so are the latencies. A floor's promise was for other weights."""
+    """The content of the new `best.json`, from the `old` one.
+
+    Fine-tuning changes no shapes, so the latencies are kept. The "floor" entry is removed if the weights changed,
+    because the `--max-drop` guarantee was checked on the old weights.
+    """
     chosen, before, after = tuned.epochs[tuned.best], dict(old["before"]), dict(old["after"])
     before["validation_accuracy"] = trainer.score(original).accuracy
     after |= {"validation_accuracy": chosen["accuracy"], "divergence": chosen["divergence"]}
     after |= {"params": count_parameters(tuned.model)} | (
         {"bytes": stored_bytes(tuned.model)} if "bytes" in after else {}
     )
-    for figures, model in ((before, original), (after, tuned.model)):
-        figures.pop("test_accuracy", None)
+    for metrics, model in ((before, original), (after, tuned.model)):
+        metrics.pop("test_accuracy", None)
         if test is not None and trainer.validation.classes:
-            figures["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
+            metrics["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
     record = {"best_epoch": tuned.best, "stopped": tuned.stopped, "epochs": tuned.epochs}
     kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best}

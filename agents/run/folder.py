@@ -67,8 +67,8 @@ class RunFolder:
         if self.is_finished:
             return
         if complete:
-            widths, origin = [group["width"] for group in complete["groups"]], self.logged[complete["episode"]]
-            self.incumbent = self._config["defending"] = {"widths": widths, "origin": origin.widths}
+            levels, origin = [group["width"] for group in complete["groups"]], self.logged[complete["episode"]]
+            self.incumbent = self._config["defending"] = {"widths": levels, "origin": origin.widths}
             if "episodes" not in complete:  # without this key, a longer log would later pass for a finished run
                 atomic_write(self.path / BEST, to_json(complete | {"episodes": len(self.logged)}))
         atomic_write(self.path / CONFIG, to_json(self._config))

@@ -13,7 +13,7 @@ CURVE = "sweep.json"
 
 
 def to_json(content: Mapping[str, Any]) -> str:
-    """A line for each key, and for each record in a list: indenting everything would give each channel one."""
+    """JSON with a line for each top-level key and each record in a list. `indent` would give each channel a line."""
 
     def dump(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):

@@ -1,4 +1,4 @@
-"""A result's figures before and after, as the rows that the terminal and the report both show."""
+"""A result's metrics before and after pruning, as the table rows that the terminal and the report both show."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,21 +7,21 @@ from agents.selection.result import Result
 from amc_env.base.formatting import short_count
 from amc_env.latency.profiler import describe_conditions
 
-# Beyond this spread, a latency is shown with it.
-NOTEWORTHY_SPREAD = 0.05
+# A latency whose relative spread is above this is marked as noisy.
+NOISY_SPREAD = 0.05
 
 
-def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], own_metric: bool) -> list[list[str]]:
+def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], has_user_metric: bool) -> list[list[str]]:
     """Each row has a label, before, after, and the change."""
     rows = [
         [label, short_count(before[key]), short_count(after[key]), f"{after[key] / max(before[key], 1):.1%} remain"]
         for label, key in (("MACs", "macs"), ("non-zero " * ("bytes" in after) + "parameters", "params"))
     ]
     if "bytes" in after:
-        sizes = (f"{figures['bytes'] / 1e6:.2f} MB" for figures in (before, after))
+        sizes = (f"{metrics['bytes'] / 1e6:.2f} MB" for metrics in (before, after))
         rows.append(["weights on disk", *sizes, f"{after['bytes'] / before['bytes']:.1%} remain"])
     for key in ("validation_accuracy", "test_accuracy"):
-        if own_metric and key == "validation_accuracy":
+        if has_user_metric and key == "validation_accuracy":
             rows.append(["your metric", f"{before[key]:.4g}", f"{after[key]:.4g}", f"{after[key] - before[key]:+.4g}"])
         elif before.get(key) is not None:
             points = 100 * (after[key] - before[key])
@@ -29,42 +29,47 @@ def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], own_me
     if before["validation_accuracy"] is None:
         rows.append(["divergence", "0", f"{after['divergence']:.4f}", "of the outputs' variance"])
     for old, new in zip(before["latencies"], after["latencies"], strict=True):
-        noise = f" (noisy: spread {new['spread']:.0%})" if new["spread"] > NOTEWORTHY_SPREAD else ""
+        noise = f" (noisy: spread {new['spread']:.0%})" if new["spread"] > NOISY_SPREAD else ""
         times = f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms"
         rows.append([f"latency, {describe_conditions(old)}", *times, f"{old['ms'] / new['ms']:.2f}x as fast{noise}"])
     return rows
 
 
 def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[str]:
-    """What the figures alone would not tell."""
+    """Notes to show under the table: that sparse weights are no faster, and the outcome of `--max-drop`."""
     lines = []
     if "bytes" in after:
         lines.append("Dense kernels gain nothing from zeros: this network is smaller on disk, and no faster.")
     if floor:
         allowance = f"sampling error may add {floor['allowance']:.2f}, at {floor['confidence']:.0%} confidence"
         lines.append(
-            f"On {floor['images']:,} images that did not guide the search, it loses {floor['drop']:.2f} points of the "
-            f"{floor['max_drop']:g} allowed" + (f"; {allowance}." if floor["allowance"] else ".")
+            f"On {floor['images']:,} images that did not guide the search, the accuracy drops by {floor['drop']:.2f} "
+            f"points of the {floor['max_drop']:g} allowed" + (f"; {allowance}." if floor["allowance"] else ".")
         )
-        lines += [f"Not promised: {caveat}." for caveat in floor["caveats"]]
+        lines += [f"Not guaranteed: {caveat}." for caveat in floor["caveats"]]
     return lines
 
 
-def curve_score(result: Result, own_metric: bool) -> tuple[str, str, int]:
-    """The key, the label and the scale of what a sweep is plotted by. A user chooses by it, so it is never the test."""
+def curve_score(result: Result, has_user_metric: bool) -> tuple[str, str, int]:
+    """The key, axis label and scale factor of the metric that a sweep plots.
+
+    The user picks a budget from the plot, so it never shows the test accuracy.
+    """
     if result.after["validation_accuracy"] is None:
         return "divergence", "divergence", 1
-    return ("validation_accuracy", "your metric", 1) if own_metric else ("validation_accuracy", "validation, %", 100)
+    if has_user_metric:
+        return "validation_accuracy", "your metric", 1
+    return "validation_accuracy", "validation, %", 100
 
 
-def curve_rows(results: Sequence[Result], own_metric: bool) -> list[list[str]]:
+def curve_rows(results: Sequence[Result], has_user_metric: bool) -> list[list[str]]:
     """A header, the original, and a row for each budget of a sweep."""
-    (key, label, scale), has_test = curve_score(results[0], own_metric), "test_accuracy" in results[0].after
+    (key, label, scale), has_test = curve_score(results[0], has_user_metric), "test_accuracy" in results[0].after
 
-    def row(name: str, figures: Mapping[str, Any], speed: float) -> list[str]:
-        counts = (short_count(figures[cost]) for cost in ("macs", "params"))
-        test = [f"{100 * figures['test_accuracy']:.2f}"] if has_test else []
-        return [name, *counts, f"{speed:.2f}x", f"{scale * figures[key]:#.4g}", *test]
+    def row(name: str, metrics: Mapping[str, Any], speed: float) -> list[str]:
+        counts = (short_count(metrics[cost]) for cost in ("macs", "params"))
+        test = [f"{100 * metrics['test_accuracy']:.2f}"] if has_test else []
+        return [name, *counts, f"{speed:.2f}x", f"{scale * metrics[key]:#.4g}", *test]
 
     rows = [
         ["run", "MACs", "parameters", "speed", label, *["test, %"] * has_test],

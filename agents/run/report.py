@@ -1,4 +1,4 @@
-"""`report.html`: one page about a run, with no script and nothing to fetch."""
+"""`report.html`: one page about a run, with no JavaScript and no external resources."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -29,47 +29,47 @@ def render_report(
     run: Path, config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode], network: str
 ) -> str:
     rewards = [(episode.episode, episode.reward) for episode in episodes]
-    so_far = list(enumerate(accumulate((episode.reward for episode in episodes), max)))
+    best_so_far = list(enumerate(accumulate((episode.reward for episode in episodes), max)))
     return render(
         "report",
         config,
         network,
         best=best,
         episodes=len(episodes),
-        figures=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
+        metrics=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
         remarks=remarks(best["after"], best.get("floor")),
-        rewards=svg_chart(("episode", "reward"), rewards, line=so_far, integer_x=True),
-        plans=_plans(config, best, episodes),
-        tuning=_tuning(config, best["finetune"]) if "finetune" in best else None,
+        rewards=svg_chart(("episode", "reward"), rewards, line=best_so_far, integer_x=True),
+        plans=_cost_chart(config, best, episodes),
+        tuning=_tuning_chart(config, best["finetune"]) if "finetune" in best else None,
         widest=max(group["original_width"] for group in best["groups"]),
-        loading=_loading(run, network, best["input"]),
+        loading=_loading_snippet(run, network, best["input"]),
         export=f"amc export {shlex.quote(str(run))} --out model.onnx",
     )
 
 
-def cost_of(budget: Sequence[str]) -> str:
-    """Of several, latency before MACs before parameters."""
+def plotted_cost(budget: Sequence[str]) -> str:
+    """The cost on a chart's x axis: the first of latency, MACs and parameters that the budget limits."""
     return next(cost for cost in COST_LABELS if cost in Budget.parse(budget).given())
 
 
-def _plans(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode]) -> Markup:
-    """Accuracy against the budgeted cost."""
-    before, delivered = best["before"], best["finalists"][0]
+def _cost_chart(config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode]) -> Markup:
+    """The score of each episode and of the result, against the budgeted cost."""
+    before, winner = best["before"], best["finalists"][0]
     texts = config["budget"] or ["params=1" if "bytes" in before else "macs=1"]
-    cost, budget = cost_of(texts), Budget.parse(texts)
+    cost, budget = plotted_cost(texts), Budget.parse(texts)
     if cost == "latency":
-        whole, limit = 1, budget.latency_share(before["latencies"][0]["ms"])
+        original, limit = 1, budget.latency_share(before["latencies"][0]["ms"])
     else:
-        whole = max(before[cost], 1)
-        limit = budget.limits(before)[cost] / whole
-    rows = [*map(vars, episodes), delivered | best.get("as_episode", {})]
+        original = max(before[cost], 1)
+        limit = budget.limits(before)[cost] / original
+    rows = [*map(vars, episodes), winner | best.get("as_episode", {})]
     label, values = _scores(config, rows)
-    *dots, mark = zip((100 * (row[cost] or 0) / whole for row in rows), values, strict=True)
+    *dots, mark = zip((100 * (row[cost] or 0) / original for row in rows), values, strict=True)
     labels = f"{COST_LABELS[cost]}, % of the original's", label
     return svg_chart(labels, dots, marks=[mark], limit=100 * limit if limit < 1 else None)
 
 
-def _tuning(config: Mapping[str, Any], record: Mapping[str, Any]) -> Markup:
+def _tuning_chart(config: Mapping[str, Any], record: Mapping[str, Any]) -> Markup:
     label, values = _scores(config, record["epochs"])
     points = list(enumerate(values))
     return svg_chart(("epoch", label), points, points, [points[record["best_epoch"]]], integer_x=True)
@@ -82,9 +82,9 @@ def _scores(config: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> tup
     return label, [scale * row["accuracy"] for row in rows]
 
 
-def _loading(run: Path, network: str, prepared: Mapping[str, Any]) -> str:
+def _loading_snippet(run: Path, network: str, input_spec: Mapping[str, Any]) -> str:
     lines = [
-        "# With no code of ours",
+        "# With PyTorch alone",
         "import torch",
         f"model = torch.export.load({str(run / 'model.pt2')!r}).module()",
         "",
@@ -92,9 +92,9 @@ def _loading(run: Path, network: str, prepared: Mapping[str, Any]) -> str:
         "from amc_env import load_pruned",
         f"model = load_pruned({network}(...), {str(run / 'pruned.safetensors')!r})",
         "",
-        "# A sample is " + " and ".join(" x ".join(map(str, shape)) for shape in prepared["shapes"]),
+        "# A sample is " + " and ".join(" x ".join(map(str, shape)) for shape in input_spec["shapes"]),
     ]
-    if prepared["mean"] is not None:
+    if input_spec["mean"] is not None:
         lines[-1] += ", scaled to [0, 1], then normalised"
-        lines.append(f"mean, std = {prepared['mean']}, {prepared['std']}")
+        lines.append(f"mean, std = {input_spec['mean']}, {input_spec['std']}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What a stopped run must have in common with the search that goes on with it."""
+"""Checks that a resumed search has the same settings, network, data and metric as the stored run."""
 
 import json
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ from amc_env.errors import InputError
 from amc_env.evaluation.metrics import call_user_metric_
 from amc_env.problem.setup import Setup
 
-# These say where the work runs or a file lies, or extend the run.
+# These settings may differ on resuming: they only extend the run, or say where the work runs or where a file is.
 MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")
-# Changed code is told by this many outputs of this many samples.
-COMPARED = 4
-CHANGED = {
-    "weights": "the network's weights are not those that {} began with: give the same (--weights)",
-    "data": "the data, or its normalisation, is not what {} began with: give the same (--data)",
-    "start_from": "the agent is not the one that {} began with: give the same (--start-from)",
+# A change in the network's code is detected by comparing this many output values of this many samples.
+COMPARED_OUTPUTS = 4
+MISMATCH_MESSAGES = {
+    "weights": "the network's weights are not those that {} began with: give the same --weights",
+    "data": "the data, or its normalisation, is not what {} began with: give the same --data",
+    "start_from": "the agent is not the one that {} began with: give the same --start-from",
 }
 
 
@@ -34,18 +34,18 @@ def fingerprints(setup: Setup) -> dict[str, Any]:
         "weights": digest_weights(setup.model),
         "data": setup.data_digest,
         "start_from": digest_tensors(policy[name] for name in sorted(policy)) if policy else None,
-        "outputs": _some_outputs(setup),
+        "outputs": _output_fingerprint(setup),
         "metric": setup.original_metric,
     }
 
 
 def check_episodes(path: Path, logged: int, wanted: int) -> None:
     if logged > wanted:
-        raise InputError(f"{path} has {logged} episodes already: give more, or leave --episodes out")
+        raise InputError(f"{path} has {logged} episodes already: raise --episodes, or leave it out")
 
 
 def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
-    """The run's own. Where the folder holds no run yet, the search starts with those `given`."""
+    """The stored settings, updated by those `given`. If the folder holds no run yet, only the `given` ones."""
     if is_unused(path):
         return SearchSettings.from_keywords(**given)
     config = read_config(path)
@@ -65,25 +65,26 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
 
 
 def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], setup: Setup) -> None:
-    """A run from before there were fingerprints is checked by its groups alone."""
-    for name, message in CHANGED.items():
+    """Raise if the config `now` conflicts with the `stored` one. An old run has no fingerprints to compare."""
+    for name, message in MISMATCH_MESSAGES.items():
         if stored.get("fingerprints", now["fingerprints"]).get(name) != now["fingerprints"][name]:
             raise InputError(message.format(path) + ", or search into a new folder")
     if stored["groups"] != now["groups"]:
-        raise InputError(f"the network has other groups than {path / CONFIG} lists: search into a new folder")
+        raise InputError(f"the network's groups differ from those in {path / CONFIG}: search into a new folder")
     if "metric" in stored and bool(stored["metric"]) != bool(now.get("metric")):
-        raise InputError(f"{path} began with{'' if stored['metric'] else 'out'} a metric of yours: go on the same way")
-    known, remedy = stored.get("fingerprints", {}), "give the same, or search into a new folder"
-    if "outputs" in known and has_changed(known["outputs"], lambda: _some_outputs(setup)):
-        raise InputError(f"the network's code gives other outputs than {path} began with: {remedy}")
-    metric, score = setup.user_metric, known.get("metric")
+        began = "with" if stored["metric"] else "without"
+        raise InputError(f"{path} began {began} a metric of yours: resume it {began} one")
+    recorded, remedy = stored.get("fingerprints", {}), "give the same, or search into a new folder"
+    if "outputs" in recorded and has_changed(recorded["outputs"], lambda: _output_fingerprint(setup)):
+        raise InputError(f"the network's code gives different outputs than when {path} began: {remedy}")
+    metric, score = setup.user_metric, recorded.get("metric")
     if (
         metric
         and score is not None
         and has_changed([score], lambda: [call_user_metric_(metric, copy_module(setup.model))])
     ):
-        raise InputError(f"the metric scores the original otherwise than when {path} began: {remedy}")
+        raise InputError(f"the metric scores the original differently than when {path} began: {remedy}")
 
 
-def _some_outputs(setup: Setup) -> list[float]:
-    return list(setup.splits.validation.reference[0][:COMPARED, :COMPARED].flatten().tolist())
+def _output_fingerprint(setup: Setup) -> list[float]:
+    return list(setup.splits.validation.reference[0][:COMPARED_OUTPUTS, :COMPARED_OUTPUTS].flatten().tolist())

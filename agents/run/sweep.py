@@ -1,4 +1,4 @@
-"""A sweep's folder: a run for each budget, and their curve of accuracy against cost."""
+"""A sweep's folder: a run for each budget, and the curve of their accuracy against cost."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from agents.run.layout import CONFIG, CURVE, REPORT, to_json
 from agents.run.location import RunLocation
 from agents.run.metric_tables import curve_rows, curve_score
 from agents.run.reading import read_config, read_run
-from agents.run.report import COST_LABELS, cost_of, render
+from agents.run.report import COST_LABELS, plotted_cost, render
 from agents.run.resuming import check_episodes
 from agents.selection.result import Result
 from amc_env.base.files import FORMAT, atomic_write
@@ -37,7 +37,7 @@ def write_curve(path: Path, results: Sequence[Result]) -> None:
         for run, budget, result in zip(runs, config["sweep"], results, strict=False)
     ]
     atomic_write(path / CURVE, to_json({"format": FORMAT, "before": first.before, "points": points}))
-    cost, (key, label, scale) = cost_of(config["sweep"][0]), curve_score(first, bool(config.get("metric")))
+    cost, (key, label, scale) = plotted_cost(config["sweep"][0]), curve_score(first, bool(config.get("metric")))
 
     def share(result: Result) -> float:
         if cost == "latency":
@@ -45,7 +45,7 @@ def write_curve(path: Path, results: Sequence[Result]) -> None:
         return float(result.after[cost] / max(result.before[cost], 1))
 
     marks = sorted((100 * share(result), scale * result.after[key]) for result in results)
-    whole = (100.0, scale * first.before[key])
-    chart = svg_chart((f"{COST_LABELS[cost]}, % of the original's", label), [whole], [*marks, whole], marks)
+    original = (100.0, scale * first.before[key])
+    chart = svg_chart((f"{COST_LABELS[cost]}, % of the original's", label), [original], [*marks, original], marks)
     rows = curve_rows(results, bool(config.get("metric")))
     atomic_write(path / REPORT, render("sweep", config, "The network", chart=chart, rows=rows))

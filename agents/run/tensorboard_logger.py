@@ -1,4 +1,4 @@
-"""A run's curves in TensorBoard."""
+"""Logging a run's scalars, and bar charts of its preserve ratios, to TensorBoard."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,9 +14,9 @@ MAX_LABELS = 60
 
 
 class TensorBoardLogger:
-    def __init__(self, run: Path, group_names: Sequence[str]) -> None:
-        self._curves = EventFile(run)
-        self._names = group_names
+    def __init__(self, run: Path, decision_names: Sequence[str]) -> None:
+        self._events = EventFile(run)
+        self._names = decision_names
         self._best: Episode | None = None
 
     def record(self, episode: Episode, metrics: Mapping[str, float]) -> None:
@@ -26,7 +26,7 @@ class TensorBoardLogger:
         scalars = {
             "reward/episode": episode.reward,
             "reward/best": self._best.reward,
-            # TensorBoard sorts by name and unfolds the first two sections, so the others sort after "reward".
+            # TensorBoard expands only the first two sections by name, so the other tags must sort after "reward".
             "score/accuracy": episode.accuracy,
             "score/divergence": episode.divergence,
             "size/cost_macs": episode.macs,
@@ -35,7 +35,7 @@ class TensorBoardLogger:
             "wall/hits": episode.wall_hits,
             **metrics,
         }
-        self._curves.add(scalars, episode.episode)
+        self._events.add(scalars, episode.episode)
 
     def draw(self, tag: str, action_list: Sequence[float], step: int) -> None:
         # A bare canvas, since pyplot would touch the user's own figures and backend.
@@ -49,4 +49,4 @@ class TensorBoardLogger:
         )
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
-        self._curves.add_picture(tag, asarray(canvas.buffer_rgba())[..., :3], step)
+        self._events.add_picture(tag, asarray(canvas.buffer_rgba())[..., :3], step)

@@ -79,8 +79,8 @@ class AccuracyFloor:
         Each step estimates the bound at one share, and interpolates the next share from the square roots of the bounds.
         """
         analysis, min_levels = self._setup.analysis, self._setup.constraints.wall.min_levels
-        whole, least = analysis.costs[self._cost](np.array([analysis.sizes, min_levels]))
-        probabilities, low, high, tried = self._probabilities(), (int(least) + 1) / int(whole), 1.0, [(1.0, 0.0)]
+        max_cost, min_cost = analysis.costs[self._cost](np.array([analysis.sizes, min_levels]))
+        probabilities, low, high, tried = self._probabilities(), (int(min_cost) + 1) / int(max_cost), 1.0, [(1.0, 0.0)]
         share = (low + high) / 2
         for _ in range(MAX_ESTIMATES):
             drop, bound = self._estimate(self.problem_at(share, evaluator), probabilities)

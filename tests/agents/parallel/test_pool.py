@@ -12,8 +12,8 @@ from amc_env import InputError
 from experiments.cli.command import run_command
 from experiments.search import main
 
-QUICK = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
-OWN_CODE = """
+FAST = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
+USER_CODE = """
 import os, time
 from pathlib import Path
 from torch import nn
@@ -36,7 +36,7 @@ def metric(model):
             os._exit(1)
     return model[1].out_channels / 16
 """
-OWN_MODELS = """
+USER_MODELS = """
 from torch import nn
 
 class Stem(nn.Sequential):
@@ -45,29 +45,29 @@ class Stem(nn.Sequential):
 """
 
 
-def test_one_seed_and_count_give_one_result_also_when_resumed_mid_round(trained, data, tmp_path):
-    whole = search(trained, data, workers=2, out=tmp_path / "whole", **QUICK).out
+def test_a_parallel_run_resumed_mid_round_equals_the_uninterrupted_one(trained, data, tmp_path):
+    whole = search(trained, data, workers=2, out=tmp_path / "whole", **FAST).out
     run = shutil.copytree(whole, tmp_path / "run")
     lines = (whole / "episodes.jsonl").read_text().splitlines(keepends=True)
     (run / "episodes.jsonl").write_text("".join(lines[:3]))
     (run / "best.json").unlink()
     search(trained, data, resume=run, quiet=True)
     assert all((run / n).read_bytes() == (whole / n).read_bytes() for n in ("episodes.jsonl", "pruned.safetensors"))
-    alone = search(trained, data, out=tmp_path / "alone", **QUICK | {"episodes": 1}).out
+    alone = search(trained, data, out=tmp_path / "alone", **FAST | {"episodes": 1}).out
     prior = json.loads((alone / "episodes.jsonl").read_text())
     assert json.loads(lines[0])["divergence"] == pytest.approx(prior["divergence"], rel=1e-3)
     assert len({tuple(json.loads(line)["widths"]) for line in lines}) > 5
 
 
-def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_path, monkeypatch):
+def test_a_two_node_cluster_runs_the_users_code_and_survives_a_dead_worker(trained, data, tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 
     from models.loading.zoo import EMBEDDED_DATA
 
     notes, code = tmp_path / "nodes.txt", tmp_path / "code"
     code.mkdir()
-    (code / "far.py").write_text(f"DRIVER, NOTES = {os.getpid()}, {str(notes)!r}\n{OWN_CODE}")
-    (code / "models.py").write_text(OWN_MODELS)
+    (code / "far.py").write_text(f"DRIVER, NOTES = {os.getpid()}, {str(notes)!r}\n{USER_CODE}")
+    (code / "models.py").write_text(USER_MODELS)
     with private_ray():
         node = {"num_cpus": 1, "object_store_memory": 2**27, "node_ip_address": LOOPBACK}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
@@ -80,7 +80,7 @@ def test_two_nodes_the_users_files_and_a_worker_that_dies(trained, data, tmp_pat
             lock = threading.Lock()
             with pytest.raises(InputError, match="cannot be sent"):
                 search(trained, data, evaluate=lambda model: lock.locked() + 1, workers=1, ray_address=cluster.address)
-            driver, options = os.getpid(), {"workers": 1, "ray_address": cluster.address, "agent": "uniform", **QUICK}
+            driver, options = os.getpid(), {"workers": 1, "ray_address": cluster.address, "agent": "uniform", **FAST}
             with pytest.raises(InputError, match="keep dying"):
                 search(trained, data, evaluate=lambda model: os.getpid() == driver or os._exit(1), **options)
         finally:
@@ -96,4 +96,4 @@ def test_a_cluster_with_no_free_processor_is_reported(trained, data, monkeypatch
     monkeypatch.setattr("agents.parallel.pool.TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr("agents.parallel.pool.connected", lambda address, workers: connected(None, 0))
     with pytest.raises(InputError, match="no Ray worker starts"):
-        search(trained, data, workers=1, agent="uniform", **QUICK)
+        search(trained, data, workers=1, agent="uniform", **FAST)

@@ -17,7 +17,7 @@ from amc_env.base.folders import locked
 from amc_env.evaluation.evaluator import ProxyScorer
 from tests.networks import blobs
 
-QUICK = {"calibration_images": 64, "validation_images": 96, "quiet": True}
+FAST = {"calibration_images": 64, "validation_images": 96, "quiet": True}
 
 
 def contents(run):
@@ -26,20 +26,20 @@ def contents(run):
 
 
 @pytest.fixture(scope="module")
-def whole(trained, data, tmp_path_factory):
-    return search(trained, data, episodes=10, out=tmp_path_factory.mktemp("whole"), **QUICK).out
+def finished(trained, data, tmp_path_factory):
+    return search(trained, data, episodes=10, out=tmp_path_factory.mktemp("finished"), **FAST).out
 
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
-def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, trained, data, tmp_path, monkeypatch):
+def test_ctrl_c_and_a_partial_line_lose_nothing_and_rescore_nothing(agent, trained, data, tmp_path, monkeypatch):
     scored, score, record = [], ProxyScorer.__call__, TensorBoardLogger.record
     monkeypatch.setattr(ProxyScorer, "__call__", lambda s, plan: scored.append(len(s.samples)) or score(s, plan))
-    options = {"agent": agent, "episodes": 16, "episode_images": 41, **QUICK}  # no other split has 41 samples
-    search(trained, data, out=tmp_path / "whole", **options)
+    options = {"agent": agent, "episodes": 16, "episode_images": 41, **FAST}  # no other split has 41 samples
+    search(trained, data, out=tmp_path / "finished", **options)
     once = scored.count(41)
 
-    def record_and_interrupt(board, episode, figures):
-        record(board, episode, figures)
+    def record_and_interrupt(logger, episode, metrics):
+        record(logger, episode, metrics)
         if episode.episode == 10:
             signal.raise_signal(signal.SIGINT)
 
@@ -49,39 +49,40 @@ def test_ctrl_c_and_a_torn_line_lose_nothing_and_nothing_is_scored_twice(agent, 
     with (tmp_path / "run/episodes.jsonl").open("a") as log:
         log.write('{"format": 1, "episo')
     search(trained, data, resume=tmp_path / "run", quiet=True)
-    assert contents(tmp_path / "run") == contents(tmp_path / "whole") and scored.count(41) == 2 * once > 0
+    assert contents(tmp_path / "run") == contents(tmp_path / "finished") and scored.count(41) == 2 * once > 0
     assert contents(tmp_path / "run")[0] == list(range(16))
 
 
 @pytest.mark.parametrize("writes", [0, 4, 12, 15])
-def test_a_full_disk_at_any_write(writes, whole, trained, data, tmp_path, monkeypatch):
+def test_a_run_resumes_after_a_full_disk_at_any_write(writes, finished, trained, data, tmp_path, monkeypatch):
     left, fsync = iter(range(writes)), os.fsync
 
-    def filling(descriptor):
+    def fsync_until_full(descriptor):
         if next(left, None) is None:
             os.ftruncate(descriptor, os.fstat(descriptor).st_size - 5)
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", filling)
-        search(trained, data, episodes=10, out=tmp_path, **QUICK)
+        patch.setattr(os, "fsync", fsync_until_full)
+        search(trained, data, episodes=10, out=tmp_path, **FAST)
     assert not (tmp_path / "best.json").exists()
-    search(trained, data, episodes=10, resume=tmp_path, **QUICK)
-    assert contents(tmp_path) == contents(whole)
+    search(trained, data, episodes=10, resume=tmp_path, **FAST)
+    assert contents(tmp_path) == contents(finished)
 
 
-def test_a_finished_run_stays_as_it_is_or_is_extended(whole, trained, data, tmp_path):
-    run = shutil.copytree(whole, tmp_path / "run")
+def test_a_finished_run_stays_as_it_is_or_is_extended(finished, trained, data, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
     first = json.loads((run / "best.json").read_text())
-    assert search(trained, data, resume=run, quiet=True).after == first["after"] and contents(run) == contents(whole)
+    assert search(trained, data, resume=run, quiet=True).after == first["after"] and contents(run) == contents(finished)
     search(trained, data, episodes=14, resume=run, quiet=True)
-    assert contents(run)[0] == list(range(14)) and contents(run)[1].startswith(contents(whole)[1])
+    assert contents(run)[0] == list(range(14)) and contents(run)[1].startswith(contents(finished)[1])
     assert json.loads((run / "best.json").read_text())["finalists"][0]["merit"] >= first["finalists"][0]["merit"]
 
 
-def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(whole, trained, data, tmp_path, monkeypatch):
-    run, first = shutil.copytree(whole, tmp_path / "run"), json.loads((whole / "best.json").read_text())["finalists"]
+def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(finished, trained, data, tmp_path, monkeypatch):
+    run = shutil.copytree(finished, tmp_path / "run")
+    first = json.loads((finished / "best.json").read_text())["finalists"]
     monkeypatch.setattr(searching, "choose_candidates", lambda problem, episodes, *_, **__: [episodes[-1].widths])
     monkeypatch.setattr(
         TensorBoardLogger, "record", lambda _, episode, __: episode.episode == 10 and signal.raise_signal(signal.SIGINT)
@@ -91,32 +92,32 @@ def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(whole, trained, data, t
     assert now["interrupted"] and first[0] in now["finalists"]
 
 
-def test_a_changed_metric_is_refused_and_one_that_draws_is_not(trained, data, tmp_path):
-    def drawing(model):
+def test_a_changed_metric_is_refused_and_a_random_one_is_not(trained, data, tmp_path):
+    def random_metric(model):
         return float(model(data[0][torch.randperm(400)[:4]]).detach().max())
 
-    options = {"agent": "uniform", **QUICK}
-    first = search(trained, data, evaluate=drawing, out=tmp_path, **options)
+    options = {"agent": "uniform", **FAST}
+    first = search(trained, data, evaluate=random_metric, out=tmp_path, **options)
     torch.manual_seed(1)
     assert (
-        search(trained, data, evaluate=drawing, **options).before["validation_accuracy"]
+        search(trained, data, evaluate=random_metric, **options).before["validation_accuracy"]
         == first.before["validation_accuracy"]
     )
-    with pytest.raises(InputError, match="the metric scores the original otherwise"):
+    with pytest.raises(InputError, match="the metric scores the original differently"):
         search(trained, data, evaluate=lambda model: 100, resume=tmp_path)
     noise = itertools.count()
     assert search(trained, data, evaluate=lambda model: next(noise), resume=tmp_path).after == first.after
 
 
-def test_what_has_changed_is_named_and_the_run_untouched(whole, trained, data):
-    other, before = copy.deepcopy(trained), {file: file.read_bytes() for file in whole.glob("*.*")}
+def test_resuming_with_changed_inputs_names_the_change_and_leaves_the_run_untouched(finished, trained, data):
+    other, before = copy.deepcopy(trained), {file: file.read_bytes() for file in finished.glob("*.*")}
     with torch.no_grad():
         other[1].conv1.weight[0, 0, 0, 0] += 1e-3
     rewired = copy.deepcopy(trained)
     rewired[0][2] = torch.nn.Tanh()
     for arguments, keywords, message in (
         ((other, data), {}, "weights are not those"),
-        ((rewired, data), {}, "code gives other outputs"),
+        ((rewired, data), {}, "code gives different outputs"),
         ((trained, blobs(400, seed=3)), {}, "the data"),
         ((trained, data, 0.4), {}, r"began with budget \['macs=0.5'\]"),
         ((trained, data), {"agent": "sac"}, "began with agent ddpg, not sac"),
@@ -124,7 +125,7 @@ def test_what_has_changed_is_named_and_the_run_untouched(whole, trained, data):
         ((trained, data), {"evaluate": lambda model: 1}, "without a metric"),
     ):
         with pytest.raises(InputError, match=message):
-            search(*arguments, resume=whole, **keywords)
-    with locked(whole), pytest.raises(InputError, match="another process is writing"):
-        search(trained, data, resume=whole)
+            search(*arguments, resume=finished, **keywords)
+    with locked(finished), pytest.raises(InputError, match="another process is writing"):
+        search(trained, data, resume=finished)
     assert {file: file.read_bytes() for file in before} == before
