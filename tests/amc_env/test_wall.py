@@ -71,12 +71,12 @@ def analysed(seed):
 
 @settings(max_examples=150)
 @given(st.integers(0, 7), st.floats(0.5, 0.9), st.floats(0.5, 0.9), st.lists(st.floats(0, 1), min_size=12, max_size=12))
-def test_random_actions_on_random_networks_end_within_two_percent_of_the_budget(seed, macs, params, ratios):
+def test_random_networks_budgets_and_actions(seed, macs, params, ratios):
     analysis = analysed(seed)
     wall = build_wall(analysis, choices_for(analysis, WidthSettings(keep_blocks=True)), Budget(macs, params))
-    levels = wall.project([ratio * width for ratio, width in zip(ratios, analysis.widths, strict=False)])
+    widths = wall.project([ratio * width for ratio, width in zip(ratios, analysis.widths, strict=False)])
     unused = [
-        share - analysis.costs[c](levels) / getattr(analysis, c) for c, share in (("macs", macs), ("params", params))
+        share - analysis.costs[c](widths) / getattr(analysis, c) for c, share in (("macs", macs), ("params", params))
     ]
     assert -1e-12 <= min(unused) <= 0.02
 
