@@ -36,8 +36,8 @@ def latency_cache(tmp_path_factory, monkeypatch):
 def brief_timings():
     """Use the minimum number of rounds for a latency that is only reported. Budgets still get a full measurement."""
 
-    def compare(reference, subject, seconds, patient):
-        return timing.compare(reference, subject, seconds if patient else 0, patient)
+    def compare(reference, subject, seconds, until_stable):
+        return timing.compare(reference, subject, seconds if until_stable else 0, until_stable)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(profiler, "compare", compare)

@@ -37,7 +37,7 @@ def head(inputs, classes=4):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
-def settle(model, *inputs):
+def calibrate_norms_(model, *inputs):
     """Give the BatchNorms random affine parameters and the statistics of `inputs`, and switch to evaluation mode."""
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -111,7 +111,7 @@ def random_network(seed):
             layers.append(BasicBlock(before, width, 1, "pad"))
     flat = [nn.MaxPool2d(4), nn.Flatten(), nn.Linear(width * 4, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 4)]
     layers += rng.choice([[head(width)], flat])
-    return settle(nn.Sequential(*layers), images())
+    return calibrate_norms_(nn.Sequential(*layers), images())
 
 
 def blobs(count, seed):
@@ -157,4 +157,4 @@ def random_plan(groups, seed):
 def deep_resnet(blocks=4):
     """A ResNet with `blocks` blocks that can be dropped, and a last, strided one that cannot."""
     body = [BasicBlock(16, 16, 1, "project") for _ in range(blocks)]
-    return settle(nn.Sequential(unit(3, 16), *body, BasicBlock(16, 24, 2, "project"), head(24)), images())
+    return calibrate_norms_(nn.Sequential(unit(3, 16), *body, BasicBlock(16, 24, 2, "project"), head(24)), images())

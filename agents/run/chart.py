@@ -12,6 +12,7 @@ Point = tuple[float, float]
 # Matplotlib draws in these placeholder colours. They are then replaced by the page's CSS variables of the same name, so
 # that the chart follows the reader's light or dark theme.
 COLOURS = {"soft": "#000001", "rule": "#000002", "kept": "#000003", "mark": "#000004"}
+TICK_STEPS = [1, 2, 5, 10]
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "amc-prune",
@@ -34,9 +35,9 @@ def svg_chart(
     """Small `dots`, a `line`, large `marks`, and a dashed vertical line at x = `limit`."""
     with matplotlib.style.context(["default", STYLE]):  # whatever the user's matplotlibrc says
         figure = Figure(figsize=(5, 3.5))
-        axes = figure.add_axes((0.19, 0.16, 0.77, 0.8), xlabel=labels[0], ylabel=labels[1], frameon=False)
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=integer_x, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes = figure.add_axes((0.22, 0.16, 0.74, 0.8), xlabel=labels[0], ylabel=labels[1], frameon=False)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=TICK_STEPS, integer=integer_x, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=TICK_STEPS))
         axes.grid(axis="y")
         if limit is not None:
             axes.axvline(limit, color=COLOURS["soft"], linestyle="--", linewidth=1)

@@ -57,7 +57,7 @@ def _updated_best(
     Fine-tuning changes no shapes, so the latencies are kept. The "floor" entry is removed if the weights changed,
     because the `--max-drop` guarantee was checked on the old weights.
     """
-    chosen, before, after = tuned.epochs[tuned.best], dict(old["before"]), dict(old["after"])
+    chosen, before, after = tuned.epochs[tuned.best_epoch], dict(old["before"]), dict(old["after"])
     before["validation_accuracy"] = trainer.score(original).accuracy
     after |= {"validation_accuracy": chosen["accuracy"], "divergence": chosen["divergence"]}
     after |= {"params": count_parameters(tuned.model)} | (
@@ -68,7 +68,7 @@ def _updated_best(
         if test is not None and trainer.validation.classes:
             metrics["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
-    record = {"best_epoch": tuned.best, "stopped": tuned.stopped, "epochs": tuned.epochs}
-    kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best}
+    record = {"best_epoch": tuned.best_epoch, "stopped": tuned.stopped, "epochs": tuned.epochs}
+    kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best_epoch}
     changed = {"interrupted": tuned.stopped == INTERRUPTED, "before": before, "after": after, "groups": groups}
     return kept | changed | {"finetune": record}

@@ -17,18 +17,18 @@ from amc_env.errors import InputError
 class Run:
     """A run folder's content. `best` is `best.json`, or None if the run has no result yet.
 
-    `finalists` holds the candidates as episodes, from best to worst. The first is the run's result.
+    `candidates` holds the candidates as episodes, from best to worst. The first is the run's result.
     """
 
     path: Path
     config: dict[str, Any]
     best: dict[str, Any] | None
     episodes: list[Episode]
-    finalists: list[Episode]
+    candidates: list[Episode]
 
     def ranking(self) -> list[Episode]:
         """The distinct action lists: the candidates as the full refit ranked them, then the rest by reward."""
-        return distinct(self.finalists + by_reward(self.episodes))
+        return distinct(self.candidates + by_reward(self.episodes))
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -49,4 +49,4 @@ class TensorBoardLogger:
         )
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
-        self._events.add_picture(tag, asarray(canvas.buffer_rgba())[..., :3], step)
+        self._events.add_image(tag, asarray(canvas.buffer_rgba())[..., :3], step)

@@ -69,7 +69,7 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
 
     before["latencies"], after["latencies"] = [], []
     for profiler in _profilers(setup):
-        timing = (best.timing if profiler is setup.profiler else None) or profiler.time(pruned, patient=False)
+        timing = (best.timing if profiler is setup.profiler else None) or profiler.time(pruned, until_stable=False)
         before["latencies"].append({**profiler.conditions, "ms": timing.reference_ms})
         after["latencies"].append({**profiler.conditions, "ms": timing.ms, "spread": timing.spread})
     groups, dropped = analysis.describe(best.levels, plan), [block.name for block in plan.dropped]

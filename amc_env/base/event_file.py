@@ -29,7 +29,7 @@ class EventFile:
             if value is not None:
                 self._write(step=step, summary=summary.scalar(tag, value))
 
-    def add_picture(self, tag: str, pixels: np.ndarray, step: int) -> None:
+    def add_image(self, tag: str, pixels: np.ndarray, step: int) -> None:
         self._write(step=step, summary=summary.image(tag, pixels, dataformats="HWC"))
 
     def _write(self, **content: Any) -> None:

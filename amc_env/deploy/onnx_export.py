@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from amc_env.base.files import FORMAT
 from amc_env.data.batch import Batch
-from amc_env.deploy.onnx_file import names, session, to_onnx
+from amc_env.deploy.onnx_file import io_names, session, to_onnx
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, example_batch, output_tensors, run_example, suppress_output
 from amc_env.surgery.dry_run import outputs_match
@@ -88,7 +88,7 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
     from onnxruntime import quantization
 
     wanted = {value.name for value in proto.graph.input}
-    inputs = names("input", len(samples.tensors))
+    inputs = io_names("input", len(samples.tensors))
     feeds = (
         {name: x.numpy() for name, x in zip(inputs, part.tensors, strict=True) if name in wanted}
         for part in _full_batches(samples[:QUANTISING_SAMPLES], batch or QUANTISING_BATCH)

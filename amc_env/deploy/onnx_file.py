@@ -35,7 +35,7 @@ def require_onnx(purpose: str) -> None:
             raise InputError(f"{purpose} needs {package}: run `pip install {' '.join(PACKAGES)}`")
 
 
-def names(kind: str, count: int) -> list[str]:
+def io_names(kind: str, count: int) -> list[str]:
     """The names of an ONNX graph's inputs or outputs: "input" for one, and "input_0", "input_1", ... for several."""
     return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]
 
@@ -75,7 +75,7 @@ def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
 
 def _io_names(model: nn.Module, example: Batch) -> dict[str, Any]:
     outputs = output_tensors(run_example(model, example))
-    return {"input_names": names("input", len(example.tensors)), "output_names": names("output", len(outputs))}
+    return {"input_names": io_names("input", len(example.tensors)), "output_names": io_names("output", len(outputs))}
 
 
 def _dynamo_export(program: ExportedProgram, io_names: dict[str, Any], opset: int | None, free_batch: bool) -> Any:

@@ -43,12 +43,12 @@ class Norm:
 class Layer:
     """output = norm(weight * input + bias) + shortcut. The operands are given by their names in the trace.
 
-    `origin` is the convolution or Linear operation itself. A Linear has no `window`. `positions` is the number of
+    `operation` is the convolution or Linear operation itself. A Linear has no `window`. `positions` is the number of
     outputs for one channel and one sample, such as height x width.
     """
 
     name: str
-    origin: Operation
+    operation: Operation
     input: str
     output: str
     weight: str

@@ -75,7 +75,7 @@ class LatencyConstraint:
     def out_of_reach(self, fastest: Timing) -> InputError:
         share, ms = math.ceil(100 * fastest.share) / 100, fastest.ms
         return InputError(
-            f"the budget latency={self._budget.latency} is out of reach: the least reachable is latency={share:g} "
+            f"the budget latency={self._budget.latency} is out of reach: the smallest reachable is latency={share:g} "
             f"({ms:.3g} ms of {fastest.reference_ms:.3g}); raise the budget, or loosen the bounds and rounding"
         )
 

@@ -76,7 +76,7 @@ class LatencyModel:
         """Time the original again. Cached shares stay valid, but its milliseconds depend on the machine's load."""
         if not isinstance(self._profiler, UserTimerProfiler):
             unpruned = self._analysis.dummy_model(self._analysis.sizes)
-            current_ms = self._profiler.time(unpruned, patient=False).reference_ms
+            current_ms = self._profiler.time(unpruned, until_stable=False).reference_ms
             if abs(current_ms / self.original_ms - 1) > MAX_DRIFT:
                 self.cache.add({self._network: current_ms})
 

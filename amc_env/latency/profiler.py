@@ -26,7 +26,7 @@ from amc_env.latency.timing import Timed, Timing, compare, time_interleaved, tim
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
-SECONDS = 1.0
+SECONDS_PER_COMPARISON = 1.0
 SECONDS_PER_KERNEL = 0.01
 # Beyond this spread, a measurement cannot tell whether a budget is met.
 MAX_SPREAD = 0.15
@@ -84,10 +84,10 @@ class Profiler:
     def _reference(self) -> Timed:
         return self._prepare_(self._original)
 
-    def time(self, model: nn.Module, patient: bool = True) -> Timing:
-        """Time `model` against the original. With `patient`, a noisy measurement is extended: see `compare`."""
+    def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
+        """Time `model` against the original. With `until_stable`, a noisy measurement is extended: see `compare`."""
         with num_threads(self._threads):
-            return compare(self._reference, self._prepare_(working_copy(model)), SECONDS, patient)
+            return compare(self._reference, self._prepare_(working_copy(model)), SECONDS_PER_COMPARISON, until_stable)
 
     def time_checked(self, model: nn.Module) -> Timing:
         """`time`, for a measurement that a budget depends on. Raises InputError if it is too noisy twice."""
@@ -161,7 +161,7 @@ class UserTimerProfiler(Profiler):
         check_spread(float(np.std(times) / np.median(times)), "the timer", "let it return the median of more runs")
         return times
 
-    def time(self, model: nn.Module, patient: bool = True) -> Timing:
+    def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
         reference, subject = self._reference(), self._prepare_(working_copy(model))()
         return Timing(subject / reference, reference, 0.0)
 

@@ -65,7 +65,7 @@ class LayerTimes:
     ) -> None:
         program = analysis.program
         index = DecisionIndex(program.channels, analysis.decisions, analysis.blocks)
-        layers = [layer for layer in program.layers if layer.origin.output in program.channels.layer_channels]
+        layers = [layer for layer in program.layers if layer.operation.output in program.channels.layer_channels]
         self._steps, self._gates = np.array(index.steps), np.array([index.gate(k.output) for k in layers], dtype=int)
         grids = {group: _grid(options) // index.steps[group] for group, options in enumerate(choices)}
         grids[ONE] = np.ones(1, dtype=int)

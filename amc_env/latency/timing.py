@@ -102,10 +102,10 @@ def time_interleaved(subjects: Sequence[Timed], seconds: float) -> np.ndarray:
     return np.array(rounds)
 
 
-def compare(reference: Timed, subject: Timed, seconds: float, patient: bool = True) -> Timing:
-    """Measure for `seconds`. With `patient`, add further rounds while the spread is above `TARGET_SPREAD`."""
+def compare(reference: Timed, subject: Timed, seconds: float, until_stable: bool = True) -> Timing:
+    """Measure for `seconds`. With `until_stable`, add further rounds while the spread is above `TARGET_SPREAD`."""
     rounds = np.zeros((0, 2))
-    for _ in range(MAX_ATTEMPTS if patient else 1):
+    for _ in range(MAX_ATTEMPTS if until_stable else 1):
         rounds = np.concatenate([rounds, time_interleaved([reference, subject], seconds)])
         timing = Timing.of(*rounds.T)
         if timing.spread <= TARGET_SPREAD:

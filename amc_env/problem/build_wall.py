@@ -50,14 +50,14 @@ def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget
     for cost, maximum in (budget.limits(original) or {"macs": analysis.macs}).items():
         if analysis.costs[cost]([options[0] for options in choices]) > maximum:
             raise InputError(
-                f"the budget of {maximum:,} {cost} is out of reach: the least reachable is "
-                f"{least_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
+                f"the budget of {maximum:,} {cost} is out of reach: the smallest reachable is "
+                f"{min_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
         limits.append(Limit(analysis.costs[cost], maximum, original[cost]))
     return Wall(choices, limits, analysis.gates)
 
 
-def least_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:
+def min_reachable(analysis: Analysis, choices: Sequence[np.ndarray], cost: str) -> str:
     """The smallest budget that can be met, in the form that `--budget` takes, followed by its count."""
     least = int(analysis.costs[cost]([options[0] for options in choices]))
     share = math.ceil(1000 * least / max(getattr(analysis, cost), 1)) / 1000

@@ -82,7 +82,7 @@ class ProxyRefit:
 
     def _fit(self, forward: LayerwisePass, layer: Layer, target_layer: str | None) -> tuple[Affine, Moments]:
         network, channels = forward.network, self._program.layer_channels(layer)
-        take, kept = network.selection.take, network.selection.positions(channels.inputs)
+        take, kept = network.selection.take, network.selection.kept_indices(channels.inputs)
         solution = self._solution(
             layer.name, kept if kept is None else tuple(kept.tolist()), network.plan.sparsity(layer.name)
         )

@@ -28,5 +28,5 @@ class Recovered:
         module = with_state(original, state, norms, dropped=[block.name for block in selection.dropped])
         plan = self.network.plan
         sparse = (layer.weight for layer in program.layers if layer.name in plan.nonzero)
-        record.set_record_(module, record.describe(plan.pattern, sparse))
+        record.set_record_(module, record.make_record(plan.pattern, sparse))
         return module

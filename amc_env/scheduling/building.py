@@ -129,7 +129,7 @@ class Builder:
 
     def _layer(self, layer: Layer, affine: Affine) -> fx.Node:
         """The layer's own operation, with folded weights."""
-        x, window, origin = self.value(layer.input), layer.window, layer.origin
+        x, window, origin = self.value(layer.input), layer.window, layer.operation
         weight, bias = (
             self._store(swap_layout(layer, affine.weight, layer.groups)),
             self._store(affine.bias),

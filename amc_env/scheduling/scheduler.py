@@ -39,13 +39,13 @@ MIN_GAIN = 0.03
 class Schedule:
     """Versions of a network, each of which adds one optimisation to the one before.
 
-    `folded` has its BatchNorms folded, `arranged` also uses the channels-last layout, and `staged` also has `merges`
+    `folded` has its BatchNorms folded, and `channels_last` also uses that memory layout. `staged` also has `merges`
     merged stages and `concurrent` concurrent ones. A version is None if it changes the outputs or gains nothing.
     """
 
     original: nn.Module
     folded: nn.Module | None
-    arranged: nn.Module | None
+    channels_last: nn.Module | None
     staged: nn.Module | None
     merges: int
     concurrent: int
@@ -99,19 +99,19 @@ class Scheduler:
         parts = list(windows(find_units(trace), trace))
         in_order = [(window, self._in_order(window)) for window in parts]
         with torch.random.fork_rng(devices=[]):
-            folded, arranged = self._build_checked(self._target, in_order), None
+            folded, channels_last = self._build_checked(self._target, in_order), None
             if folded is None:
                 return Schedule(self._original, None, None, None, 0, 0)
             if not self._for_export and any(tensor.ndim == 4 for tensor in trace.state.values()):
                 target = replace(self._target, layout=torch.channels_last)
-                if (candidate := self._build_checked(target, in_order)) and self._beats(candidate, folded):
-                    self._target, arranged = target, candidate
+                if (candidate := self._build_checked(target, in_order)) and self._is_faster(candidate, folded):
+                    self._target, channels_last = target, candidate
             staged = list(self._stage_all(parts))
             counts = sum(stage.merged for _, stage in staged), sum(len(stage.lanes) > 1 for _, stage in staged)
             return Schedule(
                 self._original,
                 folded,
-                arranged,
+                channels_last,
                 self._build_checked(self._target, staged) if any(counts) else None,
                 *counts,
             )
@@ -119,12 +119,12 @@ class Scheduler:
     def fastest(self, found: Schedule) -> nn.Module:
         best = found.original
         with torch.random.fork_rng(devices=[]):
-            for candidate in (found.arranged or found.folded, found.staged):
-                if candidate and self._beats(candidate, best):
+            for candidate in (found.channels_last or found.folded, found.staged):
+                if candidate and self._is_faster(candidate, best):
                     best = candidate
         return best
 
-    def _beats(self, candidate: nn.Module, incumbent: nn.Module) -> bool:
+    def _is_faster(self, candidate: nn.Module, incumbent: nn.Module) -> bool:
         timing = compare(
             self._timed(incumbent, self._arguments), self._timed(candidate, self._arguments), SECONDS_PER_COMPARISON
         )
@@ -192,7 +192,7 @@ class Scheduler:
 
         described = []
         for unit in window:
-            operation = unit.step.origin if isinstance(unit.step, Layer) else unit.step
+            operation = unit.step.operation if isinstance(unit.step, Layer) else unit.step
             arguments: Any = operation.args, operation.kwargs, Ref(unit.output)
             described.append(
                 (operation.kind, map_aggregate(arguments, anonymous), unit.activation and unit.activation.kind)

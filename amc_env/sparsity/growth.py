@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, grown_mask
+from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, gradual_mask
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.record import pattern_of, sparse_weights
 
@@ -15,28 +15,28 @@ LAST_UPDATE = 0.5
 class MaskSchedule:
     """Masks the weights of `student` during training.
 
-    With `growing`, the masks are updated `UPDATES` times, until no layer has more non-zero weights than it has in
+    With `is_gradual`, the masks are updated `UPDATES` times, until no layer has more non-zero weights than it has in
     `sparse`. Otherwise they stay as they start. `updates` counts the updates made so far.
     """
 
-    def __init__(self, student: nn.Module, sparse: nn.Module, growing: bool) -> None:
+    def __init__(self, student: nn.Module, sparse: nn.Module, is_gradual: bool) -> None:
         self._pattern, state = pattern_of(sparse), student.state_dict(keep_vars=True)
         self._final_counts = {name: int(weight.count_nonzero()) for name, weight in sparse_weights(sparse).items()}
         self._weights = {name: state[name] for name in self._final_counts}
-        self.updates = 0 if growing and self._final_counts else UPDATES
+        self.updates = 0 if is_gradual and self._final_counts else UPDATES
         self.thresholds = {name: weight.new_zeros(()) for name, weight in self._weights.items()}
-        self.read()
+        self.read_masks_from_zeros()
 
     @property
     def are_final(self) -> bool:
         return self.updates == UPDATES
 
-    def read(self) -> None:
+    def read_masks_from_zeros(self) -> None:
         """Set the masks from the student's current zeros, so that a weight that is zero stays zero."""
         self._masks = {name: weight != 0 for name, weight in self._weights.items()}
 
     @torch.no_grad()
-    def apply(self, progress: float) -> None:
+    def apply_(self, progress: float) -> None:
         """Zero the student's masked weights, and update the masks if that is due. `progress` runs from 0 to 1."""
         for name, weight in self._weights.items():
             weight.mul_(self._masks[name])
@@ -45,13 +45,13 @@ class MaskSchedule:
             self.updates = due
             for name, weight in self._weights.items():
                 weight.mul_(self._next_mask(name, weight))
-            self.read()
+            self.read_masks_from_zeros()
 
     def _next_mask(self, name: str, weight: Tensor) -> Tensor:
         assert self._pattern is not None
         if not self.are_final:
             count = cubic_count(weight.numel(), self._final_counts[name], self.updates / UPDATES)
-            mask, self.thresholds[name] = grown_mask(weight, self._pattern, count, self.thresholds[name])
+            mask, self.thresholds[name] = gradual_mask(weight, self._pattern, count, self.thresholds[name])
             return mask
         # The moving threshold lags behind the schedule, so the last update selects by count to meet the budget.
         if self._pattern.is_two_of_four:

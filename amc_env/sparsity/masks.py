@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amc_env.sparsity.pattern import Pattern
 
-# The decay of the moving average that `grown_mask` keeps of its threshold.
+# The decay of the moving average that `gradual_mask` keeps of its threshold.
 THRESHOLD_DECAY = 0.5
 
 
@@ -46,7 +46,7 @@ def cubic_count(initial: int, final: int, progress: float) -> int:
     return final + round((initial - final) * (1 - min(progress, 1)) ** 3)
 
 
-def grown_mask(weight: Tensor, pattern: Pattern, count: int, threshold: Tensor) -> tuple[Tensor, Tensor]:
+def gradual_mask(weight: Tensor, pattern: Pattern, count: int, threshold: Tensor) -> tuple[Tensor, Tensor]:
     """One update of gradual pruning: the mask of the blocks that score above the new threshold, and that threshold.
 
     new threshold = d * `threshold` + (1 - d) * s, where s is the cut-off score that would keep `count` weights, and d

@@ -14,7 +14,7 @@ from amc_env.sparsity.pattern import Pattern
 ATTRIBUTE = "amc_sparsity"
 
 
-def describe(pattern: Pattern | None, weights: Iterable[str]) -> dict[str, Any] | None:
+def make_record(pattern: Pattern | None, weights: Iterable[str]) -> dict[str, Any] | None:
     """The record for the named `weights`, or None without a pattern."""
     return {"granularity": str(pattern), "pooling": pattern.pooling, "weights": list(weights)} if pattern else None
 
@@ -31,7 +31,7 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
     """The merged records of `model` and its submodules. Different patterns merge to 1x1, which describes them all."""
     records = list(_records(model).values())
     if len({record["granularity"] for record in records}) > 1:
-        return describe(Pattern(), sparse_weights(model))
+        return make_record(Pattern(), sparse_weights(model))
     return records[0] | {"weights": list(sparse_weights(model))} if records else None
 
 
@@ -40,7 +40,7 @@ def with_masks_as_sparsity(model: Module) -> Module:
     plain, masks = without_masks(model), dict(model.named_buffers())
     masked = [name for name, weight in plain.named_parameters() if f"{name}_mask" in masks and weight.ndim > 1]
     if masked and plain is not model:
-        set_record_(plain, describe(Pattern(), dict.fromkeys([*sparse_weights(plain), *masked])))
+        set_record_(plain, make_record(Pattern(), dict.fromkeys([*sparse_weights(plain), *masked])))
     return plain
 
 

@@ -55,7 +55,7 @@ def find_connectivity(program: Program, example: Batch, fixed: np.ndarray) -> li
         return ~everything if name in program.trace.static else varying.get(name, everything)
 
     for step in program.steps:
-        operation = step.origin if isinstance(step, Layer) else step
+        operation = step.operation if isinstance(step, Layer) else step
         may_vary = fixed.copy()
         # A constant channel whose effect depends on the input's size cannot be removed, so it counts as varying.
         if _depends_on_input_size(step) and step.inputs[0] in varying:
@@ -88,7 +88,7 @@ def find_connectivity(program: Program, example: Batch, fixed: np.ndarray) -> li
 
 def _depends_on_input_size(step: Step) -> bool:
     """Whether the step's result on a constant channel depends on the input's size, as it does with padding."""
-    operation = step.origin if isinstance(step, Layer) else step
+    operation = step.operation if isinstance(step, Layer) else step
     if operation.kind in (*NORMALISING, *ACCUMULATING, *TRANSPOSED_CONVOLUTIONS):
         return True
     if operation.kind not in CONVOLUTIONS and not operation.kind.startswith("avg_pool"):

@@ -67,7 +67,9 @@ class FoldedNetwork:
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
             # The step's result changes if it loses any of `mixed_ids`, the input channels that it combines.
-            layer_channels = channels.layer_channels.get(step.origin.output if isinstance(step, Layer) else step.output)
+            layer_channels = channels.layer_channels.get(
+                step.operation.output if isinstance(step, Layer) else step.output
+            )
             if layer_channels:
                 inputs = layer_channels.inputs
                 mixed_ids = inputs if layer_channels.groups < len(inputs) else inputs[:0]  # depthwise combines none
@@ -88,10 +90,10 @@ class FoldedNetwork:
         groups = self.groups(layer)
         if window.transposed:
             geometry = {
-                name: layer.origin.argument(name) for name in ("stride", "padding", "output_padding", "dilation")
+                name: layer.operation.argument(name) for name in ("stride", "padding", "output_padding", "dilation")
             }
             weight = swap_layout(layer, affine.weight, groups)
-            return layer.origin.target(x, weight, affine.bias, groups=groups, **geometry)
+            return layer.operation.target(x, weight, affine.bias, groups=groups, **geometry)
         padding = [before for before, _ in window.padding]
         if any(before != after for before, after in window.padding):
             x, padding = F.pad(x, window.pad_argument()), [0] * len(padding)

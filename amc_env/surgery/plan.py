@@ -80,15 +80,15 @@ class Selection:
         """How many of `ids` are kept."""
         return int(self._keeps[ids].sum())
 
-    def positions(self, ids: np.ndarray) -> Tensor | None:
+    def kept_indices(self, ids: np.ndarray) -> Tensor | None:
         """The indices into `ids` of the kept channels, or None if all are kept."""
         keeps = self._keeps[ids]
         return None if keeps.all() else torch.from_numpy(np.flatnonzero(keeps))
 
     def take(self, ids: np.ndarray, values: Tensor, axis: int = 0) -> Tensor:
         """`values`, which has the channels `ids` along `axis`, without the removed channels."""
-        positions = self.positions(ids)
-        return values if positions is None else values.index_select(axis, to_device_of(positions, values))
+        kept_indices = self.kept_indices(ids)
+        return values if kept_indices is None else values.index_select(axis, to_device_of(kept_indices, values))
 
     def narrow(self, tensor: str, values: Tensor) -> Tensor:
         """`values`, shaped like the parameter or buffer named `tensor`, without the removed channels on any axis."""

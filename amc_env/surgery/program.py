@@ -84,7 +84,7 @@ class Program:
         return released
 
     def layer_channels(self, layer: Layer) -> LayerChannels:
-        return self.channels.layer_channels[layer.origin.output]
+        return self.channels.layer_channels[layer.operation.output]
 
     def consumers(self, group: Group) -> list[Layer]:
         """The layers that mix the group's channels into new ones. A depthwise layer only passes them on."""

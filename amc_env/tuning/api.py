@@ -53,5 +53,5 @@ def finetune(
         if folder:
             save_pruned(folder / FILE_NAME, tuned.model, pruned, {})
     if tuned.stopped:
-        warnings.warn(f"fine-tuning stopped ({tuned.stopped}): epoch {tuned.best} is kept", RuntimeWarning, 2)
+        warnings.warn(f"fine-tuning stopped ({tuned.stopped}): epoch {tuned.best_epoch} is kept", RuntimeWarning, 2)
     return cast(Module, tuned.model)

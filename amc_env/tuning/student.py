@@ -75,7 +75,7 @@ class Student(TrainingLoop):
         return self._task.distillation_loss(self._outputs(self.model, batch), targets)
 
     def after_step(self, progress: float) -> None:
-        self._masks.apply(progress)
+        self._masks.apply_(progress)
         while self.gradual and self.gradual.is_due(progress):
             self._switch_to_(*self.gradual.cut(self.model, self._device))
 
@@ -101,7 +101,7 @@ class Student(TrainingLoop):
             counts["updates"],
             to_device(tensors_under("threshold", tensors), self._device),
         )
-        self._masks.read()
+        self._masks.read_masks_from_zeros()
 
     def _switch_to_(self, narrower: nn.Module, selection: Selection) -> None:
         move_optimizer_(self.optimizer, self.model, self._set_layout_(narrower), selection)

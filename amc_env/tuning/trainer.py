@@ -40,13 +40,13 @@ DIGESTED_SAMPLES = 512
 class TrainingResult:
     """`epochs` holds the rows of `epochs.jsonl`, where epoch 0 is the network before training.
 
-    `model` has the weights of epoch `best`. `kept` has each group's channels if gradual pruning chose them again.
+    `model` has the weights of `best_epoch`. `kept` has each group's channels if gradual pruning chose them again.
     `stopped` is the reason why training ended early, if it did.
     """
 
     model: nn.Module
     epochs: list[dict[str, Any]]
-    best: int
+    best_epoch: int
     kept: dict[str, list[int]] | None
     stopped: str | None
 

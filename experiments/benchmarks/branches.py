@@ -59,8 +59,8 @@ def rows() -> Iterator[list[str]]:
                 scheduler = Scheduler(model, x[:1])
                 found = scheduler.schedule()
                 best = scheduler.fastest(found)
-                variants = model, found.folded or model, found.arranged or found.folded or model, best
-                _, folded, arranged, final = relative_times(*(partial(module, x[:1]) for module in variants))
+                variants = model, found.folded or model, found.channels_last or found.folded or model, best
+                _, folded, channels_last, final = relative_times(*(partial(module, x[:1]) for module in variants))
             counts = (found.merges, found.concurrent) if best is found.staged else (0, 0)
-            speed_ups = (f"{ratio:.2f}" for ratio in (1 / folded, 1 / arranged, 1 / final, arranged / final))
+            speed_ups = (f"{ratio:.2f}" for ratio in (1 / folded, 1 / channels_last, 1 / final, channels_last / final))
             yield [f"{name}, {threads}", *speed_ups, *map(str, counts)]

@@ -13,7 +13,7 @@ from amc_env.errors import InputError
 from experiments.benchmarks.peer import torch_pruning_variants
 from experiments.benchmarks.reference_evaluator import flops
 from experiments.benchmarks.searches import run_search
-from experiments.cli.source import Source, network_of
+from experiments.cli.source import Source, load_source_network
 from models.data.image_folder import read_image
 
 # The model, and whether it is also pruned with Torch-Pruning.
@@ -50,7 +50,7 @@ def row(name: str, photographs: Path) -> list[str]:
         seconds, gigabytes = run_search(flags)
         pruned = torch.export.load(out / "model.pt2").module()
 
-    network = network_of(Source(model_name))
+    network = load_source_network(Source(model_name))
     x, calibration = (
         torch.stack([network.preprocessing(read_image(str(file), 3)) for file in some])
         for some in (held_out, searched[:: len(searched) // PEER_IMAGES or 1][:PEER_IMAGES])

@@ -57,7 +57,7 @@ class Loaded:
         }
 
 
-def network_of(source: Source) -> Network:
+def load_source_network(source: Source) -> Network:
     if source.weights and (origin := read_origin(source.weights)):
         network = _pruned_network(source, source.weights, *origin)
     else:
@@ -82,7 +82,7 @@ def _pruned_network(
 
 def load(source: Source, max_samples: int = 1, seed: int = 0, balanced: bool = True) -> Loaded:
     """Load the network and its data. Image folders and large arrays are subsampled, for a draw of `max_samples`."""
-    return with_data(source, network_of(source), max_samples, seed, balanced)
+    return with_data(source, load_source_network(source), max_samples, seed, balanced)
 
 
 def absolute_reference(reference: str) -> str:
@@ -93,7 +93,7 @@ def absolute_reference(reference: str) -> str:
 
 def load_with_example(source: Source) -> tuple[nn.Module, Batch]:
     """The network and one example input: a sample of the data or, without data, zeros of the network's input size."""
-    network = network_of(source)
+    network = load_source_network(source)
     if source.data or network.data:
         return network.model, draw(with_data(source, network, 1, 0).train, 1, 0)
     if network.preprocessing.size is None:

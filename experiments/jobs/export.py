@@ -36,7 +36,7 @@ def run(given: dict[str, Any]) -> None:
             raise InputError(f"{export.run} has no episodes yet: wait for the first one, or start the search again")
         content = WRITERS[export.kind](run.config, episodes)
         note = f"; to prune with it, run: {command('apply')} --actions {shlex.quote(str(out))}"
-    elif not run.finalists:
+    elif not run.candidates:
         raise InputError(f"{export.run} has no pruned network yet: export its action lists, and use `amc apply`")
     elif out is None:
         raise InputError(f"{export.run / PROGRAM} already holds this network: use it, or give --out for a copy")

@@ -17,13 +17,13 @@ from amc_env.data.batch import Batch
 from amc_env.data.reading import BATCH_SIZE, Data
 from amc_env.data.samples import draw_split
 from amc_env.deploy.onnx_export import as_function
-from amc_env.deploy.onnx_file import names, onnx_for_timing, session
+from amc_env.deploy.onnx_file import io_names, onnx_for_timing, session
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.graph.export import example_batch
-from amc_env.latency.profiler import SECONDS, describe_conditions
+from amc_env.latency.profiler import SECONDS_PER_COMPARISON, describe_conditions
 from amc_env.latency.timing import Timing, compare, timed
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.settings import LatencySettings, RecoverySettings
@@ -117,7 +117,7 @@ class RunData:
 
 def _read_inputs(path: str | None, example: Batch) -> Data:
     """Read an `.npz` without preprocessing, because a search from Python was given ready-made network inputs."""
-    keys = names("x", len(example.tensors))
+    keys = io_names("x", len(example.tensors))
     remedy = f"give --data an .npz with {', '.join(keys)} already preprocessed, and optionally labels y"
     if path is None:
         raise InputError(f"a search from Python does not record where its data is: {remedy}")
@@ -133,4 +133,4 @@ def _read_inputs(path: str | None, example: Batch) -> Data:
 
 def _compare_latency(*files: bytes, inputs: Batch, threads: int) -> Timing:
     reference, subject = (timed(session(file, threads), *(x.numpy() for x in inputs.tensors)) for file in files)
-    return compare(reference, subject, SECONDS)
+    return compare(reference, subject, SECONDS_PER_COMPARISON)

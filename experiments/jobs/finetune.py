@@ -22,7 +22,7 @@ from amc_env.settings import TuningSettings
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source
-from experiments.cli.source import Loaded, absolute_reference, network_of, with_data
+from experiments.cli.source import Loaded, absolute_reference, load_source_network, with_data
 from experiments.cli.summary import command, print_metrics
 from experiments.finetune import Finetune
 from experiments.jobs.common import with_stored_sources
@@ -96,7 +96,7 @@ def _finetune(
     )
     resume, progress = bool(flags.resume), Progress(flags.quiet)
     result, tuned = finetune_run(searched, config, trainer, loaded.model, loaded.test, out, resume, progress)
-    kept = f"epoch {tuned.best}" if tuned.best else "the starting weights"
+    kept = f"epoch {tuned.best_epoch}" if tuned.best_epoch else "the starting weights"
     if tuned.stopped not in (None, INTERRUPTED):
         raise InputError(f"{tuned.stopped}, and {out} keeps {kept}: lower --learning-rate, and check the data for NaN")
     print(f"\nSaved {kept}, which scored best on the validation data")
@@ -108,7 +108,7 @@ def _finetune(
 def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool) -> Loaded:
     known = config.get("fingerprints", {})
     try:
-        network = network_of(source)
+        network = load_source_network(source)
     except LoadError as error:
         raise InputError(f"the original network of {run} cannot be loaded, because {error}") from error
     if known.get("weights") not in (None, digest_weights(network.model)):

@@ -5,7 +5,7 @@ from typing import Any
 from amc_env.analysis.analyze import analyze
 from amc_env.analysis.choices import choices_for
 from amc_env.constraints.budget import COSTS
-from amc_env.problem.build_wall import least_reachable
+from amc_env.problem.build_wall import min_reachable
 from amc_env.settings import GranularitySettings, WidthSettings
 from experiments.cli.command import fill
 from experiments.cli.source import Source, load_with_example
@@ -16,4 +16,4 @@ def run(given: dict[str, Any]) -> None:
     analysis = analyze(*load_with_example(fill(Source, given))).with_granularity(pattern)
     choices = choices_for(analysis, widths)
     print(analysis)
-    print("\nSmallest reachable budget:", ", ".join(least_reachable(analysis, choices, cost) for cost in COSTS))
+    print("\nSmallest reachable budget:", ", ".join(min_reachable(analysis, choices, cost) for cost in COSTS))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from agents import search
 from amc_env import InputError, NearChanceWarning
 from tests.awkward import CASES
-from tests.networks import counted_macs, settle
+from tests.networks import calibrate_norms_, counted_macs
 
 FAST = {"quiet": True, "episodes": 4, "finalists": 1}
 
@@ -37,7 +37,7 @@ def test_divergence_needs_no_labels(wrap, trained, data):
 )
 def test_several_inputs_and_structured_outputs_give_a_complete_run_folder(name, tmp_path):
     case = CASES[name]()
-    model, inputs = settle(case.model, *case.inputs(16)), case.inputs(7, seed=1)
+    model, inputs = calibrate_norms_(case.model, *case.inputs(16)), case.inputs(7, seed=1)
     result = search(model, (case.inputs(128), None), 0.7, reward="divergence", out=tmp_path, **FAST)
     assert counted_macs(result.model, *inputs) <= 0.7 * counted_macs(model, *inputs)
     exported = torch.export.load(tmp_path / "model.pt2").module()

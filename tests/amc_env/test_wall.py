@@ -3,7 +3,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from amc_env import Budget, InputError, analyze, prune
@@ -70,15 +70,21 @@ def analysed(seed):
 
 
 @settings(max_examples=150)
+@example(2, 0.578125, 0.75, [0.0] * 12)  # none of its 65 plans comes within 2%
 @given(st.integers(0, 7), st.floats(0.5, 0.9), st.floats(0.5, 0.9), st.lists(st.floats(0, 1), min_size=12, max_size=12))
 def test_random_networks_budgets_and_actions(seed, macs, params, ratios):
     analysis = analysed(seed)
     wall = build_wall(analysis, choices_for(analysis, WidthSettings(keep_blocks=True)), Budget(macs, params))
     widths = wall.project([ratio * width for ratio, width in zip(ratios, analysis.widths, strict=False)])
-    unused = [
-        share - analysis.costs[c](widths) / getattr(analysis, c) for c, share in (("macs", macs), ("params", params))
-    ]
-    assert -1e-12 <= min(unused) <= 0.02
+
+    def is_good(widths):
+        shares = {"macs": macs, "params": params}
+        unused = min(share - analysis.costs[c](widths) / getattr(analysis, c) for c, share in shares.items())
+        return unused >= -1e-12, unused <= 0.02
+
+    fits, is_near = is_good(widths)
+    assert fits
+    assert is_near or not any(all(is_good(plan)) for plan in itertools.product(*wall.choices))
 
 
 def test_the_smallest_reachable_budget_is_named_and_is_reachable():
@@ -86,6 +92,6 @@ def test_the_smallest_reachable_budget_is_named_and_is_reachable():
     choices = choices_for(analysis, WidthSettings(keep_blocks=True))
     ratios = [options[0] / group.width for options, group in zip(choices, analysis.groups, strict=True)]
     min_macs = counted_macs(prune(random_network(0), images(1), ratios).eval(), images(2))
-    with pytest.raises(InputError, match=f"least reachable is macs=.* \\({min_macs:,}\\)") as error:
+    with pytest.raises(InputError, match=f"smallest reachable is macs=.* \\({min_macs:,}\\)") as error:
         build_wall(analysis, choices, Budget(macs=min_macs - 1))
     build_wall(analysis, choices, Budget.parse(str(error.value).split("reachable is ")[1].split()[0]))

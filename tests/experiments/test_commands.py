@@ -167,7 +167,7 @@ def test_inspect(capsys):
         ("search", "--model is required"),
         ("search --model resnte", "did you mean 'resnet'"),
         ("search --model resnet56", "give --weights"),
-        ("search --model resnet --budget 0.001", "least reachable is macs=0.0"),
+        ("search --model resnet --budget 0.001", "smallest reachable is macs=0.0"),
         ("search --model resnet --budget 50", "more than the whole network"),
         ("search --model resnet --agent dpg", "did you mean 'ddpg'"),
         ("search --model resnet --episodes many", "invalid int"),

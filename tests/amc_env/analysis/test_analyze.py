@@ -6,7 +6,7 @@ from torch import nn
 from amc_env import InputError, analyze, prune
 from amc_env.surgery.folded import FoldedNetwork
 from models.loading.zoo import ARCHITECTURES
-from tests.networks import Net, conv, head, images, settle, small_resnet, unit
+from tests.networks import Net, calibrate_norms_, conv, head, images, small_resnet, unit
 
 
 def locks(analysis):
@@ -106,7 +106,7 @@ def write_into_the_input(s, x):
 
 @pytest.mark.parametrize("forward", [write_through_a_view, write_then_read_the_old_name, write_into_the_input])
 def test_the_trace_reproduces_in_place_writes(forward):
-    model, x = settle(Net(forward, a=unit(3, 8)[:2], b=unit(8, 8), head=head(8)), images()), images(4)
+    model, x = calibrate_norms_(Net(forward, a=unit(3, 8)[:2], b=unit(8, 8), head=head(8)), images()), images(4)
     analysis = analyze(model, x)
     assert torch.equal(x, images(4))
     torch.testing.assert_close(FoldedNetwork(analysis.program)(x), model(x.clone()), atol=1e-5, rtol=1e-4)

@@ -12,7 +12,7 @@ from amc_env.settings import ProblemSettings
 from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.tuning import student
-from tests.networks import Net, images, settle, small_resnet
+from tests.networks import Net, calibrate_norms_, images, small_resnet
 from tests.pretend_device import DEVICE, DeviceTensor, PretendDevice
 
 SMALL = {"calibration_images": 32, "validation_images": 32}
@@ -79,7 +79,7 @@ def test_a_missing_device_is_refused_and_auto_falls_back_to_the_cpu(monkeypatch)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     assert find_device("auto") == torch.device("cpu")
     with pytest.raises(InputError, match="finds no cuda device"):
-        search(settle(small_resnet(), images()), images(), device="cuda")
+        search(calibrate_norms_(small_resnet(), images()), images(), device="cuda")
 
 
 @pytest.mark.parametrize("device", GPUS)

@@ -20,7 +20,7 @@ from amc_env.prior.block_search import search_blocks
 from amc_env.recovery.pruner import Pruner
 from amc_env.settings import WidthSettings
 from amc_env.wall import Limit, Wall
-from tests.networks import Net, conv, counted_macs, counted_params, deep_resnet, head, images, settle, unit
+from tests.networks import Net, calibrate_norms_, conv, counted_macs, counted_params, deep_resnet, head, images, unit
 
 X = images(4)
 
@@ -30,7 +30,7 @@ def block(join=lambda s, x, y: x + y, **more):
 
 
 def around(*middle):
-    return settle(nn.Sequential(unit(3, 16), *middle, head(16)), images())
+    return calibrate_norms_(nn.Sequential(unit(3, 16), *middle, head(16)), images())
 
 
 def under_two_names():

@@ -51,7 +51,7 @@ def clock(monkeypatch):
     """Replace the profiler's measurements with `formula`. Returns the list of models and kernels that it timed."""
     measured = []
 
-    def time(self, model, patient=True):
+    def time(self, model, until_stable=True):
         measured.append(model)
         return Timing(module_ms(model) / module_ms(self._original), module_ms(self._original), 0.0)
 
@@ -141,7 +141,7 @@ def test_candidates_over_the_budget_are_cut_further_or_the_budget_is_refused(err
     monkeypatch.setattr(Profiler, "time_anchor", accurate)
     monkeypatch.setattr(Profiler, "time_checked", slower)
     if error == 9:
-        with pytest.raises(InputError, match=r"least reachable is latency=\d"):
+        with pytest.raises(InputError, match=r"smallest reachable is latency=\d"):
             search(model, X, "latency=0.6", **QUICK)
         return
     result = search(model, X, "latency=0.6", out=tmp_path, **QUICK)
@@ -151,7 +151,7 @@ def test_candidates_over_the_budget_are_cut_further_or_the_budget_is_refused(err
 
 
 def test_a_budget_out_of_reach_suggests_one_that_can_be_met(clock, tmp_path):
-    with pytest.raises(InputError, match="least reachable is latency=") as refusal:
+    with pytest.raises(InputError, match="smallest reachable is latency=") as refusal:
         search(deep_resnet(), X, "latency=0.05", keep_blocks=True, out=tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
     reachable = str(refusal.value).split("reachable is ")[1].split()[0]
@@ -166,7 +166,7 @@ def test_a_timer_is_called_no_more_than_announced_and_once_cached_only_for_candi
     assert len(CALLS) <= announced <= 25 and module_ms(result.model) <= 0.6 * module_ms(model)
     first = len(CALLS)
     search(model, X, "latency=0.6", timer=device_timer, out=tmp_path, **QUICK)
-    assert len(CALLS) - first == 2 * len(read_run(tmp_path).finalists) < first
+    assert len(CALLS) - first == 2 * len(read_run(tmp_path).candidates) < first
 
 
 def test_a_timer_that_punishes_unaligned_widths_gets_aligned_ones():
@@ -217,7 +217,7 @@ def test_the_share_is_robust_to_slow_periods_and_interruptions():
 
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
 def test_every_kind_of_layer_and_a_whole_network_run_in_each_runtime(runtime, monkeypatch):
-    monkeypatch.setattr(profiler, "SECONDS", 0.0)
+    monkeypatch.setattr(profiler, "SECONDS_PER_COMPARISON", 0.0)
     layers = [conv(3, 8, 4, padding="same"), conv(8, 16, groups=8, stride=2), nn.ConvTranspose2d(16, 8, 3, 2, groups=2)]
     model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(8, 4, 3, dilation=2), nn.Linear(77, 5)).eval()
     program, threads = analyze(model, X).program, torch.get_num_threads()

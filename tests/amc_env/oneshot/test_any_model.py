@@ -12,12 +12,22 @@ from amc_env.data.batch import Batch
 from amc_env.deploy.weights import save_pruned
 from amc_env.recovery.pruner import Pruner
 from tests.awkward import CASES
-from tests.networks import Net, conv, counted_macs, counted_params, head, images, settle, unit, with_zeroed_filters
+from tests.networks import (
+    Net,
+    calibrate_norms_,
+    conv,
+    counted_macs,
+    counted_params,
+    head,
+    images,
+    unit,
+    with_zeroed_filters,
+)
 
 
 def built(name):
     case = CASES[name]()
-    settle(case.model, *case.inputs(16))
+    calibrate_norms_(case.model, *case.inputs(16))
     return case
 
 
@@ -117,7 +127,7 @@ def test_random_compositions(seed):
     for _ in range(rng.randint(2, 5)):
         block, width = random_block(rng, width)
         blocks.append(block)
-    model, x = settle(nn.Sequential(*blocks, unit(width, 8), head(8)), images()), images(5, seed=1)
+    model, x = calibrate_norms_(nn.Sequential(*blocks, unit(width, 8), head(8)), images()), images(5, seed=1)
 
     analysis = analyze(model, x)
     assert not [group for group in analysis.locked if "dry run" in group.lock]
@@ -149,7 +159,7 @@ def test_zoo_models(build):
     for parameter in model.parameters():  # layer scales start near zero, which would hide their whole block
         if parameter.abs().max() < 1e-4:
             nn.init.uniform_(parameter, -0.1, 0.1)
-    model = settle(model, x)
+    model = calibrate_norms_(model, x)
     pruned = prune(model, x[:1], 0.5)
     assert pruned(x).shape == (3, 10) and counted_params(pruned) < 0.8 * counted_params(model)
     masked = with_zeroed_filters(model, share=1 / 3, seed=0)

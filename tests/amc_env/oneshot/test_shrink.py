@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 from amc_env import EmptyMaskError, InputError, MaskShapeError, UnbalancedMaskError, prune, shrink
-from tests.networks import Net, conv, images, settle, unit
+from tests.networks import Net, calibrate_norms_, conv, images, unit
 
 X = images(4)
 
@@ -52,7 +52,7 @@ def test_a_channel_whose_relu_is_inactive_on_the_example_is_kept():
     ("consumer", "width"), [(lambda: conv(6, 4, 1), 4), (lambda: conv(6, 4, 3), 6), (lambda: unit(6, 4, padding=0), 4)]
 )
 def test_a_constant_channel_moves_into_the_consumers_offset_unless_the_consumer_pads(consumer, width):
-    model = settle(nn.Sequential(conv(3, 6), nn.Sigmoid(), consumer()), images())
+    model = calibrate_norms_(nn.Sequential(conv(3, 6), nn.Sigmoid(), consumer()), images())
     model[0].weight.data[:2] = 0
     assert shrunk(model)[0].out_channels == width
 
@@ -111,7 +111,7 @@ def test_a_layer_that_is_all_zeros_keeps_one_channel():
 
 
 def test_an_explicit_mask_zeroes_a_channel_after_its_batch_norm():
-    model, keep = settle(nn.Sequential(unit(3, 6), conv(6, 2)), images()), torch.tensor([1, 0, 1, 1, 0, 0])
+    model, keep = calibrate_norms_(nn.Sequential(unit(3, 6), conv(6, 2)), images()), torch.tensor([1, 0, 1, 1, 0, 0])
     before = model(X)
     smaller = shrink(model, X, masks={"0.0": keep})
     assert smaller[0][1].num_features == 3 and torch.equal(model(X), before)

@@ -9,7 +9,7 @@ from amc_env.data.batch import Batch
 from amc_env.recovery import calibration, refit
 from amc_env.recovery.pruner import Pruner
 from models.networks.resnet import BasicBlock
-from tests.networks import blobs, conv, head, images, random_network, settle, unit
+from tests.networks import blobs, calibrate_norms_, conv, head, images, random_network, unit
 
 
 def pruner_for(model, samples, **options):
@@ -39,7 +39,7 @@ def labelled(x):
 def test_duplicate_channels_are_found_and_their_removal_is_fully_repaired(norm, bias):
     model = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 6, bias=bias), norm(6))
     model[0].weight.data[1::2], model[0].bias.data[1::2] = 2 * model[0].weight[::2], 2 * model[0].bias[::2]
-    model, x = settle(model, images()), images(seed=1)
+    model, x = calibrate_norms_(model, images()), images(seed=1)
     assert error(prune(model, x, 0.5), model, x) > 0.3
     assert error(prune(model, x, 0.5, data=labelled(images(256))), model, x) < 0.01
     proxy = proxy_refit(pruner_for(model, images(256)), [4])
@@ -82,7 +82,9 @@ def test_the_refitted_norms_hold_true_statistics_so_training_starts_from_the_sam
 
 def test_a_block_repairs_the_error_in_its_shortcut():
     """The last block adds nothing in the original, so any gain from refitting it is a repair."""
-    model = settle(nn.Sequential(unit(3, 4), BasicBlock(4, 4, 1, "project"), BasicBlock(4, 4, 1, "project")), images())
+    model = calibrate_norms_(
+        nn.Sequential(unit(3, 4), BasicBlock(4, 4, 1, "project"), BasicBlock(4, 4, 1, "project")), images()
+    )
     model[2].bn2.weight.data.zero_()
     model[2].bn2.bias.data.zero_()
     x = images(seed=1)
@@ -104,14 +106,14 @@ def test_dead_scales_and_subnormal_weights_do_not_reach_the_result(trained, data
 def test_a_layer_too_large_to_solve_is_rescaled(monkeypatch):
     for module in (calibration, refit):
         monkeypatch.setattr(module, "MAX_FAN_IN", 20)
-    model, x = settle(nn.Sequential(unit(3, 16), conv(16, 8), nn.BatchNorm2d(8)), images()), images(256)
+    model, x = calibrate_norms_(nn.Sequential(unit(3, 16), conv(16, 8), nn.BatchNorm2d(8)), images()), images(256)
     outputs, expected = prune(model, x, 0.5, data=labelled(x))(x), model(x)
     for moment in (torch.mean, torch.var):
         torch.testing.assert_close(moment(outputs, (0, 2, 3)), moment(expected, (0, 2, 3)), atol=1e-3, rtol=1e-2)
 
 
 def test_a_handful_of_samples_is_no_worse_than_none():
-    model, x = settle(nn.Sequential(unit(3, 32), unit(32, 32), head(32)), images()), images(seed=1)
+    model, x = calibrate_norms_(nn.Sequential(unit(3, 32), unit(32, 32), head(32)), images()), images(seed=1)
     assert error(prune(model, x, 0.75, data=labelled(images(4))), model, x) < error(prune(model, x, 0.75), model, x)
 
 

@@ -19,7 +19,7 @@ from amc_env.scheduling import scheduler
 from amc_env.scheduling.scheduler import Scheduler
 from amc_env.scheduling.stages import Stage, cheapest_order, concurrent_stages, mask_of
 from tests import awkward
-from tests.networks import Net, conv, images, settle, siblings, unit
+from tests.networks import Net, calibrate_norms_, conv, images, siblings, unit
 
 X = images(2)
 
@@ -67,7 +67,7 @@ def favoured(request, monkeypatch):
         return [0.1 if is_cheap(stage) else 1.0 * len(stage.units) for stage in stages]
 
     monkeypatch.setattr(Scheduler, "_measure", measure)
-    monkeypatch.setattr(Scheduler, "_beats", lambda *_: True)
+    monkeypatch.setattr(Scheduler, "_is_faster", lambda *_: True)
     with num_threads(2):
         yield request.param
 
@@ -113,7 +113,7 @@ def same_outputs(first, second, *inputs):
 
 @pytest.mark.parametrize("build", [inception, strided_and_viewed, linear_siblings, very_wide])
 def test_the_outputs_are_unchanged_at_any_batch_and_size(build, favoured):
-    model = settle(build(), images())
+    model = calibrate_norms_(build(), images())
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     found = Scheduler(model, X[:1]).schedule()
     assert found.staged and (found.merges if favoured == "merged" else found.concurrent)
@@ -129,12 +129,15 @@ def test_the_outputs_are_unchanged_at_any_batch_and_size(build, favoured):
 @pytest.mark.parametrize("name", list(awkward.CASES)[::4])
 def test_awkward_networks(name, favoured):
     case = awkward.CASES[name]()
-    model = settle(case.model, *case.inputs(16))
+    model = calibrate_norms_(case.model, *case.inputs(16))
     same_outputs(schedule(model, case.inputs(1)), model, *case.inputs(3, seed=1))
 
 
 def test_an_export_carries_the_merges_and_runs_lanes_in_sequence(favoured):
-    model, x = settle(nn.Sequential(siblings(), siblings()), torch.randn(8, 16, 6, 6)), torch.randn(2, 16, 6, 6)
+    model, x = (
+        calibrate_norms_(nn.Sequential(siblings(), siblings()), torch.randn(8, 16, 6, 6)),
+        torch.randn(2, 16, 6, 6),
+    )
     program = torch.export.export(schedule(model, x), (x,))
     kinds = [str(node.target).split(".")[1] for node in program.graph.nodes if str(node.target).startswith("aten.")]
     assert (kinds.count("conv2d"), kinds.count("cat")) == ((2, 0) if favoured == "merged" else (8, 2))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from amc_env import InputError
 from amc_env.recovery.sparse import sparsify
 from amc_env.sparsity.admm import solve_masked
-from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, grown_mask
+from amc_env.sparsity.masks import best_blocks, block_scores, cubic_count, gradual_mask
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed, pack, unpack
 
@@ -51,7 +51,7 @@ def test_the_schedule_is_cubic_and_the_threshold_is_a_moving_average():
     assert [cubic_count(1000, 200, progress) for progress in (0, 0.5, 1, 2)] == [1000, 300, 200, 200]
     weight, threshold, left = torch.arange(1.0, 101).view(10, 10), torch.zeros(()), []
     for _ in range(3):
-        mask, threshold = grown_mask(weight, Pattern(), 20, threshold)
+        mask, threshold = gradual_mask(weight, Pattern(), 20, threshold)
         left.append(int(mask.sum()))
     assert left == [60, 40, 30]
 

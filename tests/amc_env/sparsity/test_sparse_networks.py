@@ -10,9 +10,9 @@ from torch.nn.utils.prune import l1_unstructured
 
 from agents import search
 from amc_env import InputError, PruningEnv, finetune, load_pruned, prune
-from amc_env.sparsity.masks import grown_mask
+from amc_env.sparsity.masks import gradual_mask
 from amc_env.sparsity.pattern import Pattern
-from tests.networks import conv, counted_params, head, images, settle, small_resnet, unit
+from tests.networks import calibrate_norms_, conv, counted_params, head, images, small_resnet, unit
 
 SHORT_SEARCH = {"calibration_images": 128, "validation_images": 128, "quiet": True}
 
@@ -68,7 +68,7 @@ def test_the_pooling_decides_which_blocks_stay(pooling):
 
 def test_grouped_huge_and_transposed_layers():
     body = [unit(3, 8), unit(8, 80, groups=2), conv(80, 80, groups=80), nn.ConvTranspose2d(80, 80, 1)]
-    model = settle(nn.Sequential(*body, nn.Flatten(), nn.Linear(80 * 64, 6)), images())
+    model = calibrate_norms_(nn.Sequential(*body, nn.Flatten(), nn.Linear(80 * 64, 6)), images())
     result = search(model, images(128), 0.5, granularity="1x1", agent="uniform", reward="divergence", quiet=True)
     assert [group["name"] for group in result.groups] == ["0.0", "1.0", "5"]
     assert nonzero(result.model) <= counted_params(model) / 2 and result.after["divergence"] < 0.5
@@ -106,7 +106,7 @@ def test_fine_tuning_keeps_the_masks_of_a_submodule_and_those_from_torch_prune(t
 
 def test_the_two_of_four_threshold_stays_finite_in_a_layer_with_a_dead_filter():
     weight, threshold = torch.randn(4, 16), torch.zeros(())
-    mask, threshold = grown_mask(weight, Pattern(is_two_of_four=True), 24, threshold)
+    mask, threshold = gradual_mask(weight, Pattern(is_two_of_four=True), 24, threshold)
     assert threshold.isfinite() and mask.view(-1, 4).sum(1).min() >= 2
 
 
@@ -117,10 +117,10 @@ def test_the_two_of_four_threshold_stays_finite_in_a_layer_with_a_dead_filter():
         ({"granularity": "1x1", "budget": "macs=0.5"}, "params=0.2"),
         ({"granularity": "4x4", "pooling": "median"}, "unknown pooling"),
         ({"granularity": "999x9999"}, "impossible in every layer"),
-        ({"granularity": "2:4", "budget": 0.3}, "least reachable is params=0.5"),
+        ({"granularity": "2:4", "budget": 0.3}, "smallest reachable is params=0.5"),
         ({"pooling": "max"}, "give --granularity"),
     ],
 )
 def test_refusals(settings, message, data):
     with pytest.raises(InputError, match=message):
-        search(settle(nn.Sequential(unit(3, 16), head(16)), images()), data, **settings)
+        search(calibrate_norms_(nn.Sequential(unit(3, 16), head(16)), images()), data, **settings)

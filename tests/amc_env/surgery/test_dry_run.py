@@ -11,7 +11,7 @@ from torch.nn.utils.prune import ln_structured
 
 from agents import search
 from amc_env import InputError, analyze, prune, shrink
-from tests.networks import Net, conv, head, images, settle, unit
+from tests.networks import Net, calibrate_norms_, conv, head, images, unit
 
 SHORT_SEARCH = {"quiet": True, "episodes": 3, "finalists": 1, "reward": "divergence"}
 
@@ -48,7 +48,7 @@ def test_a_forward_with_squeeze_never_gets_a_width_or_batch_of_one(tmp_path):
 
     model, x = Net(forward, a=conv(3, 8), fc=nn.Linear(8, 3)), images(126)
     assert prune(model, x, 0.1)(x).shape == (126, 3)
-    with pytest.raises(InputError, match=r"least reachable is macs=0\.25"):
+    with pytest.raises(InputError, match=r"smallest reachable is macs=0\.25"):
         search(model, x, 0.15, **SHORT_SEARCH)
     data = x, model(x).argmax(1)
     result = search(model, data, 0.25, test=data, episode_images=1, out=tmp_path, **SHORT_SEARCH)
@@ -67,7 +67,7 @@ class Closures(nn.Module):
 
 
 def test_lambdas_and_hooks_refer_to_the_pruned_copy():
-    model, x = settle(Closures(), images()), images()
+    model, x = calibrate_norms_(Closures(), images()), images()
     model(x)
     before = copy.deepcopy(model.state_dict())
     pruned = prune(model, x, 0.5)

@@ -7,7 +7,7 @@ from torch import nn, optim
 from torch.nn.utils import prune
 
 from amc_env import InputError, shrink
-from tests.networks import conv, head, images, settle, unit
+from tests.networks import calibrate_norms_, conv, head, images, unit
 
 X, REMOVED, KEPT = images(8), [1, 4, 5], [0, 2, 3, 6, 7]
 OPTIMIZERS = {
@@ -20,7 +20,7 @@ OPTIMIZERS = {
 
 
 def network():
-    return settle(nn.Sequential(unit(3, 8), conv(8, 6), nn.Tanh(), head(6)), images()).train()
+    return calibrate_norms_(nn.Sequential(unit(3, 8), conv(8, 6), nn.Tanh(), head(6)), images()).train()
 
 
 def training(model, name):

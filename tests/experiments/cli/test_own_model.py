@@ -11,7 +11,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from experiments.cli.source import Source, load, network_of
+from experiments.cli.source import Source, load, load_source_network
 from models.loading.zoo import EMBEDDED_DATA
 from tests.experiments.test_commands import ROOT, amc, best
 
@@ -82,9 +82,9 @@ def test_a_package_called_models_with_relative_imports(project):
     Path("models").mkdir()
     Path("models/layers.py").write_text(LAYERS)
     Path("models/small.py").write_text("from .layers import stack\ndef build():\n    return stack(3)")
-    assert network_of(Source("models.small:build")).model[-1].out_features == 3
+    assert load_source_network(Source("models.small:build")).model[-1].out_features == 3
     Path("models/__init__.py").touch()
-    assert network_of(Source("models/small.py:build")).model[-1].out_features == 3
+    assert load_source_network(Source("models/small.py:build")).model[-1].out_features == 3
     assert Path(sys.modules["models"].__file__).is_relative_to(ROOT)
 
 
@@ -128,7 +128,7 @@ def test_a_timm_model_brings_its_preprocessing_and_is_inspected_without_data(tmp
     import timm
 
     torch.save(timm.create_model("test_vit", num_classes=5).state_dict(), tmp_path / "tuned.pt")
-    network = network_of(Source("timm:test_vit", tmp_path / "tuned.pt"))
+    network = load_source_network(Source("timm:test_vit", tmp_path / "tuned.pt"))
     assert (network.model.num_classes, network.preprocessing.mean, network.preprocessing.size) == (
         5,
         (0.5,) * 3,

@@ -23,7 +23,7 @@ from amc_env.latency.timing import Timing
 from amc_env.scheduling.scheduler import Scheduler
 from models.loading.zoo import ARCHITECTURES
 from tests.experiments.test_commands import ROOT, SMALL, amc, best
-from tests.networks import Net, conv, head, images, settle, siblings, unit
+from tests.networks import Net, calibrate_norms_, conv, head, images, siblings, unit
 
 IN_A_NEW_PROCESS = """
 import sys, torch
@@ -58,7 +58,7 @@ def branched(tmp_path_factory):
     torch.manual_seed(0)
     model, out = nn.Sequential(unit(3, 16), siblings()), tmp_path_factory.mktemp("branched")
     model.add_module(ODD_NAME, head(16))
-    search(settle(model, images()), images(200), 0.7, reward="divergence", episodes=5, out=out, quiet=True)
+    search(calibrate_norms_(model, images()), images(200), 0.7, reward="divergence", episodes=5, out=out, quiet=True)
     return out
 
 
@@ -141,7 +141,7 @@ def test_int8_after_a_search_from_python_asks_for_data(branched, tmp_path, capsy
 @pytest.mark.parametrize("kind", ["onnx", "pt2"])
 def test_scheduled_exports_contain_the_merged_layers(kind, branched, tmp_path, monkeypatch):
     monkeypatch.setattr(Scheduler, "_measure", lambda self, window, stages, values: [1.0] * len(stages))
-    monkeypatch.setattr(Scheduler, "_beats", lambda *_: True)
+    monkeypatch.setattr(Scheduler, "_is_faster", lambda *_: True)
     monkeypatch.setattr("experiments.jobs.export_network.compare", lambda *_: Timing(0.5, 1.0, 0.0))
     file, x = tmp_path / f"net.{kind}", images(3)
     assert amc("export", branched, "--schedule", "--out", file) == 0
