@@ -30,16 +30,17 @@ def describe_timing(profiler: Profiler, budget: Budget, candidates: int) -> str 
     model_calls = FIRST_TIMER_CALLS + len(ANCHORS) + 1
     total = model_calls + 2 * (candidates + len(LATER_MARGINS) + 1)
     return (
-        f"your timer is called at most {total} times: {model_calls} for the cost model unless it is cached, "
-        "and 2 for each candidate and each further cut"
+        f"your timer is called at most {total} times: {model_calls} for the latency model unless it is cached, "
+        "and 2 (the original and the pruned network) for each plan that is checked against the budget"
     )
 
 
 class LatencyConstraint:
-    """Adds a latency limit to `exact_wall`, which holds the limits on MACs and parameters. The result is `wall`.
+    """`wall` has the limits of `exact_wall`, on MACs and parameters, and a limit on the predicted latency.
 
-    The constructor measures whatever is not cached, and raises InputError if the budget is out of reach. `fastest` has
-    the levels of the plan that measured fastest, among the anchors and the smallest plan, and that fits `exact_wall`.
+    The constructor fits the latency model, timing whatever is not cached. Of the smallest plan and the model's
+    `ANCHORS`, those that fit `exact_wall` are compared, and `fastest` has the levels of the one that measured fastest.
+    If even that plan misses the budget, the constructor raises InputError.
     """
 
     def __init__(self, analysis: Analysis, exact_wall: Wall, budget: Budget, profiler: Profiler) -> None:
@@ -81,6 +82,6 @@ class LatencyConstraint:
 
     def _wall(self, share: float) -> Wall:
         limit = Limit(self.model, share, 1.0, is_estimate=True)
-        # The smallest plan must always fit, although rounding makes its cost depend on the order of summation.
+        # The limit is never below the smallest plan's predicted latency. The factor allows for floating-point error.
         floor = float(self.model(self._min_levels)) * (1 + 1e-9)
         return Wall(self._choices, [*self._other_limits, replace(limit, maximum=max(share, floor))], self._gates)

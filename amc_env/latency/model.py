@@ -1,4 +1,4 @@
-"""The cost model: predicts a plan's latency from its levels, as a share of the original's latency."""
+"""The latency model: predicts a plan's latency from its levels, as a share of the original's latency."""
 
 import math
 from collections import Counter
@@ -55,7 +55,7 @@ class LatencyModel:
 
     def __init__(self, analysis: Analysis, choices: Sequence[np.ndarray], profiler: Profiler) -> None:
         self._analysis, self._profiler = analysis, profiler
-        self.cache = LatencyCache(profiler.context)
+        self.cache = LatencyCache(profiler.cache_context())
         self._network = _fingerprint(analysis.program.trace)
         self._terms: list[Callable[[np.ndarray], Any]] = [*_operation_costs(analysis), *analysis.costs.values()]
         if isinstance(profiler, UserTimerProfiler):
@@ -97,7 +97,7 @@ class LatencyModel:
         if not self.cache.values.keys() >= {name, self._network}:
             model = self._analysis.dummy_model(self._analysis.widen_failing(levels))
             for tensor in filter(torch.is_floating_point, model.state_dict().values()):
-                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # as in a refit: subnormal floats are slow
+                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE_WEIGHT, 0)  # tiny weights give slow, subnormal products
             timing = self._profiler.time_anchor(model)
             self.cache.add(
                 {name: timing.share}

@@ -4,7 +4,6 @@ import inspect
 import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from importlib import metadata
 from numbers import Real
 from pathlib import Path
@@ -64,30 +63,32 @@ class Profiler:
         except Exception:  # a `squeeze()` in `forward` removes a batch axis of size 1
             self.batch = max(self.batch, 2)
         self._example = example_batch(example, self.batch)
+        self._timed_original: Timed | None = None
         if self._runtime == "onnx":
             require_onnx("--runtime onnx")
-            _ = self._reference  # fail early if the network cannot be exported to ONNX
+            self._reference()  # fail early if the network cannot be exported to ONNX
 
     @property
     def conditions(self) -> dict[str, Any]:
         device = {} if self._device == CPU else {"device": self._device.type}
         return {"runtime": self._runtime, "threads": self._threads, "batch": self.batch, **device}
 
-    @property
-    def context(self) -> dict[str, Any] | None:
+    def cache_context(self) -> dict[str, Any] | None:
         """Everything that a measurement depends on, which selects the cache file. None disables the file."""
         version = metadata.version("onnxruntime") if self._runtime == "onnx" else torch.__version__
         gpu = {"card": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
         return {"processor": machine(), "version": str(version), **self.conditions, **gpu}
 
-    @cached_property
     def _reference(self) -> Timed:
-        return self._prepare_(self._original)
+        """A function that times the original. The first call prepares it, which may export it to ONNX."""
+        if self._timed_original is None:
+            self._timed_original = self._prepare_(self._original)
+        return self._timed_original
 
     def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
         """Time `model` against the original. With `until_stable`, a noisy measurement is extended: see `compare`."""
         with num_threads(self._threads):
-            return compare(self._reference, self._prepare_(working_copy(model)), SECONDS_PER_COMPARISON, until_stable)
+            return compare(self._reference(), self._prepare_(working_copy(model)), SECONDS_PER_COMPARISON, until_stable)
 
     def time_checked(self, model: nn.Module) -> Timing:
         """`time`, for a measurement that a budget depends on. Raises InputError if it is too noisy twice."""
@@ -98,7 +99,7 @@ class Profiler:
         return timing
 
     def time_anchor(self, model: nn.Module) -> Timing:
-        """Time one of the networks that the cost model is fitted to."""
+        """Time one of the networks that the latency model is fitted to."""
         return self.time_checked(model)
 
     def time_kernels(self, to_time: Sequence[kernels.Kernel]) -> list[float]:
@@ -135,14 +136,14 @@ class UserTimerProfiler(Profiler):
         require_onnx("your timer")
         self._timer = timer
         super().__init__(original, example, LatencySettings(latency_batch=settings.latency_batch))
-        _ = self._reference
+        self._reference()  # fail early if the network cannot be exported to ONNX
+        self._first_times: list[float] = []
 
     @property
     def conditions(self) -> dict[str, Any]:
         return {"runtime": "timer", "threads": None, "batch": self.batch}
 
-    @property
-    def context(self) -> dict[str, Any] | None:
+    def cache_context(self) -> dict[str, Any] | None:
         """The timer's source file identifies the device that it measures.
 
         A closure, a lambda or a callable object could choose the device elsewhere, so its results are not stored.
@@ -155,18 +156,22 @@ class UserTimerProfiler(Profiler):
             return None
         return {"timer": f"{file}:{timer.__qualname__}", "text": digest(file.read_bytes()), **self.conditions}
 
-    @cached_property
-    def _first_calls(self) -> list[float]:
-        times = [self._reference() for _ in range(FIRST_TIMER_CALLS)]
-        check_spread(float(np.std(times) / np.median(times)), "the timer", "let it return the median of more runs")
-        return times
+    def _original_ms(self) -> float:
+        """The median of `FIRST_TIMER_CALLS` timings of the original, which only the first call makes."""
+        if not self._first_times:
+            time_original = self._reference()
+            times = [time_original() for _ in range(FIRST_TIMER_CALLS)]
+            check_spread(float(np.std(times) / np.median(times)), "the timer", "let it return the median of more runs")
+            self._first_times = times
+        return float(np.median(self._first_times))
 
     def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
-        reference, subject = self._reference(), self._prepare_(working_copy(model))()
+        time_original = self._reference()
+        reference, subject = time_original(), self._prepare_(working_copy(model))()
         return Timing(subject / reference, reference, 0.0)
 
     def time_anchor(self, model: nn.Module) -> Timing:
-        reference = float(np.median(self._first_calls))
+        reference = self._original_ms()
         return Timing(self._prepare_(working_copy(model))() / reference, reference, 0.0)
 
     def _prepare_(self, model: nn.Module) -> Timed:

@@ -20,7 +20,8 @@ from amc_env.surgery.program import Program
 ACTIVATION_BYTES = 3 * 2**29
 PROXY_SAMPLES = 64
 MIN_SAMPLES = 8
-# A layer that loses no inputs uses its X'X only as a preconditioner, so this many rows for each weight are enough.
+# A layer that can lose no inputs or weights uses its X'X only as a preconditioner, so a rough estimate is enough.
+# Its X gets about this many times fan-in rows.
 ROUGH_ROWS_PER_WEIGHT = 24
 
 
@@ -30,8 +31,8 @@ class Calibration:
 
     `inputs` holds X'X of the layer's input patches. It is absent for grouped layers and a fan-in above `MAX_FAN_IN`.
     The other fields are measured on the few `proxy_samples`: each input channel's variance, each output channel's
-    `moments`, and the `targets` of the proxy refit. A target is some output positions and the values there, after the
-    residual sum.
+    `moments`, and the `targets` of the proxy refit. A layer's target is a pair: randomly chosen output positions, and
+    the layer's output at those positions, with any residual shortcut added.
     """
 
     proxy_samples: Batch

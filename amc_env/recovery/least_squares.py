@@ -14,7 +14,7 @@ MAX_FAN_IN = 4608
 MIN_DAMPING = 1e-4
 # The damping grows by this times fan-in / rows, so that a fit on few samples stays near the original weights.
 SCARCITY_DAMPING = 0.5
-# With rows / fan-in below this, a fit overfits unless it is damped.
+# With rows / fan-in below this, `refine` would overfit. The full refit then skips it, and the proxy refit damps it.
 AMPLE_ROWS_PER_WEIGHT = 4
 GRAM_BLOCK = 192
 CHOLESKY_ATTEMPTS = 3

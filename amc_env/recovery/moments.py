@@ -8,7 +8,7 @@ from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.patches import all_rows
 from amc_env.surgery.folding import Affine, Moments, per_output
 
-# An output that has lost nearly all its variance is noise, which a larger gain would only amplify.
+# The cap on an output's gain. One that has lost nearly all its variance is noise, which more gain would only amplify.
 MAX_GAIN = 4.0
 
 
@@ -23,7 +23,8 @@ def measure_moments(layer: Layer, outputs: list[Tensor]) -> Moments:
 def match_moments_(forward: LayerwisePass, layer: Layer, original: Moments) -> Moments:
     """Rescale the layer in `forward`'s network, advance `forward` past it, and return the layer's new moments.
 
-    Each output y becomes g y + s, with g = sqrt(original variance / variance) and s = original mean - g mean.
+    Each output y becomes g y + s, with g = min(sqrt(original variance / variance), MAX_GAIN) and
+    s = original mean - g mean. A layer with neither a bias nor a BatchNorm cannot store s, and is not rescaled.
     """
     network = forward.network
     network.mask_by_magnitude(layer)

@@ -1,7 +1,8 @@
 """The proxy refit: a cheap approximation of the full refit, which scores an episode's plan.
 
-Each layer starts from the least-squares solution that the original's calibration statistics give. It then takes one
-`refine` step on a few samples, towards the original's outputs from the inputs that the pruned network feeds it.
+Each layer is first solved by least squares from the original network's Gram matrix X'X, which needs no forward pass.
+One iteration of `refine` on a few samples then corrects for the changes in earlier layers. Its inputs are the pruned
+network's, its targets are the original's outputs, and its preconditioner is the same X'X.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,8 @@ from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 CACHE_BYTES = 384 * 2**20
-# A layer that replaces a dropped block starts far from its target, and gets this many steps. Others would overfit.
+# The layer before a dropped block is fitted to that block's output. It starts far from that target, so it gets this
+# many iterations of `refine`. Every other layer gets one, because more would overfit the few samples.
 DROPPED_BLOCK_ROUNDS = 4
 
 
@@ -111,7 +113,7 @@ class ProxyRefit:
         return self._solve_sparse(layer, *sparsity) if sparsity else self._solve_dense(layer, kept)
 
     def _solve_sparse(self, layer: str, pattern: Pattern, nonzero: int) -> Solution:
-        weight, statistics = self._program.folded[layer].weight, self._calibration.inputs[layer]
+        weight, statistics = self._program.folded(layer).weight, self._calibration.inputs[layer]
         light = damping_for(statistics.gram, statistics.rows)
         matrix, mask = sparsify(statistics.gram, light, as_matrix(weight), weight, pattern, nonzero)
         damping = damping_for(statistics.gram, len(self._calibration.targets[layer][1]))
@@ -119,8 +121,9 @@ class ProxyRefit:
 
     def _solve_dense(self, layer: str, kept: tuple[int, ...] | None) -> Solution:
         """W = W_k + (G_kk + d I)^-1 G_kr W_r, where G = X'X, k are the kept inputs and r the removed ones."""
-        weight, statistics = self._program.folded[layer].weight, self._calibration.inputs[layer]
-        # The factor preconditions a step on few rows, so it is damped for those. That is strong enough for float32.
+        weight, statistics = self._program.folded(layer).weight, self._calibration.inputs[layer]
+        # `refine` uses the Cholesky factor on the proxy's few `rows`, so the damping is computed for that many rows.
+        # With so much damping, float32 is precise enough for the factorisation.
         whole, rows = as_matrix(weight), len(self._calibration.targets[layer][1])
         if kept is None:
             return Solution.dense(whole, *damped_cholesky(statistics.gram, rows, torch.float32))

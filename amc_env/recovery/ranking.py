@@ -28,8 +28,8 @@ SOLVED_RATIOS = (0.03, 0.1, 0.2, 0.35, 0.55, 0.8)
 class Ranking:
     """`order` lists the channels from most to least important. It is None where the refit chooses what to remove.
 
-    `errors[level]` is the relative reconstruction error |XW - X'W'|^2 / |XW|^2 of the affected layers, where XW is
-    their original output and X'W' their best least-squares fit at that level.
+    `errors[level]` is the relative reconstruction error |Y - Y_fit|^2 / |Y|^2, averaged over the affected layers. Y is
+    a layer's original output, and Y_fit is its least-squares fit from the inputs or weights that the level keeps.
     """
 
     order: Tensor | None
@@ -59,7 +59,7 @@ class Ranker:
 
     @rank.register
     def _rank_weights(self, decision: SparsityDecision) -> Ranking:
-        weight, statistics = self._program.folded[decision.name].weight, self._calibration.inputs.get(decision.name)
+        weight, statistics = self._program.folded(decision.name).weight, self._calibration.inputs.get(decision.name)
         dense, errors = as_matrix(weight, self._program.layer_named[decision.name].groups), []
         levels = sorted({min(max(round(ratio * decision.size), 1), decision.size - 1) for ratio in SOLVED_RATIOS})
         for nonzero in decision.nonzero[levels].tolist():
@@ -76,7 +76,7 @@ class Ranker:
 
     def _consumer(self, group: Group, layer: Layer) -> Consumer | DiagonalConsumer:
         """The layer's least-squares problem, scaled so that its error is relative to its own output."""
-        inputs, weight = self._program.layer_channels(layer).inputs, self._program.folded[layer.name].weight.cpu()
+        inputs, weight = self._program.layer_channels(layer).inputs, self._program.folded(layer.name).weight.cpu()
         channels, positions = _positions_in(self._program, group, inputs)
         statistics = self._calibration.inputs.get(layer.name)
         if statistics is None or len(channels) < group.width or positions.numel() > len(positions.unique()):

@@ -6,7 +6,6 @@ omits code that runs only in training mode.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +39,7 @@ class DryRun:
         # A check that even the unpruned module fails is skipped.
         self._matches_trace = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
         self._runs_in_training = _training_error_(copy_module(model), self.example) is None
+        self._has_backward: bool | None = None
 
     def locks(self) -> dict[str, str]:
         """The groups that fail a dry run with about a third of every group removed, with the reasons.
@@ -100,13 +100,15 @@ class DryRun:
         if self._runs_in_training and (failure := _training_error_(narrower, self.example)):
             return f"a dry run fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
         # An identity returns its input itself. A later in-place operation may overwrite it, although backward needs it.
-        if plan.dropped and not _back_propagates(narrower, self.example) and self._original_back_propagates:
+        if plan.dropped and not _back_propagates(narrower, self.example) and self._original_back_propagates():
             return "without this block, an in-place operation breaks the backward pass"
         return None
 
-    @cached_property
     def _original_back_propagates(self) -> bool:
-        return _back_propagates(self._model, self.example)
+        """The first call runs a backward pass, and later calls reuse its result."""
+        if self._has_backward is None:
+            self._has_backward = _back_propagates(self._model, self.example)
+        return self._has_backward
 
 
 @torch.no_grad()

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from amc_env.graph.layers import Layer, Norm
 
-# Weights below this share of a layer's largest are left over from weight decay, and are set to zero. Their products
-# would be subnormal, which some processors compute a hundred times more slowly.
+# Weight decay leaves tiny weights, whose products are subnormal floats, which some processors compute a hundred times
+# more slowly. So folding zeroes the weights below this share of a layer's largest. Timing and fine-tuning zero those
+# whose absolute value is below it.
 NEGLIGIBLE_WEIGHT = 1e-12
 # A BatchNorm scale below this share of the largest is too small to divide by, so `unfold` uses the largest instead.
 NEGLIGIBLE_SCALE = 1e-3

@@ -21,7 +21,10 @@ def narrow_state(state: Mapping[str, Tensor], selection: Selection) -> dict[str,
 
 
 def cut_module(model: Module, program: Program, selection: Selection) -> Module:
-    """A copy of `model` with only the selected channels. It slices `model`'s weights, as the trace's are float32."""
+    """A copy of `model` with only the selected channels.
+
+    The weights are sliced from `model` and not from the trace, which holds float32 copies, so they keep their dtype.
+    """
     model = without_masks(model)
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}

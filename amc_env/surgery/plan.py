@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,19 +30,25 @@ class Plan:
 
     @classmethod
     def combine(cls, parts: Sequence["Plan"]) -> "Plan":
-        return cls(
-            {name: kept for part in parts for name, kept in part.kept.items()},
-            tuple(block for part in parts for block in part.dropped),
-            next((part.pattern for part in parts if part.pattern), None),
-            {name: count for part in parts for name, count in part.nonzero.items()},
-        )
+        """Merge field by field. Mappings and tuples are joined, and any other field takes its first non-default."""
+        empty = cls()
+
+        def merged(name: str) -> Any:
+            default, values = getattr(empty, name), [getattr(part, name) for part in parts]
+            if isinstance(default, Mapping):
+                return {key: item for value in values for key, item in value.items()}
+            if isinstance(default, tuple):
+                return tuple(item for value in values for item in value)
+            return next((value for value in values if value != default), default)
+
+        return cls(**{each.name: merged(each.name) for each in fields(cls)})
 
     def sparsity(self, layer: str) -> tuple[Pattern, int] | None:
         """The pattern and the number of non-zero weights of a sparse layer, or None for a dense one."""
         return (self.pattern, self.nonzero[layer]) if self.pattern and layer in self.nonzero else None
 
     def digest(self) -> bytes:
-        """A short cache key. The plan itself lists every kept channel."""
+        """A short cache key, hashed from `repr`. So each field's `repr` must show its whole value."""
         return hashlib.sha256(repr(self).encode()).digest()
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -47,6 +46,7 @@ class Program:
         self.released = self.releases(self.steps)
         chunk_bytes = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
         self.chunk = max(MIN_CHUNK, chunk_bytes // max([1, *map(self._sample_bytes, trace.batched)]))
+        self._folded: dict[str, Affine] = {}
 
     def on(self, device: torch.device) -> "Program":
         """The program with its tensors on `device`, and with its operations creating any new ones there."""
@@ -62,9 +62,12 @@ class Program:
         trace = replace(trace, operations=operations, state=state, constants=constants)
         return Program(trace, self.groups, self.channels, device)
 
-    @cached_property
-    def folded(self) -> dict[str, Affine]:
-        return {layer.name: fold(layer, self.trace.state, layer.groups) for layer in self.layers}
+    def folded(self, name: str) -> Affine:
+        """The unpruned weight and bias of the layer `name`, with its BatchNorm folded in. The result is cached."""
+        if name not in self._folded:
+            layer = self.layer_named[name]
+            self._folded[name] = fold(layer, self.trace.state, layer.groups)
+        return self._folded[name]
 
     def steps_without(self, dropped: Sequence[Block]) -> tuple[Step, ...]:
         """The steps with each `dropped` block replaced by a clone of its input, which the next step may overwrite."""

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -25,6 +26,18 @@ def test_surgery_equals_masking_and_costs_what_pytorch_counts(seed):
         widths = [len(channels) for channels in kept.values()]
         assert analysis.costs["macs"](widths) == counted_macs(pruned, x)
         assert analysis.costs["params"](widths) == counted_params(pruned)
+
+
+def test_combining_plans_keeps_every_field():
+    @dataclass(frozen=True)
+    class Extended(Plan):
+        ranks: dict[str, int] = field(default_factory=dict)
+        skipped: tuple[str, ...] = ()
+        bits: int = 32
+
+    parts = [Extended({"a": (0,)}, ranks={"a": 2}, skipped=("x",)), Extended(ranks={"b": 3}, skipped=("y",), bits=8)]
+    assert Extended.combine(parts) == Extended({"a": (0,)}, ranks={"a": 2, "b": 3}, skipped=("x", "y"), bits=8)
+    assert Plan.combine([]) == Plan()
 
 
 def test_the_pruned_module_is_the_one_a_user_would_have_written():
