@@ -102,7 +102,7 @@ def follow_channels(trace: Trace) -> Tracker:
         else:
             sources[operation.output] = source
     tracker.lock(trace.outputs, "it is an output of the network")
-    _lock_shared_tensors_(tracker)
+    _lock_shared_tensors(tracker)
     return tracker
 
 
@@ -117,7 +117,7 @@ def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
     return rule(operation, tracker)
 
 
-def _lock_shared_tensors_(tracker: Tracker) -> None:
+def _lock_shared_tensors(tracker: Tracker) -> None:
     """Lock each cut of a static tensor, unless every operation that reads the tensor accounts for the cut."""
     for name, cuts in tracker.cuts.items():
         for axis, cut in cuts.items():

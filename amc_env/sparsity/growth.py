@@ -36,7 +36,7 @@ class MaskSchedule:
         self._masks = {name: weight != 0 for name, weight in self._weights.items()}
 
     @torch.no_grad()
-    def apply_(self, progress: float) -> None:
+    def apply(self, progress: float) -> None:
         """Zero the student's masked weights, and update the masks if that is due. `progress` runs from 0 to 1."""
         for name, weight in self._weights.items():
             weight.mul_(self._masks[name])

@@ -35,11 +35,12 @@ def finetune(
 ) -> Module:
     """Train a copy of `pruned` to match the `teacher`'s outputs, and return it with the weights of its best epoch.
 
-    If no epoch improves on `pruned`, the copy keeps its weights. With a teacher, `data` needs no labels. Without
-    `validation`, part of `data` is held out. The folder `out` receives the training curves and `pruned.safetensors`,
-    and `resume` continues in such a folder. The other keywords are `gradual`, `batch_size`, `learning_rate`, `augment`,
-    `precision`, `validation_images`, `device` and `seed`. After Ctrl-C or a NaN loss, it warns and returns the best
-    epoch so far.
+    With a teacher, `data` needs no labels. Without one, the loss is the cross-entropy with `data`'s class labels.
+
+    If no epoch improves on `pruned`, the copy keeps its weights. Without `validation`, part of `data` is held out. The
+    folder `out` receives the training curves and `pruned.safetensors`, and `resume` continues in such a folder. The
+    other keywords are `gradual`, `batch_size`, `learning_rate`, `augment`, `precision`, `validation_images`, `device`
+    and `seed`. After Ctrl-C or a NaN loss, it warns and returns the best epoch so far.
     """
     checked = TuningSettings.from_keywords(epochs=epochs, **settings)
     if resume is not None and out is not None and Path(out) != Path(resume):

@@ -13,7 +13,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
 
 
-class DivergenceError(ArithmeticError):
+class NonFiniteError(ArithmeticError):
     """The loss or a weight became NaN or infinite."""
 
 
@@ -54,7 +54,7 @@ class TrainingLoop(ABC):
                 step = (epoch - 1) * self._steps + done
                 loss = retry_on_oom(lambda size: self._backward(batch, size), self._micro_batch)  # noqa: B023
                 if not math.isfinite(loss):
-                    raise DivergenceError(f"the loss became {loss} in epoch {epoch}")
+                    raise NonFiniteError(f"the loss became {loss} in epoch {epoch}")
                 for group in self.optimizer.param_groups:
                     group["lr"] = group["peak"] * one_cycle((step - 0.5) / steps, self.warm_up)
                 self.optimizer.step()
@@ -63,7 +63,7 @@ class TrainingLoop(ABC):
                 bar.set_postfix_str(f"loss {total / done:.4f}", refresh=False)
                 bar.update()
         if not all(tensor.isfinite().all() for group in self.optimizer.param_groups for tensor in group["params"]):
-            raise DivergenceError(f"the weights became NaN in epoch {epoch}")
+            raise NonFiniteError(f"the weights became NaN in epoch {epoch}")
         return total / self._steps
 
     @torch.enable_grad()

@@ -14,7 +14,7 @@ AUGMENTATION = Augmentation(shift=1 / 16, mirror=True)
 
 
 class SupervisedTraining(TrainingLoop):
-    """Trains `model` in place."""
+    """Trains `model` in place, as an optimizer does. The constructor moves it to `device` and sets training mode."""
 
     warm_up = 0.2
 

@@ -75,7 +75,7 @@ class Student(TrainingLoop):
         return self._task.distillation_loss(self._outputs(self.model, batch), targets)
 
     def after_step(self, progress: float) -> None:
-        self._masks.apply_(progress)
+        self._masks.apply(progress)
         while self.gradual and self.gradual.is_due(progress):
             self._switch_to_(*self.gradual.cut(self.model, self._device))
 

@@ -28,7 +28,7 @@ from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
 from amc_env.tuning.checkpoint import TrainingCheckpoint
 from amc_env.tuning.gradual import GradualPruning
-from amc_env.tuning.loop import DivergenceError
+from amc_env.tuning.loop import NonFiniteError
 from amc_env.tuning.student import Student, tensors_under
 
 INTERRUPTED = "interrupted"
@@ -40,8 +40,9 @@ DIGESTED_SAMPLES = 512
 class TrainingResult:
     """`epochs` holds the rows of `epochs.jsonl`, where epoch 0 is the network before training.
 
-    `model` has the weights of `best_epoch`. `kept` has each group's channels if gradual pruning chose them again.
-    `stopped` is the reason why training ended early, if it did.
+    `model` has the weights of `best_epoch`. Gradual pruning chooses its own channels, so if `model` comes from it,
+    `kept` has each group's channels as indices into the original. Otherwise `kept` is None. `stopped` is the reason why
+    training ended early, if it did.
     """
 
     model: nn.Module
@@ -129,7 +130,7 @@ class Trainer:
                         state |= {f"best/{name}": tensor for name, tensor in best.items()}
                         checkpoint.write(state, {"epochs": epochs, "how": conditions, **counts})
                 stopped = None
-            except (DivergenceError, MetricError, KeyboardInterrupt) as error:
+            except (NonFiniteError, MetricError, KeyboardInterrupt) as error:
                 stopped = str(error) or INTERRUPTED
         kept = self._gradual.kept if self._gradual and best else None
         return TrainingResult(copy_module(self._pruned, best), epochs, _best(epochs)["epoch"], kept, stopped)

@@ -12,7 +12,7 @@ from amc_env.base.progress import Progress
 from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import measure_accuracy
-from amc_env.tuning.loop import DivergenceError
+from amc_env.tuning.loop import NonFiniteError
 from amc_env.tuning.scratch import SupervisedTraining
 from experiments.cli.command import fill
 from experiments.train import Training
@@ -45,7 +45,7 @@ def run(given: dict[str, Any]) -> None:
     for epoch in range(1, training.epochs + 1):
         try:
             line = f"epoch {epoch}: loss {loop.run_epoch(epoch, Progress(not sys.stderr.isatty())):.4f}"
-        except DivergenceError as error:
+        except NonFiniteError as error:
             if last_good is not None:
                 atomic_write(training.out, checkpoint_bytes(last_good, preprocessing))
             kept = f"; {training.out} has the previous epoch's weights" if last_good is not None else ""
