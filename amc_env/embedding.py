@@ -44,8 +44,9 @@ def static_features(analysis: Analysis, sensitivities: Sequence[np.ndarray]) -> 
 def dynamic_features(limit: Limit, sizes: list[int], chosen: list[int]) -> np.ndarray:
     """The last three `FEATURES`, once the first decisions have taken the levels `chosen`.
 
-    With C the limit's cost and all open decisions whole, "cost removed" is 1 - C / C(unpruned). "cost ahead" is the
-    share of C(unpruned) that setting every decision after the next one to 0 would save.
+    Let C be the limit's cost with the levels `chosen` and the remaining decisions unpruned, and C0 the same cost with
+    every decision after the next one at level 0. "cost removed" is 1 - C / C(unpruned), and "cost ahead" is
+    (C - C0) / C(unpruned).
     """
     decided = len(chosen)
     now = chosen + sizes[decided:]

@@ -31,15 +31,16 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     - 6, 7: the parameters and MACs of all layers that it touches.
     - 8: its sensitivity, the divergence expected if it alone is halved.
     - 9: the share of the budgeted cost that earlier steps removed.
-    - 10: the share of that cost that the groups after it could still remove.
+    - 10: the share of that cost that would be saved if every group after this one had width 0.
     - 11: the previous step's preserve ratio, or 1 at the first step.
 
     Numbers 0 and 2 to 8 are divided by their largest value among the groups.
 
-    **Action**: one number a in [-1, 1], which asks for the preserve ratio (a + 1) / 2. The wall moves it to the
-    nearest of `feasible_widths()`, so no sequence of actions exceeds the budget. A width of 0 for a block's first
-    group drops the block, and its other groups get 0 too. With sparse weights, each step is a layer, and "width" means
-    its non-zero weights in hundredths; under 2:4 it is 1 for sparse and 2 for dense.
+    **Action**: one number a in [-1, 1], which asks for the preserve ratio (a + 1) / 2. The group gets the nearest
+    width in `feasible_widths()`, those from which the budget can still be met. This restriction is called the *wall*,
+    and it means that no sequence of actions exceeds the budget. A width of 0 for a block's first group drops the block,
+    and its other groups get 0 too. With sparse weights, each step is a layer, and "width" means its non-zero weights in
+    hundredths, or in whole blocks of weights if it has fewer than 100. Under 2:4 it is 1 for sparse and 2 for dense.
 
     **Reward**: 0 until the last step. That step prunes the network, applies the proxy refit, and returns the accuracy
     on validation samples. With `reward="flops"` it returns -(1 - accuracy) * log(MACs), and with `"divergence"` minus
@@ -47,9 +48,10 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     **End**: terminated after the last group; never truncated.
 
-    **Info**: `group`, `width`, `action` (the preserve ratio after the wall) and `wall_hit`. The last step adds
-    `action_list`, `widths`, `accuracy`, `divergence`, `macs`, `params` and `pruning_ratio` (the share of the MACs
-    removed). Under a latency budget it also adds `latency`, the predicted share of the original's.
+    **Info**: `group`, `width`, `action` (the preserve ratio after the wall) and `wall_hit` (whether the wall changed
+    the width, beyond rounding it). The last step adds `action_list`, `widths`, `accuracy`, `divergence`, `macs`,
+    `params` and `pruning_ratio` (the share of the MACs removed). Under a latency budget it also adds `latency`, the
+    predicted share of the original's.
 
     Without class labels or `evaluate`, the reward must be `"divergence"`, and `accuracy` is None.
 

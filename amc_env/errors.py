@@ -27,7 +27,7 @@ class MetricError(InputError):
 
 
 class NearChanceWarning(UserWarning):
-    """The unpruned network is no better than guessing, so a search has nothing to preserve."""
+    """The unpruned network scores near chance, or often predicts classes above the highest label. Check the data."""
 
 
 class NotPromisedWarning(UserWarning):

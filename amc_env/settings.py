@@ -83,7 +83,12 @@ class RecoverySettings(GranularitySettings):
 class WidthSettings:
     """Which layers may be pruned, and to which widths."""
 
-    exclude: Sequence[str] = option("do not prune these layers; repeatable", (), action="append", metavar="PATTERN")
+    exclude: Sequence[str] = option(
+        "keep all output channels (or, with sparse weights, all weights) of the matching layers; repeatable",
+        (),
+        action="append",
+        metavar="PATTERN",
+    )
     bounds: Bounds = option(
         "limit these layers' preserve ratios; repeatable", (), action="append", metavar="PATTERN=LOW:HIGH"
     )
@@ -181,7 +186,9 @@ class TuningSettings(DeviceSettings):
     batch_size: int = option("images in a gradient step", 64, metavar="N")
     learning_rate: float = option("peak learning rate, relative to each tensor's root mean square", 0.01)
     augment: str = option(
-        "none, shift, mirror (and shift), or auto: those that seldom change the original's predictions", "auto"
+        "image augmentation: none, shift, mirror (which also shifts), or auto, which uses a shift or a mirror only if "
+        "it seldom changes the original's predictions",
+        "auto",
     )
     precision: str = option("float32, bfloat16, or auto: bfloat16 where the hardware has it", "auto")
     validation_images: int = option("number of images that choose the best epoch; never trained on", 2500)

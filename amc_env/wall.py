@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-# How far below a limit a plan may end, as a share of the original's cost.
+# A limit's *slack* is how far below it a plan may end. It is the largest change in cost between neighbouring choices,
+# clipped between this share of the limit and this share of the original's cost. It grows if no plan ends that close.
 SLACK = 0.02
 # After visiting this many partial plans for one choice, the look-ahead assumes that the budget can be filled.
 MAX_LOOKAHEAD = 400
@@ -30,15 +31,15 @@ class Limit:
 
 
 class Wall:
-    """Restricts each decision in turn, so that every episode ends just under the budget.
+    """Restricts each decision in turn, so that every episode ends within the budget, and normally close to it.
 
     A choice is feasible if both of these hold:
 
     1. Upper side: with all later decisions at their lowest level, every limit holds. This is a guarantee. It also holds
        for an estimated cost that is not monotonic, because it only needs that one completion to fit.
-    2. Lower side: some completion ends within the slack of at least one limit, so that the budget is not wasted. A
-       decision whose every step costs less than the slack cannot jump over that window. So the look-ahead enumerates
-       only the other, *coarse* decisions.
+    2. Lower side: some completion ends in at least one limit's *window*, the costs from limit - slack to limit, so that
+       the budget is not wasted. A decision whose every step costs less than the slack cannot jump over the window. So
+       the look-ahead enumerates only the other, *coarse* decisions.
 
     `choices[i]` lists decision i's levels in ascending order. `gates[i]` is the first decision of the block that holds
     decision i, or i itself. Level 0 for a gate drops its block, and forces the block's other decisions to 0.

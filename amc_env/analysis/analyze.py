@@ -113,7 +113,8 @@ class Analysis:
             for index, decision in enumerate(self.decisions):
                 if decision.name in failing:
                     levels[index] = levels[index] + decision.step if attempts <= 2 else decision.size
-            for index, gate in enumerate(self.gates):  # if a gate left 0, its block's other decisions must too
+            # If a gate was raised above 0, its block is kept again, so the block's other decisions get their full size.
+            for index, gate in enumerate(self.gates):
                 levels[index] = levels[index] or (self.decisions[index].size if levels[gate] else 0)
         return levels
 

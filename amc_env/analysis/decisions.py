@@ -23,7 +23,8 @@ from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
 Structure = Literal["plain", "inside a residual block", "depthwise", "residual"]
-# A layer's share of non-zero weights is chosen in hundredths, or in single blocks if it has fewer than 100.
+# A sparse layer's level counts hundredths of its weights, or whole blocks of weights if it has fewer than 100 blocks.
+# Under 2:4, level 1 is sparse and level 2 is dense.
 SPARSITY_LEVELS = 100
 
 

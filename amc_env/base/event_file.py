@@ -15,7 +15,11 @@ PREFIX = "events.out.tfevents."
 
 
 class EventFile:
-    """Deletes the run's earlier event files. A resumed run logs its history again, so each step appears once."""
+    """A new TensorBoard event file in the folder `run`.
+
+    The constructor deletes the run's earlier event files. A resumed run logs its whole history again, so they would
+    show each step twice.
+    """
 
     def __init__(self, run: Path) -> None:
         (run / FOLDER).mkdir(exist_ok=True)

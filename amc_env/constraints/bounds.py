@@ -17,7 +17,10 @@ def parse_bounds(bounds: Bounds) -> dict[str, tuple[float, float]]:
     except (TypeError, ValueError):
         parsed = None
     if parsed is None or not all(name and 0 <= low <= high <= 1 and high for name, (low, high) in parsed.items()):
-        raise InputError("cannot read the bounds: give PATTERN=LOW:HIGH with 0 <= LOW <= HIGH <= 1, as in conv*=0.25:1")
+        raise InputError(
+            "cannot read the bounds: give PATTERN=LOW:HIGH with 0 <= LOW <= HIGH <= 1 and HIGH above 0, "
+            "as in conv*=0.25:1"
+        )
     return parsed
 
 

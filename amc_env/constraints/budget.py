@@ -43,7 +43,10 @@ class Budget:
 
     @classmethod
     def parse(cls, budget: "BudgetLike", usual: str = "macs") -> "Budget":
-        """Parse a number, a string as `--budget` takes it, or a list of those. A bare number limits cost `usual`."""
+        """Parse a number, a string as `--budget` takes it, or a list of those.
+
+        `usual` names the cost that is limited by a number with no name, such as 0.5.
+        """
         if isinstance(budget, Budget):
             return budget
         amounts: dict[str, Any] = {}

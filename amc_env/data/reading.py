@@ -93,6 +93,9 @@ def _is_indexable(data: Any) -> bool:
 
 
 def _visits_whole_dataset(loader: DataLoader[Any]) -> bool:
-    """If so, we sample its data set directly: the loader's first batches may all be of one class."""
+    """Whether `loader` yields each sample of an indexable data set once.
+
+    Samples are then drawn from the data set itself, because the loader's first batches may all be of one class.
+    """
     plain = type(loader.sampler) in (torch.utils.data.SequentialSampler, torch.utils.data.RandomSampler)
     return plain and loader.batch_size is not None and _is_indexable(loader.dataset)

@@ -11,7 +11,8 @@ from amc_env.data.batch import Batch
 from amc_env.data.reading import ACCEPTED, Data, as_batch, batches, indexable_dataset, is_batch, known_labels
 from amc_env.errors import InputError, first_line
 
-# A draw stops at this many bytes. If fewer than `MIN_DRAWN` samples fit in them, the data is refused.
+# At most this many bytes of samples are read from a Dataset or DataLoader. If that limit cuts a draw to fewer than
+# `MIN_DRAWN` samples, the data is refused.
 MAX_DRAWN_BYTES = 3 * 2**30
 MIN_DRAWN = 64
 READ_BATCH = 16
@@ -64,7 +65,7 @@ def draw_split(
     if len(samples) < 2:
         raise InputError("the data has one sample: give at least a few hundred, to calibrate and validate on")
     held_out = min(max(len(samples) * validation_count // wanted, 1), len(samples) - 1)
-    # Validation takes the start of the order, which is still balanced when a small class runs out later.
+    # Validation gets the first samples. They are the best balanced, because a small class runs out later in the order.
     return samples[held_out:], samples[:held_out]
 
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from amc_env.evaluation.evaluation_set import EvaluationSet
 
 Split = Literal["probe", "block_probe", "episode", "shortlist", "selection"]
-# The best episodes are scored again on this many times an episode's samples.
+# `shortlist` has up to this many times as many samples as `episode`.
 SHORTLIST_FACTOR = 3
 
 
@@ -23,6 +23,8 @@ class Splits:
     | `selection`   | `validation` without `episode`   | choosing among the refitted candidates       |
     | `shortlist`   | the start of `selection`         | choosing which episodes become candidates    |
     | `held_out`    | the rest of the draw             | checking `--max-drop`; otherwise it is empty |
+
+    If `episode` takes all of `validation`, then `selection` is all of `validation` too.
     """
 
     validation: EvaluationSet

@@ -28,5 +28,6 @@ RESAMPLING = _names("""
 SIZED_RESHAPES = _names("view reshape _unsafe_view")
 RESHAPES = (*SIZED_RESHAPES, *_names("flatten unflatten squeeze unsqueeze"))
 SPLITS = _names("chunk split split_with_sizes")
-# Reductions that may run across the channels, because fewer channels give a similar result. A sum does not.
+# These reductions do not lock the channels that they reduce over, because their result stays similar when some
+# channels are removed. Other reductions, such as `sum`, lock them.
 STATISTICS = _names("mean var std amax amin linalg_vector_norm")

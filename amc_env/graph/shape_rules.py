@@ -126,7 +126,10 @@ def splitting(operation: Operation, tracker: Tracker) -> Channels | None:
 
 
 def item(operation: Operation, tracker: Tracker) -> Channels | None:
-    """`getitem` on an operation with several results. They all have the same channels, unless it split those."""
+    """`getitem`, which picks one result of an operation that has several.
+
+    If that operation split the channel axis, the result has its own piece of the channels. Otherwise it has them all.
+    """
     results, index = operation.args
     return tracker.pieces[results.name][index] if results.name in tracker.pieces else tracker.channels_of(results)
 

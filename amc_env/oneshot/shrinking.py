@@ -80,7 +80,11 @@ def _with_weights(trace: Trace, model: torch.nn.Module) -> Trace:
 
 
 def _fixed_channels(channels: ChannelMap, cuttable: Sequence[Group]) -> np.ndarray:
-    """A mask of the channel ids that must stay: those outside the `cuttable` groups, and those in a statistic."""
+    """A mask of the channel ids that must stay.
+
+    They are those outside the `cuttable` groups, and those across which a statistic is computed, as in a LayerNorm.
+    Removing even a dead channel would change that statistic.
+    """
     free = np.zeros(channels.count, dtype=bool)
     for group in cuttable:
         free[channels.span(group)] = True

@@ -51,8 +51,9 @@ def greedy_levels(wall: Wall, sensitivities: Sequence[np.ndarray], start: Sequen
         added = (curves[starts + wall.apply_gates(rows)] - curves[starts + wall.apply_gates(levels)]).sum(-1)
         return rows, moved, added, (wall.costs(rows) - wall.costs(levels)) @ weights
 
-    # Lazy greedy: a move saves less once other decisions are lowered, so its marginal error only rises. Its last
-    # value is therefore a lower bound, and only the decisions with the lowest bounds are evaluated again.
+    # Lazy greedy: a move saves less cost once other decisions are lowered, so its added sensitivity / saved cost only
+    # rises. A decision's last computed ratio is therefore a lower bound, and each step evaluates only the `SHORTLIST`
+    # decisions with the lowest bounds.
     bounds = np.full(len(levels), -np.inf)
     while not wall.fits(levels):
         listed = np.sort(np.argsort(bounds, kind="stable")[:SHORTLIST])

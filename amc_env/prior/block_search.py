@@ -64,7 +64,11 @@ def search_blocks(wall: Wall, sensitivities: Sequence[np.ndarray], probe: Probe)
 
 
 def _flip_order(gates: list[int], levels: list[int], wall: Wall, curves: Sequence[np.ndarray]) -> list[int]:
-    """By sensitivity / saved cost: the highest dropped block, the lowest kept one, the next of each, and so on."""
+    """The gates in the order in which to try flipping them, alternating between dropped and kept blocks.
+
+    Blocks are ranked by the sensitivity that dropping them adds, divided by the cost that it saves. Dropped blocks are
+    tried from the highest ratio down, and kept ones from the lowest up.
+    """
 
     def marginal_error(gate: int) -> float:
         inner, kept = np.flatnonzero(wall.gates == gate).tolist(), np.array(levels)

@@ -7,7 +7,8 @@ import numpy as np
 from amc_env.analysis.analyze import Analysis
 from amc_env.wall import Wall
 
-# With more decisions than this, neighbours share a probe.
+# A *probe* measures the divergence of one plan. With more decisions than this, each probe cuts several consecutive
+# decisions at once.
 MAX_PROBES = 48
 # Gives the measured divergence for each vector of levels.
 Probe = Callable[[Sequence[Sequence[int]]], list[float]]
@@ -36,7 +37,10 @@ def measure_sensitivities(
 
 
 def _with_measured_drops(curves: list[np.ndarray], analysis: Analysis, wall: Wall, probe: Probe) -> list[np.ndarray]:
-    """Blocks that share a probe divide its divergence in proportion to their expected sensitivities."""
+    """`curves` with each gate's entry at level 0 replaced by the divergence measured with its block dropped.
+
+    If one probe drops several blocks, its divergence is divided among them in proportion to their old entries.
+    """
     bundles, curves = _bundles(np.flatnonzero(wall.min_levels == 0).tolist()), list(curves)
     divergences = probe([wall.apply_gates(_with_levels(analysis.sizes, bundle, 0)).tolist() for bundle in bundles])
     for bundle, divergence in zip(bundles, divergences, strict=True):

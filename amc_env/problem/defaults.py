@@ -3,15 +3,22 @@
 from dataclasses import dataclass
 from typing import Self
 
-# Amounts of work, in MACs of the unpruned network: the usual and the maximum for one episode, and one search's total.
+# Work is counted as samples times the unpruned network's MACs. An episode is scored on as many samples as this much
+# work allows, from 256 to 1000.
 EPISODE_MACS = 16 * 10**9
+# If 256 samples would take more work than this, an episode gets fewer, but at least 64.
 MAX_EPISODE_MACS = 100 * 10**9
+# A search gets as many episodes as this much work allows, up to 48 + 2 * decisions, and always from 24 to 80.
 SEARCH_MACS = 5200 * 10**9
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """The samples that score an episode, that the proxy refit uses, and that score a probe; and the episodes."""
+    """The default counts for one network.
+
+    `episode_samples` validation samples score an episode, and `probe_samples` measure a sensitivity. The proxy refit is
+    fitted on `proxy_samples` calibration samples. A search runs `episodes` episodes.
+    """
 
     episode_samples: int
     proxy_samples: int

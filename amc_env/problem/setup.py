@@ -1,4 +1,4 @@
-"""`Setup`: a search's inputs once they are checked, before any of the slow work."""
+"""`Setup`: a search's inputs once they are checked, before calibration and the search."""
 
 from dataclasses import dataclass
 

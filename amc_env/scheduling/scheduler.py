@@ -1,4 +1,4 @@
-"""`schedule`: time each block's possible stages, choose the cheapest, and keep them if the network gets faster."""
+"""`schedule`: time each segment's possible stages, choose the cheapest, and keep them if the network gets faster."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,11 @@ class Schedule:
     """Versions of a network, each of which adds one optimisation to the one before.
 
     `folded` has its BatchNorms folded, and `channels_last` also uses that memory layout. `staged` also has `merges`
-    merged stages and `concurrent` concurrent ones. A version is None if it changes the outputs or gains nothing.
+    merged stages and `concurrent` concurrent ones.
+
+    A version is None if it changes the outputs, and all three are None if `folded` does. `channels_last` is also None
+    for an export, for a network with no 4-d weights, or if it is not faster than `folded`. `staged` is also None if no
+    stage is merged or concurrent.
     """
 
     original: nn.Module
@@ -181,7 +185,7 @@ class Scheduler:
         return [self.cache.values[name] for name in names]
 
     def _describe(self, window: Sequence[Unit], values: dict[str, Any]) -> list[Any]:
-        """The window's operations and shapes, as a cache key. It has no names, so identical blocks are timed once."""
+        """The window's operations and shapes, as a cache key. It has no names, so identical windows are timed once."""
         numbers: dict[str, int] = {}
 
         def anonymous(value: Any) -> Any:

@@ -9,7 +9,7 @@ from amc_env.graph.layers import Layer, Step, fuse_layers
 from amc_env.graph.operators import ACTIVATIONS
 from amc_env.graph.trace import Operation, Trace
 
-# The search is exact within a window of this many units. A larger block is cut into windows, by depth.
+# The search is exact within a window of this many units. A longer segment is cut into windows, by depth.
 MAX_UNITS = 12
 # Siblings are layers that read the same input. Up to this many, every subset is tried as a merge. With more, only the
 # whole set and the subset of each kernel size are tried.
@@ -39,22 +39,26 @@ def find_units(trace: Trace) -> list[Unit]:
 
 
 def windows(units: Sequence[Unit], trace: Trace) -> Iterator[list[Unit]]:
-    """Split `units` into windows that are scheduled separately. A block ends where at most one value is live."""
+    """Split `units` into windows that are scheduled separately.
+
+    The units are first split into *segments*, each of which ends where later units need at most one of the values so
+    far. Each segment is then cut into windows of up to `MAX_UNITS`.
+    """
     last_read = {name: index for index, unit in enumerate(units) for name in unit.step.inputs}
-    live, block = set(trace.inputs), []
+    live, segment = set(trace.inputs), []
     for index, unit in enumerate(units):
-        block.append(unit)
+        segment.append(unit)
         live = {name for name in (*live, unit.output) if last_read.get(name, 0) > index} - trace.static
         if len(live) <= 1:
-            yield from _split_by_depth(block)
-            block = []
+            yield from _split_by_depth(segment)
+            segment = []
 
 
-def _split_by_depth(block: list[Unit]) -> Iterator[list[Unit]]:
+def _split_by_depth(segment: list[Unit]) -> Iterator[list[Unit]]:
     depths: dict[str, int] = {}
-    for unit in block:
+    for unit in segment:
         depths[unit.output] = 1 + max((depths.get(name, 0) for name in unit.step.inputs), default=0)
-    ordered = sorted(block, key=lambda unit: depths[unit.output])
+    ordered = sorted(segment, key=lambda unit: depths[unit.output])
     yield from (ordered[start : start + MAX_UNITS] for start in range(0, len(ordered), MAX_UNITS))
 
 
