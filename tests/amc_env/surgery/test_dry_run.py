@@ -36,7 +36,7 @@ def branching():
 def test_no_pruned_network_takes_a_different_branch_from_the_original():
     model, x = branching(), images(200)
     assert prune(model, x, {"b": 0.25}).b.out_channels == 9
-    with pytest.raises(InputError, match="width found for b"):
+    with pytest.raises(InputError, match="width that the search chose for b"):
         search(model, x, 1.0, bounds={"a": (1, 1), "b": (0.25, 0.25)}, **SHORT_SEARCH)
     zero_filters(model.b, 24)
     torch.testing.assert_close(shrink(model, x)(x), model(x))
