@@ -90,7 +90,7 @@ def check_search(
 
 
 class Search:
-    """One call of `search`. The constructor makes the last cheap checks, and `run` does the slow work."""
+    """A search, or a sweep of searches. The constructor checks the sweep's budgets and `max_drop`; `run` searches."""
 
     def __init__(self, setup: Setup, settings: SearchSettings, test: Data | None, progress: Progress) -> None:
         self._setup, self._settings, self._test, self._progress = setup, settings, test, progress

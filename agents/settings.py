@@ -69,7 +69,8 @@ class SearchSettings(ProblemSettings):
             check_whole_number("episodes", self.episodes, 1, MAX_EPISODES)
         check_whole_number("finalists", self.finalists, 1)
         if self.start_from is not None and self.agent not in TRAINED_AGENTS:
-            raise InputError(f"the {self.agent} agent has no policy to load from start_from: use ddpg or sac")
+            agents = " or ".join(TRAINED_AGENTS)
+            raise InputError(f"the {self.agent} agent has no policy to load from start_from: use {agents}")
         if not isinstance(self.start_from, str | os.PathLike | None):
             raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
         if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 < self.max_drop < 100):
@@ -87,7 +88,8 @@ class SearchSettings(ProblemSettings):
 
     @property
     def is_balanced(self) -> bool:
-        return self.max_drop is None  # the drop is guaranteed for the data's real class proportions
+        """Whether samples are drawn evenly by class. `max_drop` must be checked in the data's own class proportions."""
+        return self.max_drop is None
 
     def search_samples(self, count: int) -> int:
         return count if self.max_drop is None else max(round(SEARCH_SHARE * count), 1)

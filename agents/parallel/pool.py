@@ -25,7 +25,7 @@ class WorkerPool:
     """Implements `Pool`. The first scorer that it is given is sent once, and serves all later calls."""
 
     def __init__(self, ray: Any, count: int, on_gpu: bool) -> None:
-        # With max_calls=0, Ray reuses a worker that has a GPU too, so that it keeps its scorer.
+        # By default Ray restarts a GPU worker after each task. max_calls=0 keeps it alive, with its unpickled scorer.
         task = ray.remote(num_cpus=1, num_gpus=1 / count if on_gpu else 0, max_retries=MAX_RETRIES, max_calls=0)
         self._ray, self._score = ray, task(worker.score_plan)
         self._key, self._packed = uuid.uuid4().hex, None

@@ -77,7 +77,7 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
 
 
 def pack(value: Any) -> bytes:
-    """Pickle `value` for this search's workers only.
+    """Pickle `value` with cloudpickle, to send it to the workers. The bytes are never stored in a run folder.
 
     The user's modules are pickled by value, since another machine may not have their files.
     """

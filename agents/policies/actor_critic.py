@@ -19,22 +19,25 @@ from agents.policies.randomness import PrivateRandomness
 from amc_env.embedding import FEATURES
 
 HIDDEN_LAYERS = [64, 64]
-# Similar decisions have nearly the same embedding, so the depth is also given as a soft one-hot vector of this length.
+# The policy also observes a decision's depth, as a soft one-hot vector of this length. Without it, the policy could
+# hardly tell repeated layers apart, because their other features are nearly equal.
 DEPTH_INPUTS = 32
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
-# The critic has few, noisy rewards to go on: it is kept smooth, and the actor follows it slowly, as in AMC.
+# Rewards are few and noisy, so the critic has weight decay. As in AMC, the actor's learning rate is below the critic's.
 ACTOR_LEARNING_RATE = 3e-4
 CRITIC_WEIGHT_DECAY = 1e-3
 UPDATES_PER_EPISODE = 12
-# The policy makes this many proposals for each episode, and the most promising is rolled out.
+# For each episode, this many proposals are drawn from the policy, and ranked by the objective that `Credit` predicts.
 PROPOSALS = 64
+# The best this many that are untried after projection to the wall are ranked again, and the first is rolled out.
 SHORTLIST = 2
-# AMC explores for 100 of its 800 episodes before it learns, with noise that starts at 0.5 and decays.
+# The share of the episodes that run before the first gradient step. AMC's is the same: 100 of 800.
 WARM_UP_SHARE = 1 / 8
+# The standard deviation of DDPG's exploration noise decays exponentially between these, after the warm-up.
 FIRST_NOISE = 0.4
 LAST_NOISE = 0.12
-# SAC's usual start of 1 would drown rewards that have been standardised.
+# SAC's initial entropy coefficient. At the default of 1, the entropy bonus would outweigh the standardised rewards.
 FIRST_ENTROPY_WEIGHT = 0.3
 TARGET_ENTROPY = -0.5
 
@@ -76,8 +79,8 @@ def _arguments(steps: int) -> dict[str, Any]:
 class OffPolicyAgent(ABC):
     """Episode 0 runs the prior, the warm-up explores around it, and later episodes follow the policy.
 
-    As in AMC, every step's reward comes from its episode's final score, undiscounted. The policy is asked for a whole
-    action list at once, at the states that the last episode passed through.
+    `Credit` derives each step's reward from the episode's final objective, with no discounting. The policy computes all
+    of an episode's actions in one batch, from the observations of the previous episode.
     """
 
     def __init__(self, neighbourhood: Neighbourhood, episodes: int, seed: int) -> None:
@@ -181,7 +184,7 @@ class DDPGAgent(OffPolicyAgent):
     @staticmethod
     def _build(**arguments: Any) -> DDPG:
         algorithm = DDPG(**arguments)
-        _start_at(algorithm.actor.mu[-2], 0.0)
+        _start_at_(algorithm.actor.mu[-2], 0.0)
         return algorithm
 
     def _noise(self) -> float:
@@ -199,8 +202,8 @@ class SACAgent(OffPolicyAgent):
     @staticmethod
     def _build(**arguments: Any) -> SAC:
         algorithm = SAC(ent_coef=f"auto_{FIRST_ENTROPY_WEIGHT}", target_entropy=TARGET_ENTROPY, **arguments)
-        _start_at(algorithm.actor.mu, 0.0)
-        _start_at(algorithm.actor.log_std, np.log(FIRST_NOISE))
+        _start_at_(algorithm.actor.mu, 0.0)
+        _start_at_(algorithm.actor.log_std, np.log(FIRST_NOISE))
         return algorithm
 
     def _explore(self, count: int) -> np.ndarray:
@@ -212,6 +215,6 @@ class SACAgent(OffPolicyAgent):
         return metrics | {"train/exploration_entropy_weight": self._algorithm.log_ent_coef.exp().item()}
 
 
-def _start_at(layer: Any, value: float) -> None:
+def _start_at_(layer: Any, value: float) -> None:
     torch.nn.init.zeros_(layer.weight)
     torch.nn.init.constant_(layer.bias, value)

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Size, Tensor
 
+from agents.settings import TRAINED_AGENTS
 from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
 from amc_env.errors import InputError
 
@@ -27,7 +28,8 @@ def load_policy(path: Path, agent: str, shapes: Mapping[str, Size]) -> dict[str,
         weights, metadata = read_tensors(file, METADATA_KEY)
         version, stored_agent = metadata["format"], metadata["agent"]
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
-        raise InputError(f"{file} is missing or holds no agent: give the run of a ddpg or sac search") from error
+        agents = " or ".join(TRAINED_AGENTS)
+        raise InputError(f"{file} is missing or holds no agent: give the run of a {agents} search") from error
     check_format(version, file)
     if stored_agent != agent:
         raise InputError(

@@ -4,13 +4,19 @@ import numpy as np
 
 from agents.policies.neighbourhood import Neighbourhood
 
-# The expected effect of each kind of term on the objective, relative to a linear term. A smaller one is shrunk more.
+# The standard deviations to which the sensitivity feature and the squared offsets are scaled; the offsets' is 1.
+# The ridge penalty shrinks a feature's effect more if its scale is smaller.
 SENSITIVITY_SIZE = 4.0
 SQUARE_SIZE = 0.7
 
 
 class Credit:
-    """A ridge regression: objective = sum over decisions i of a sensitivity_i + b_i offset_i + c_i offset_i^2."""
+    """A ridge regression of the objective on the offsets, with the weights a, b_i and c_i:
+
+        objective = sum over decisions i of (a * sensitivity_i + b_i * offset_i + c_i * offset_i^2)
+
+    sensitivity_i is the divergence that offset_i is predicted to add to the prior's.
+    """
 
     def __init__(self, neighbourhood: Neighbourhood, offsets: np.ndarray, objectives: np.ndarray) -> None:
         self._neighbourhood, self._offsets = neighbourhood, offsets

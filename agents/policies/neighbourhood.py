@@ -11,8 +11,9 @@ from amc_env.wall import Wall
 # everything in the early layers, and the wall then has to cut the last layers to their minimum.
 REACH = 0.25
 BISECTIONS = 12
-# A block that the prior keeps is dropped below the first offset, and one that it drops comes back above the second:
-# rarely, since either is a large move. Where the prior finds no block worth dropping, the agents drop none.
+# A block that the prior keeps is dropped if its gate's offset is below DROPPING_OFFSET. A block that the prior drops is
+# restored if that offset is at least RETURNING_OFFSET. Both are far from 0, so exploration seldom makes such a large
+# change. If the prior drops no block, the agents cannot drop any.
 DROPPING_OFFSET = -0.8
 RETURNING_OFFSET = 0.6
 
@@ -48,7 +49,7 @@ class Neighbourhood:
         self._centre = np.where(is_kept, ratios, usual - reach * RETURNING_OFFSET * (wall.min_levels == 0))
         flipping = np.where(is_kept, DROPPING_OFFSET, RETURNING_OFFSET)
         self._min_kept_offset = np.where((wall.min_levels > 0) | is_kept.all(), -np.inf, flipping)
-        #: What an offset of 1 adds to the cost, as a share of the prior's.
+        #: For each decision, d(cost) / d(offset) divided by the prior's cost, averaged over the limited costs.
         self.marginal_costs = self._marginal_costs()
 
     def __len__(self) -> int:

@@ -69,7 +69,9 @@ class RunFolder:
         if complete:
             levels, origin = [group["width"] for group in complete["groups"]], self.logged[complete["episode"]]
             self.incumbent = self._config["defending"] = {"widths": levels, "origin": origin.widths}
-            if "episodes" not in complete:  # without this key, a longer log would later pass for a finished run
+            # An older `best.json` has no episode count, so `is_finished` uses the log's length. Store the count before
+            # the log grows, or an extension that is killed after its last episode would look finished.
+            if "episodes" not in complete:
                 atomic_write(self.path / BEST, to_json(complete | {"episodes": len(self.logged)}))
         atomic_write(self.path / CONFIG, to_json(self._config))
         with (self.path / EPISODES).open("a+b") as log:  # drop a last line that was only partly written
@@ -147,7 +149,10 @@ def write_result(
     original: nn.Module,
     example: Batch,
 ) -> None:
-    """Delete `best.json` first and write it last, so that its presence marks a complete and consistent run."""
+    """Delete `best.json` first and write it last, so that its presence marks a complete set of result files.
+
+    A run that Ctrl-C stopped has them too, with "interrupted" set in `best.json`.
+    """
     program = program_bytes(pruned, example, {"input": best["input"]})
     report = render_report(path, config, best, episodes, type(original).__name__)
     (path / BEST).unlink(missing_ok=True)

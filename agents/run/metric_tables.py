@@ -27,7 +27,7 @@ def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], has_us
             points = 100 * (after[key] - before[key])
             rows.append([key.replace("_", " "), f"{before[key]:.2%}", f"{after[key]:.2%}", f"{points:+.2f} points"])
     if before["validation_accuracy"] is None:
-        rows.append(["divergence", "0", f"{after['divergence']:.4f}", "of the outputs' variance"])
+        rows.append(["divergence", "0", f"{after['divergence']:.4f}", "squared error / output variance"])
     for old, new in zip(before["latencies"], after["latencies"], strict=True):
         noise = f" (noisy: spread {new['spread']:.0%})" if new["spread"] > NOISY_SPREAD else ""
         times = f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms"

@@ -95,6 +95,6 @@ def _loading_snippet(run: Path, network: str, input_spec: Mapping[str, Any]) -> 
         "# A sample is " + " and ".join(" x ".join(map(str, shape)) for shape in input_spec["shapes"]),
     ]
     if input_spec["mean"] is not None:
-        lines[-1] += ", scaled to [0, 1], then normalised"
+        lines[-1] += ". Divide uint8 values by 255, and normalise floats as (x - mean) / std"
         lines.append(f"mean, std = {input_spec['mean']}, {input_spec['std']}")
     return "\n".join(lines)

@@ -74,7 +74,7 @@ def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], se
     if "metric" in stored and bool(stored["metric"]) != bool(now.get("metric")):
         began = "with" if stored["metric"] else "without"
         raise InputError(f"{path} began {began} a metric of yours: resume it {began} one")
-    recorded, remedy = stored.get("fingerprints", {}), "give the same, or search into a new folder"
+    recorded, remedy = stored.get("fingerprints", {}), "restore the code that the run used, or search into a new folder"
     if "outputs" in recorded and has_changed(recorded["outputs"], lambda: _output_fingerprint(setup)):
         raise InputError(f"the network's code gives different outputs than when {path} began: {remedy}")
     metric, score = setup.user_metric, recorded.get("metric")

@@ -26,7 +26,8 @@ class TensorBoardLogger:
         scalars = {
             "reward/episode": episode.reward,
             "reward/best": self._best.reward,
-            # TensorBoard expands only the first two sections by name, so the other tags must sort after "reward".
+            # TensorBoard sorts its sections by name, and opens only the first two. The tags below are named to sort
+            # after "reward/", so that the reward curves are visible when the page loads.
             "score/accuracy": episode.accuracy,
             "score/divergence": episode.divergence,
             "size/cost_macs": episode.macs,

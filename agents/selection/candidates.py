@@ -27,7 +27,7 @@ class Candidate:
     """A fully refitted plan. `timing` is measured only under a latency budget.
 
     `origin` has the levels of the episode that it came from. They differ from `levels` if the plan was cut further to
-    meet a latency budget, or cut less to meet `--max-drop`.
+    meet a latency budget, or replaced by the prior at a larger budget after it failed the `--max-drop` check.
     """
 
     levels: list[int]
@@ -97,14 +97,18 @@ def choose_candidates(problem: Problem, episodes: list[Episode], count: int, hur
     if not chosen:
         name, reason = next(iter(problem.analysis.failing_groups(rows[0]).items()))
         raise InputError(
-            f"forward goes wrong at the width found for {name} ({reason}): keep it whole with --exclude, or wider "
-            "with --bounds"
+            f"the network's forward fails at the width that the search chose for {name} ({reason}): leave that group "
+            "unpruned with --exclude, or raise its minimum width with --bounds"
         )
     return chosen
 
 
 def meet_latency_budget(problem: Problem, candidates: Candidates, say: Callable[[str], None]) -> Candidates:
-    """While no candidate measures within the latency budget, cut the last one further. At last try the fastest plan."""
+    """Add smaller candidates until one measures within the latency budget.
+
+    The best candidate is pruned further, once for each of `LATER_MARGINS`. If it is still too slow, the fastest known
+    plan is tried. If that is too slow as well, the budget is refused as unreachable.
+    """
     latency, last = problem.constraints.latency, candidates.best
     if latency is None:
         return candidates

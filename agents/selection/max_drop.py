@@ -23,13 +23,16 @@ from amc_env.problem.setup import Setup
 
 CONFIDENCE = 0.9
 Z = NormalDist().inv_cdf(CONFIDENCE)
-# A guarantee needs held-out samples * drop >= 12. With fewer, the sampling error would use up most of the drop.
+# The confidence bound is used only if (held-out samples) * (allowed drop, as a fraction) is at least this: 1,200
+# samples for 1 point. With fewer, the allowance for sampling error alone would be most of the allowed drop.
 MIN_SAMPLES_TIMES_DROP = 12
-# The budget is found in at most this many refits, each on this many samples, to within this share of the cost.
+# `find_budget` makes at most MAX_ESTIMATES refits, each on ESTIMATE_SAMPLES calibration samples. It stops early once
+# the budget, as a share of the original's cost, changes by less than BUDGET_TOLERANCE.
 MAX_ESTIMATES = 5
 ESTIMATE_SAMPLES = 512
 BUDGET_TOLERANCE = 0.015
-# After each failed check, this share of the first cut is tried. The last, 0, is the unpruned network.
+# After a failed check, the next budget is 1 - factor * (1 - the searched budget), for each of these factors in turn.
+# The last factor gives the unpruned network.
 BACK_OFFS = (0.88, 0.75, 0.6, 0.4, 0.2, 0.0)
 
 
@@ -76,7 +79,8 @@ class AccuracyFloor:
     def find_budget(self, evaluator: Evaluator, say: Callable[[str], None]) -> float:
         """The smallest share of the cost at which the prior is expected to pass the check.
 
-        Each step estimates the bound at one share, and interpolates the next share from the square roots of the bounds.
+        Each step estimates the confidence bound on the drop at one share. The next share is where sqrt(bound),
+        interpolated linearly between the shares tried, equals sqrt(allowed drop).
         """
         analysis, min_levels = self._setup.analysis, self._setup.constraints.wall.min_levels
         max_cost, min_cost = analysis.costs[self._cost](np.array([analysis.sizes, min_levels]))
@@ -101,7 +105,11 @@ class AccuracyFloor:
     def enforce(
         self, problem: Problem, share: float, candidates: Candidates, say: Callable[[str], None]
     ) -> tuple[Candidates, dict[str, Any]]:
-        """Check the best candidate, found at `share`, and cut less until one passes. Also returns `Result.floor`."""
+        """Check the best candidate, searched at the budget `share`. Returns the candidates and `Result.floor`.
+
+        If the check fails, the searched plan is discarded. The prior is then refitted and checked at up to five
+        larger budgets. If those fail too, the result is the unpruned network.
+        """
         origin, checks = candidates.best.origin, 0
         for kept in (*BACK_OFFS, None):
             is_pruned = candidates.best.levels != problem.analysis.sizes
@@ -150,7 +158,8 @@ class AccuracyFloor:
     def _estimate(self, problem: Problem, probabilities: Tensor) -> tuple[float, float]:
         """The prior's expected drop, and the bound that a check would give.
 
-        A changed prediction counts by the probabilities of its old and new class. That is far less noisy than labels.
+        drop = mean over the samples of P(the original's predicted class) - P(the pruned network's predicted class),
+        where P is `probabilities`. This has far less variance than counting errors against the labels.
         """
         validation, samples = problem.splits.validation, len(self._held_out)
         recovered = problem.evaluator.pruner.refit(problem.plan(problem.prior.levels), sample_count=ESTIMATE_SAMPLES)
@@ -164,8 +173,9 @@ class AccuracyFloor:
         caveats = []
         if len(self._held_out) < self._needed:
             caveats.append(
-                f"{len(self._held_out):,} held-out images are too few to guarantee a drop of at most {self._points:g}, "
-                f"which takes {self._needed:,}: give more validation images, or a larger drop"
+                f"{len(self._held_out):,} held-out images are too few to check --max-drop {self._points:g} at "
+                f"{CONFIDENCE:.0%} confidence ({self._needed:,} are needed): give more validation images, or allow a "
+                "larger drop"
             )
         if evidence := find_leakage(self._setup):
             caveats.append(
