@@ -1,1 +1,1 @@
-"""The benchmarks, one module each."""
+"""The measurements behind docs/benchmarks.md, and their shared helpers. `experiments/jobs/benchmark.py` runs them."""

@@ -21,7 +21,8 @@ from experiments.benchmarks.tables import mean_and_std
 from experiments.cli.source import Source, load
 
 AGENTS_BUDGET = 0.3
-AGENTS_HEADER = ["agent", "accuracy, %", "minus `sensitivity`", "minus `random`", "minus `evolution`", "seeds"]
+BASELINES = ("sensitivity", "random", "evolution")
+AGENTS_HEADER = ["agent", "accuracy, %", *(f"minus `{name}`" for name in BASELINES), "seeds"]
 ABLATION_HEADER = ["each row adds", "accuracy, %", "seeds"]
 
 
@@ -60,9 +61,10 @@ def run_agent(source: Source, budget: float, seed: int, name: str) -> Measuremen
 def agent_rows(source: Source, seeds: int) -> Iterator[list[str]]:
     runs = [{name: run_agent(source, AGENTS_BUDGET, seed, name).accuracy for name in AGENTS} for seed in range(seeds)]
     for name in AGENTS:
+        # A baseline is compared only with those before it, so that each pair appears once.
+        others = BASELINES[: BASELINES.index(name)] if name in BASELINES else BASELINES
         differences = [
-            "" if other == name else mean_and_std([run[name] - run[other] for run in runs], 2)
-            for other in ("sensitivity", "random", "evolution")
+            mean_and_std([run[name] - run[other] for run in runs], 2) if other in others else "" for other in BASELINES
         ]
         yield [f"`{name}`", mean_and_std([run[name] for run in runs], 2), *differences, str(seeds)]
 
@@ -77,7 +79,7 @@ def ablation_rows(source: Source, seeds: int) -> Iterator[list[str]]:
 
 
 def _ablate(source: Source, seed: int) -> Iterator[tuple[str, float]]:
-    """The steps that lead up to the `uniform` agent, which adds the rounds of the refit that model the activation."""
+    """The steps that lead up to the `uniform` agent, which adds the refit's Gauss-Newton steps."""
     reference, (setup, problem, _) = reference_for(source), prepare(source, AGENTS_BUDGET, seed)
     model, samples = setup.model, setup.calibration
     uniform = uniform_levels(problem.constraints.wall, problem.analysis.sizes)

@@ -63,7 +63,7 @@ def row(name: str, photographs: Path) -> list[str]:
     def agreement(model: Callable[[Tensor], Tensor]) -> float:
         return 100 * float((_scores(model, x).argmax(1) == scores.argmax(1)).float().mean())
 
-    peer = ""
+    peer = "not run"
     if with_peer:
         variants = torch_pruning_variants(network.model, calibration, BUDGET, scores.shape[1])
         peer = "{:.1f} ({})".format(*max((agreement(model), label) for label, model in variants))

@@ -18,8 +18,10 @@ from experiments.cli.command import run_command
 from models.loading.zoo import EMBEDDED_DATA
 
 HEADER = ["command", "kills", "runs finished", "identical to the uninterrupted run"]
-# The number of kills for each agent and each kind of fine-tuning: 50 in all.
-KILLS = dict(zip((*AGENTS, "finetune", "finetune --gradual"), (10, 8, 8, 6, 3, 3, 6, 6), strict=True))
+CASES = (*AGENTS, "finetune", "finetune --gradual")
+# The number of kills for each case. A case that is not listed gets `DEFAULT_KILLS`.
+KILLS = {"ddpg": 10, "sac": 8, "evolution": 8, "sensitivity": 3, "uniform": 3}
+DEFAULT_KILLS = 6
 SEARCH = ["--model", "resnet", "--calibration-images", "64", "--validation-images", "96", "--quiet"]
 EPISODES = 16
 
@@ -33,12 +35,13 @@ class Outcome:
 
 def rows() -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
-        for number, (name, kills) in enumerate(KILLS.items()):
+        for number, name in enumerate(CASES):
             if name in AGENTS:
                 command = ["search", *SEARCH, "--agent", name, "--episodes", str(EPISODES)]
             else:
                 command = [*name.split(), str(Path(scratch, "0", "uninterrupted")), "--epochs", "3", "--quiet"]
                 command += ["--data", str(_few_images(Path(scratch, "few.npz")))]
+            kills = KILLS.get(name, DEFAULT_KILLS)
             outcome = kill_and_resume(command, Path(scratch, str(number)), kills, random.Random(number))
             label = f"`search --agent {name}`" if name in AGENTS else f"`{name}`"
             yield [label, str(outcome.kills), str(outcome.finished), str(outcome.identical)]

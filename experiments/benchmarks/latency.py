@@ -1,4 +1,4 @@
-"""Latency budgets: the searches' results under an independent timer, and the cost model's prediction error."""
+"""Latency budgets: the searches' results under an independent timer, and the latency model's prediction error."""
 
 import io
 import os

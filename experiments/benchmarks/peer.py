@@ -1,4 +1,7 @@
-"""Pruning with Torch-Pruning and with FastNAS, each called as its documentation shows."""
+"""Pruning with Torch-Pruning and with FastNAS, for comparison.
+
+FastNAS calibrates on 50 batches of 16 images, and its channel divisor is lowered from 32 to 4.
+"""
 
 import contextlib
 import copy

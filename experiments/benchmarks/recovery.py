@@ -21,7 +21,7 @@ from experiments.cli.source import load
 from models.data.datasets import NormalisedImages
 
 EPOCHS = 10
-# These benchmarks use the sensitivity prior alone: an agent adds little accuracy, and would double the time.
+# These benchmarks measure what follows the search, so they save its time: `--agent sensitivity` returns the prior.
 PRIOR_ONLY: dict[str, Any] = {"agent": "sensitivity", "quiet": True}
 IS_GRADUAL = {"finetune-resnet56": False, "finetune-resnet20": False, "gradual": True}
 FINETUNE_HEADER = ["network", "MACs, %", f"accuracy after {EPOCHS} epochs, %", "minutes", "threads", "seeds"]

@@ -22,7 +22,7 @@ from models.networks.resnet import ResNet
 
 IMAGES = 64
 EPISODES = 8
-DEPTH_HEADER = ["network", "groups", "forward, s", "episode, s", "episode / forward", "time in the wall, %"]
+DEPTH_HEADER = ["network", "groups", "forward, s", "episode, s", "episode / forward", "time enforcing the budget, %"]
 DATA_HEADER = ["images in the `.npz`", "file, GB", "seconds", "peak GB"]
 
 
@@ -69,7 +69,7 @@ def _time_wall_steps_(wall: Wall) -> list[float]:
 
 
 def data_rows() -> Iterator[list[str]]:
-    """`amc search` end to end for the embedded ResNet, on random images."""
+    """`amc search` end to end for the bundled ResNet, on random images."""
     for count in (200_000, 2_000_000):
         with tempfile.TemporaryDirectory() as scratch:
             file, generator = Path(scratch, "data.npz"), np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""How close to the budget the wall makes an episode end, over extreme and random action sequences."""
+"""Budget enforcement: how many extreme or random action sequences end over budget, and the most budget left unused."""
 
 from collections.abc import Iterator
 

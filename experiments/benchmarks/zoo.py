@@ -37,7 +37,7 @@ HEADER = [
     "run",
     "20% smaller",
     "`shrink` exact",
-    "exceptions",
+    "models that fail a check",
     "Torch-Pruning: run",
     "Torch-Pruning: 20% smaller",
 ]
@@ -90,7 +90,7 @@ def _zero_filters_(model: nn.Module, share: float, seed: int) -> nn.Module:
 def row(library: str) -> list[str]:
     models = torchvision.models
     names = TIMM_FAMILIES if library == "timm" else models.list_models(models) + models.list_models(models.segmentation)
-    # One model at a time, each in a new process: the largest takes 15 GB, and freed memory seldom returns to the OS.
+    # One model at a time, each in a new process: the largest need many GB, and freed memory seldom returns to the OS.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:

@@ -91,7 +91,7 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
     """Run a command's `main` and return the exit status."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = partial(_show_warning, warnings.showwarning, set())
+            warnings.showwarning = partial(_show_warning_, warnings.showwarning, set())
             main(arguments)
     except (InputError, LoadError) as error:
         return _fail(str(error))
@@ -109,10 +109,10 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
     return 0
 
 
-def _show_warning(
+def _show_warning_(
     default_handler: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *location: Any
 ) -> None:
-    """Print each of this project's warnings once, on one line. Pass any other to `default_handler`."""
+    """Print each of this project's warnings once, and add it to `shown`. Pass any other to `default_handler`."""
     if category not in (NotPromisedWarning, SkippedImageWarning):
         default_handler(message, category, *location)
     elif str(message) not in shown:

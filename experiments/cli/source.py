@@ -40,6 +40,12 @@ class Loaded:
     test: Dataset[Any] | None
     label_ranges: list[Tensor]
 
+    @property
+    def normalisation(self) -> str:
+        """What is done to the stored values, for a command's header. Image files are always decoded to uint8."""
+        dtype = self.train.images.dtype if isinstance(self.train, NormalisedImages) else torch.uint8
+        return self.preprocessing.describe(dtype)
+
     def describe(self) -> dict[str, Any]:
         """The entries for `config.json`: the flags that reload this source, with absolute paths, and the resizing."""
         source, preprocessing = self.source, self.preprocessing

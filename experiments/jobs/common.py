@@ -75,7 +75,7 @@ def announce(loaded: Loaded, setup: Setup, run: Path, candidates: int = 1) -> No
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.decisions)} prunable groups, {len(analysis.locked_decisions)} locked\n"
-        f"Input    {shape}, scaled to [0, 1], {loaded.preprocessing}\n"
+        f"Input    {shape}, {loaded.normalisation}\n"
         f"Images   {len(setup.calibration):,} for calibration, {len(setup.splits.validation):,} for validation"
         + (f", {len(setup.splits.held_out):,} held out to check --max-drop\n" if len(setup.splits.held_out) else "\n")
         + (f"Latency  {timing}\n" if timing else "")

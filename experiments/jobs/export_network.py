@@ -106,7 +106,7 @@ class RunData:
         for split, (old, new) in accuracies.items():
             if old is not None and new is not None:
                 rows.append([f"{split} accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points"])
-        rows.append(["divergence", "0", f"{after.divergence:.4f}", "of the outputs' variance"])
+        rows.append(["divergence", "0", f"{after.divergence:.4f}", "squared error / output variance"])
         inputs = example_batch(self.calibration, settings.latency_batch)
         timing = _compare_latency(float32_file, int8_file, inputs=inputs, threads=settings.latency_threads)
         conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}

@@ -89,7 +89,7 @@ def _finetune(
     print(
         f"Network  {searched.path}, distilled from {loaded.source.model}\n"
         f"Device   {trainer.device}, in {trainer.settings.precision}\n"
-        f"Input    scaled to [0, 1], {loaded.preprocessing}; {trainer.augmentation}\n"
+        f"Input    {loaded.normalisation}; {trainer.augmentation}\n"
         f"Images   {len(trainer.training_set):,} for training, {len(trainer.validation):,} for validation\n"
         f"Run      {out}",
         flush=True,
@@ -119,8 +119,8 @@ def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool
     data_digest = _digest_search_samples(source, network, config) if check_data and known else None
     if check_data and known.get("data") not in (None, data_digest):
         raise InputError(
-            f"the data in {source.data or network.data} has changed since {run} was searched: use --data to give "
-            "the original data, or this path to train on the changed data"
+            f"the data in {source.data or network.data} has changed since {run} was searched: give --data the "
+            "location of the original data, or give --data this same path to train on the changed data"
         )
     return with_data(source, network, ALL_IMAGES, 0)
 

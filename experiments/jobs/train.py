@@ -34,7 +34,7 @@ def run(given: dict[str, Any]) -> None:
     channels = splits.train.x.shape[1]
     preprocessing.check_channels(channels)
     training.out.parent.mkdir(parents=True, exist_ok=True)
-    print(f"{training.model} on {len(splits.train.y):,} images, scaled to [0, 1], {preprocessing}")
+    print(f"{training.model} on {len(splits.train.y):,} images, {preprocessing.describe(splits.train.x.dtype)}")
 
     torch.manual_seed(training.seed)
     model = architecture.build(channels, int(splits.train.y.max()) + 1)

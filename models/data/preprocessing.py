@@ -13,7 +13,9 @@ from models.errors import LoadError
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Scale to [0, 1], subtract `mean`, divide by `std`. A single mean or std applies to every channel.
+    """(x - `mean`) / `std`, where uint8 input is first divided by 255. int64 input (token ids) is left unchanged.
+
+    A single mean or std applies to every channel.
 
     If `size` is set, an image of another size is first resized to cover `size / crop`, then centre-cropped to `size`.
     `axes` is the number of axes after the channel axis: 2 for images, 1 for signals, 3 for volumes, 0 for table rows.
@@ -52,6 +54,12 @@ class Preprocessing:
     def __str__(self) -> str:
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return f"mean {mean}, std {std}"
+
+    def describe(self, dtype: torch.dtype) -> str:
+        """What is done to the values of samples that are stored as `dtype`."""
+        if dtype == torch.int64:
+            return "integers, not normalised"
+        return f"scaled to [0, 1], {self}" if dtype == torch.uint8 else str(self)
 
     def check_channels(self, channels: int) -> None:
         if {len(self.mean), len(self.std)} - {1, channels}:

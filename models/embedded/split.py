@@ -1,4 +1,4 @@
-"""Split Fashion-MNIST into the embedded networks' training set and the sample that ships with them.
+"""Split Fashion-MNIST into the bundled networks' training set and the sample that ships with them.
 
     python -m models.embedded.split IDX_FOLDER TRAINING_FOLDER
 
@@ -34,7 +34,7 @@ def write_parts(x: np.ndarray, y: np.ndarray, per_class: dict[str, int], folder:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Split Fashion-MNIST for the embedded networks.")
+    parser = argparse.ArgumentParser(description="Split Fashion-MNIST for the bundled networks.")
     parser.add_argument("source", type=Path, help="the folder with the four idx .gz files")
     parser.add_argument("training", type=Path, help="where to write the training set")
     arguments = parser.parse_args()

@@ -25,7 +25,7 @@ CIFAR = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (32, 32))
 
 @dataclass(frozen=True)
 class Architecture:
-    """`build(in_channels, num_classes)` makes the network. Only the embedded networks have `weights` and `data`."""
+    """`build(in_channels, num_classes)` makes the network. Only the bundled networks have `weights` and `data`."""
 
     build: Callable[[int, int], nn.Module]
     preprocessing: Preprocessing
