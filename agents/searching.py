@@ -1,4 +1,4 @@
-"""The search from top to bottom: check the inputs, prepare, train the agent, select a candidate, write the result."""
+"""The search from top to bottom: check the inputs, prepare, train the agent, select and distil, write the result."""
 
 import os
 from contextlib import nullcontext
@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from agents.loop.early_stopping import EarlyStopping
 from agents.loop.interrupt import Interrupt
 from agents.loop.rollout import Episode
 from agents.loop.train import train
@@ -18,10 +19,12 @@ from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.checkpoint import save_policy
 from agents.policies.registry import build_agent, read_policy
 from agents.run.folder import RunFolder, open_run
+from agents.run.layout import DISTILLATION
 from agents.run.location import RunLocation
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
 from agents.selection.candidates import Candidates, choose_candidates, meet_latency_budget
+from agents.selection.distilling import Distiller
 from agents.selection.max_drop import AccuracyFloor
 from agents.selection.result import Result, build_result
 from agents.settings import SearchSettings
@@ -59,7 +62,8 @@ def search(
     validation samples are drawn from `data`. `test` is used only to report on the result. `evaluate(model) -> float`
     replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's timing. A run folder is written only if
     `out` is given, and `resume` continues one. The other keywords are `max_drop`, `sweep`, `agent`, `episodes`,
-    `finalists`, `start_from`, `workers`, `ray_address` and those of `PruningEnv`. Ctrl-C returns the best so far.
+    `finalists`, `distill_samples`, `start_from`, `workers`, `ray_address` and those of `PruningEnv`.
+    Ctrl-C returns the best so far.
     """
     path, checked = check_search(settings | ({} if budget is None else {"budget": budget}), out, resume)
     location = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
@@ -138,7 +142,7 @@ class Search:
         self._evaluator = self._evaluator or build_evaluator(setup, pool)  # a sweep's budgets share it
         problem = build_problem(setup, constraints, self._evaluator)
         with self._interrupt:
-            candidates = self._select(problem, self._train(problem, folder), folder)
+            candidates = self._select(problem, *self._train(problem, folder), folder)
             return finish(setup, problem, candidates, folder, self._test, self._progress, self._interrupt)
 
     def _search_with_floor(self, floor: AccuracyFloor, folder: RunFolder | None, pool: WorkerPool | None) -> Result:
@@ -148,13 +152,15 @@ class Search:
         share = floor.find_budget(evaluator, progress.say)
         problem = floor.problem_at(share, evaluator)
         with self._interrupt:
-            candidates = self._select(problem, self._train(problem, folder), folder)
-            candidates, check = floor.enforce(problem, share, candidates, progress.say)
+            candidates = self._select(problem, *self._train(problem, folder), folder)
+            distil = distiller_for(setup, folder, progress, self._interrupt)
+            candidates, check = floor.enforce(problem, share, candidates, distil, progress.say)
             return finish(setup, problem, candidates, folder, self._test, progress, self._interrupt, check)
 
-    def _train(self, problem: Problem, folder: RunFolder | None) -> list[Episode]:
+    def _train(self, problem: Problem, folder: RunFolder | None) -> tuple[list[Episode], bool]:
+        """The episodes, and whether they stopped early without any gain on the prior."""
         settings, episodes, logged = self._settings, list[Episode](), folder.logged if folder else []
-        agent = build_agent(problem, settings, self._episodes)
+        agent, stopping, has_stalled = build_agent(problem, settings, self._episodes), EarlyStopping(problem), False
         with self._progress.bar(f"Searching with {settings.agent}", self._episodes) as bar:
             for episode, metrics in train(problem, agent, self._episodes, settings.workers, logged):
                 episodes.append(episode)
@@ -162,30 +168,42 @@ class Search:
                     folder.record(episode, metrics)
                 bar.set_postfix_str(f"best reward {max(each.reward for each in episodes):.4f}", refresh=False)
                 bar.update()
-                if self._interrupt.requested and len(episodes) >= len(logged):
+                has_stalled = settings.episodes is None and stopping.should_stop(episodes)
+                if (has_stalled or self._interrupt.requested) and len(episodes) >= len(logged):
                     break
+        if has_stalled and len(episodes) < self._episodes:
+            self._progress.say(f"Stopped after {len(episodes)} episodes: the last ones gained nothing on other samples")
         if folder and isinstance(agent, OffPolicyAgent):
             save_policy(folder.path, settings.agent, agent.weights())
-        return episodes
+        return episodes, has_stalled and not stopping.has_gained
 
-    def _select(self, problem: Problem, episodes: list[Episode], folder: RunFolder | None) -> Candidates:
-        """Refit the best episodes. After Ctrl-C, only the first of them is started."""
-        chosen = choose_candidates(problem, episodes, self._settings.finalists, hurry=self._interrupt.requested)
-        candidates = None
-        if folder and (incumbent := folder.incumbent):  # so that an extended run never returns a worse network
-            self._progress.say("Refitting the earlier result")
-            candidates = Candidates.refit(problem, incumbent["widths"], incumbent["origin"])
-            chosen = [levels for levels in chosen if levels != incumbent["widths"]]
+    def _select(
+        self, problem: Problem, episodes: list[Episode], is_prior_best: bool, folder: RunFolder | None
+    ) -> Candidates:
+        """Refit the best episodes, and distil the winner. After Ctrl-C, only the first refit is started."""
+        count, say = self._settings.finalists, self._progress.say
+        count = 1 if is_prior_best and count == SearchSettings.finalists else count
+        chosen = choose_candidates(problem, episodes, count, self._interrupt.requested, is_prior_best)
+        candidates = incumbent = None
+        if folder and folder.incumbent:  # so that an extended run never returns a worse network
+            say("Refitting the earlier result")
+            candidates = incumbent = Candidates.refit(problem, folder.incumbent["widths"], folder.incumbent["origin"])
+            chosen = [levels for levels in chosen if levels != incumbent.best.levels]
         with self._progress.bar("Refitting the candidates", len(chosen), chosen) as bar:
             for levels in takewhile(lambda levels: levels is chosen[0] or not self._interrupt.requested, bar):
                 refitted = Candidates.refit(problem, levels)
                 candidates = candidates.merge(refitted) if candidates else refitted
         assert candidates is not None
-        return meet_latency_budget(problem, candidates, self._progress.say)
+        distil = distiller_for(self._setup, folder, self._progress, self._interrupt)
+        return distil(meet_latency_budget(problem, candidates, say), incumbent)
 
     def _stored_result(self, folder: RunFolder) -> Result:
         self._progress.say(f"{folder.path} is finished; more --episodes would extend it")
         return folder.stored_result()
+
+
+def distiller_for(setup: Setup, folder: RunFolder | None, progress: Progress, interrupt: Interrupt) -> Distiller:
+    return Distiller(setup, progress, folder.path / DISTILLATION if folder else None, lambda: interrupt.requested)
 
 
 def finish(

@@ -57,9 +57,10 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`, the validation
     samples are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms`
-    replaces this machine's timing. The other keywords are `reward`, `criterion`, `granularity`, `pooling`, `bounds`,
-    `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`, `latency_threads`, `calibration_images`,
-    `validation_images`, `episode_images`, `device` and `seed`.
+    replaces this machine's timing. The other keywords are `reward`, `divergence`, `criterion`, `recovery`,
+    `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`,
+    `latency_threads`, `calibration_images`, `validation_images`, `episode_images`, `device` and `seed`. An episode's
+    network is refitted unless `recovery` is "none", and is never distilled.
 
     The constructor calibrates and measures sensitivities, which can take minutes. Episodes are deterministic, and
     `model` is never changed.

@@ -34,6 +34,10 @@ class NotPromisedWarning(UserWarning):
     """`--max-drop` cannot be guaranteed: the validation samples are too few, or were probably trained on."""
 
 
+class NotDistilledWarning(UserWarning):
+    """The distillation failed, as it does if the network cannot be differentiated. The refitted network is kept."""
+
+
 class UnusedLabelsWarning(RuntimeWarning):
     """The labels do not match the network's outputs, so fine-tuning uses only the teacher."""
 

@@ -16,6 +16,8 @@ from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.sparsity.pattern import POOLINGS, Pattern
 
 CRITERIA = ("elimination", "l1", "bn")
+RECOVERIES = ("distill", "refit", "none")
+DIVERGENCES = ("channel", "tensor")
 REWARDS = ("accuracy", "flops", "divergence")
 RUNTIMES = ("torch", "onnx")
 DEVICES = ("auto", "cpu", "cuda", "mps")
@@ -24,6 +26,9 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 MAX_LATENCY_BATCH = 4096
 MAX_LATENCY_THREADS = 256
 MAX_SEED = 2**32 - 1
+MAX_DISTILL_SAMPLES = 10**8
+# What a stored run or action list means if it lacks these settings.
+WHEN_NOT_STORED = {"recovery": "refit", "divergence": "tensor"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,22 @@ class RecoverySettings(GranularitySettings):
     calibration_images: int = option("number of images that the refit is solved on", 2000)
     validation_images: int = option("number of images for scoring; the refit never sees them", 2500)
     seed: int = option("random seed for sampling the images and for the agent", 0)
+    recovery: str = option(
+        "how accuracy is recovered: distill (the refit, then a short distillation), refit (least squares, with no "
+        "gradient step) or none (cut only)",
+        "distill",
+    )
+    distill_samples: int | None = option(
+        "number of samples that the distillation sees, repeats included (default: by the network's cost)",
+        None,
+        type=int,
+        metavar="N",
+    )
+    divergence: str = option(
+        "how an output other than class scores is compared: channel (each channel on its own scale, and most closely "
+        "where the original responds) or tensor (all values alike)",
+        "channel",
+    )
 
     def __post_init__(self) -> None:
         GranularitySettings.__post_init__(self)
@@ -77,6 +98,15 @@ class RecoverySettings(GranularitySettings):
         check_whole_number("calibration_images", self.calibration_images, 1)
         check_whole_number("validation_images", self.validation_images, 1)
         check_whole_number("seed", self.seed, 0, MAX_SEED)
+        check_choice("recovery", self.recovery, RECOVERIES)
+        check_choice("divergence", self.divergence, DIVERGENCES)
+        if self.distill_samples is not None:
+            check_whole_number("distill_samples", self.distill_samples, 1, MAX_DISTILL_SAMPLES)
+            if self.recovery != "distill":
+                raise InputError(
+                    f"distill_samples has no effect with the recovery {self.recovery}: leave it out, or give "
+                    "--recovery distill"
+                )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Prune to an action list (a preserve ratio for each group), without a search, and write a run folder.
 
 The list may be hand-written or come from `amc export`. An exported list stores its run's model, data and seed, which
-flags override.
+flags override. If the list stores no --recovery, as a hand-written one does not, the default is refit.
 """
 
 import sys

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import settings
 
 from amc_env.latency import profiler, timing
+from amc_env.problem import defaults
 from models.loading.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
 
@@ -41,6 +42,14 @@ def brief_timings():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(profiler, "compare", compare)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_distillations():
+    """Every search distils, but for only two steps unless it gives `distill_samples`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(defaults, "DISTILL_SAMPLES", (64, 64))
         yield
 
 

@@ -108,3 +108,14 @@ def test_a_transformers_run_and_action_list_mean_the_groups_that_it_had(tmp_path
     assert [group["name"] for group in extended.groups] == ["mlp.1", "encoder.linear1"]
     assert shapes(extended.model.attention) == shapes(model.attention)
     assert len(read_lines(run / "episodes.jsonl")) == 5
+
+
+def test_a_stored_run_or_action_list_without_a_recovery_means_the_refit(tmp_path, monkeypatch):
+    monkeypatch.setattr("agents.selection.distilling.Distillation", lambda *given: pytest.fail("a distillation"))
+    run = shutil.copytree(STORED / "interrupted-search", tmp_path / "run")
+    search(trained(cnn), images(), resume=run, quiet=True)
+    flags = ["--actions", STORED / "action-lists/top.csv", "--model", f"{STORED}/networks.py:cnn", "--quiet"]
+    flags += ["--weights", INPUTS / "cnn.safetensors", "--data", INPUTS / "images.npz", "--out", tmp_path / "applied"]
+    assert run_command(apply.main, list(map(str, flags))) == 0
+    assert [read_json(tmp_path / name / "config.json")["recovery"] for name in ("run", "applied")] == ["refit"] * 2
+    assert read_json(run / "config.json")["divergence"] == "tensor"

@@ -67,6 +67,8 @@ def _updated_best(
         metrics.pop("test_accuracy", None)
         if test is not None and trainer.validation.classes:
             metrics["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
+    if tuned.best_epoch:  # the record's scores are those of the old weights
+        after.pop("distillation", None)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]
     record = {"best_epoch": tuned.best_epoch, "stopped": tuned.stopped, "epochs": tuned.epochs}
     kept = {key: value for key, value in old.items() if key != "floor" or not tuned.best_epoch}

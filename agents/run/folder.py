@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from agents.loop.rollout import Episode
-from agents.run.layout import BEST, CONFIG, EPISODES, PROGRAM, REPORT, to_json
+from agents.run.layout import BEST, CONFIG, DISTILLATION, EPISODES, PROGRAM, REPORT, to_json
 from agents.run.location import RunLocation
 from agents.run.reading import read_run
 from agents.run.report import render_report
@@ -26,6 +26,7 @@ from amc_env.base.folders import locked
 from amc_env.data.batch import Batch
 from amc_env.deploy.pt2 import program_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
+from amc_env.evaluation.metrics import Score
 from amc_env.problem.setup import Setup
 
 PREPROCESSING_KEYS = ("mean", "std", "resize")
@@ -62,7 +63,9 @@ class RunFolder:
         self.logged, self._best = (run.episodes, run.best) if run else ([], None)
         check_episodes(self.path, len(self.logged), episodes)
         complete = self._best if self._best and not self._best["interrupted"] else None
-        self.is_finished = complete is not None and complete.get("episodes", len(self.logged)) == episodes
+        # Without --episodes, a complete run may have stopped early.
+        wanted = self._config.get("episodes")
+        self.is_finished = complete is not None and wanted in (None, complete.get("episodes", len(self.logged)))
         self.incumbent: dict[str, list[int]] | None = self._config.get("defending")
         if self.is_finished:
             return
@@ -106,9 +109,9 @@ class RunFolder:
         numbers = {tuple(episode.widths): episode.episode for episode in reversed(self._episodes)}
         candidates = [{"episode": numbers[tuple(each.origin)], **self._describe(each)} for each in ranked]
         # The report plots the result among the episodes, so it is scored on their samples.
-        as_episode = (
-            ranked[0].score if setup.user_metric else setup.splits.episode.score_module(result.model, setup.device)
-        )
+        as_episode = Score(result.after["validation_accuracy"], result.after["divergence"])
+        if not setup.user_metric:
+            as_episode = setup.splits.episode.score_module(result.model, setup.device)
         preprocessing = {key: self._config.get(key) for key in PREPROCESSING_KEYS}
         best = {
             "format": FORMAT,
@@ -127,6 +130,8 @@ class RunFolder:
             "finalists": candidates,
         }
         write_result(self.path, self._config, best, self._episodes, result.model, setup.model, setup.calibration)
+        if not interrupted:
+            (self.path / DISTILLATION).unlink(missing_ok=True)
 
     def _describe(self, candidate: Candidate) -> dict[str, Any]:
         """An entry of "finalists" in `best.json`, where the objective has the key "merit"."""

@@ -36,8 +36,10 @@ def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], has_us
 
 
 def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[str]:
-    """Notes to show under the table: that sparse weights are no faster, and the outcome of `--max-drop`."""
-    lines = []
+    """Notes to show under the table: on the recovery, on sparse weights' speed, and the outcome of `--max-drop`."""
+    lines = [_describe_distillation(after["distillation"])] if "distillation" in after else []
+    if "not_refitted" in after:
+        lines.append(f"Cut but not refitted, which may cost accuracy: {', '.join(after['not_refitted'])}.")
     if "bytes" in after:
         lines.append("Dense kernels gain nothing from zeros: this network is smaller on disk, and no faster.")
     if floor:
@@ -48,6 +50,15 @@ def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[s
         )
         lines += [f"Not guaranteed: {caveat}." for caveat in floor["caveats"]]
     return lines
+
+
+def _describe_distillation(record: Mapping[str, Any]) -> str:
+    if "failure" in record:
+        return f"Refitted but not distilled, because training failed ({record['failure']})."
+    old, new = (record[name]["divergence"] for name in ("refitted", "distilled"))
+    if not record["kept"]:
+        return f"Distilling on {record['samples']:,} samples did not improve the validation score, so it was undone."
+    return f"Distilling on {record['samples']:,} samples took the divergence from {old:.3g} to {new:.3g}."
 
 
 def curve_score(result: Result, has_user_metric: bool) -> tuple[str, str, int]:

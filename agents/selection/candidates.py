@@ -6,7 +6,7 @@ The highest of many episode scores is partly luck, so the episodes' own samples 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from amc_env.latency.constraint import LATER_MARGINS
 from amc_env.latency.timing import Timing
 from amc_env.prior.allocation import greedy_levels
 from amc_env.problem.problem import Problem
+from amc_env.recovery.recovered import Recovered
 
 # This many of the best episodes are scored a second time, on other samples.
 SHORTLIST = 6
@@ -45,17 +46,23 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The candidates from best to worst, and the `model` of the best. The other models are freed."""
+    """The candidates from best to worst, and the network of the best. The other networks are freed.
+
+    `model` is `recovered` as the user's module. `distillation` is the record of its distillation, if one was tried.
+    """
 
     ranked: tuple[Candidate, ...]
     model: nn.Module
+    recovered: Recovered
+    distillation: dict[str, Any] | None = None
 
     @classmethod
     def refit(cls, problem: Problem, levels: Sequence[int], origin: Sequence[int] | None = None) -> Self:
         """A single candidate: the plan for `levels`, refitted and scored."""
         (evaluation,) = problem.evaluator.map([problem.plan(levels)], "selection", "full")
-        score, model, latency = evaluation.score, evaluation.model, problem.constraints.latency
-        assert model is not None
+        score, recovered, latency = evaluation.score, evaluation.recovered, problem.constraints.latency
+        assert recovered is not None
+        model = recovered.as_module(problem.evaluator.original)
         timing = latency.profiler.time_checked(model) if latency else None
         if timing and list(levels) == problem.analysis.sizes:  # nothing is pruned, so any difference is noise
             timing = replace(timing, share=1.0)
@@ -69,7 +76,7 @@ class Candidates:
             timing,
             latency is None or timing is None or latency.is_met(timing),
         )
-        return cls((candidate,), model)
+        return cls((candidate,), model, recovered)
 
     @property
     def best(self) -> Candidate:
@@ -78,20 +85,22 @@ class Candidates:
     def merge(self, other: "Candidates") -> "Candidates":
         """Both rankings as one. A tie goes to `self`."""
         ranked = sorted(self.ranked + other.ranked, key=lambda candidate: candidate.sort_key, reverse=True)
-        return Candidates(tuple(ranked), self.model if ranked[0] is self.best else other.model)
+        return replace(self if ranked[0] is self.best else other, ranked=tuple(ranked))
 
     def rejected(self) -> Self:
         """With all marked as outside the budget, so that any candidate merged in later ranks first."""
         return replace(self, ranked=tuple(replace(candidate, is_within_budget=False) for candidate in self.ranked))
 
 
-def choose_candidates(problem: Problem, episodes: list[Episode], count: int, hurry: bool = False) -> list[list[int]]:
+def choose_candidates(
+    problem: Problem, episodes: list[Episode], count: int, hurry: bool = False, prior_first: bool = False
+) -> list[list[int]]:
     """The levels of `count` episodes: the best, then the first (which is the prior), then the next best."""
     ranked = distinct(sorted(episodes, key=lambda episode: (-episode_objective(problem, episode), episode.divergence)))
     # The user's metric brings its own data, so scoring a second time would tell nothing new.
-    if len(ranked) > count and not hurry and not problem.reward.is_user_metric:
+    if len(ranked) > count and not hurry and not prior_first and not problem.reward.is_user_metric:
         ranked[:SHORTLIST] = _rank_on_new_samples(problem, ranked[:SHORTLIST])
-    rows = [episode.widths for episode in distinct([ranked[0], episodes[0], *ranked])]
+    rows = [episode.widths for episode in distinct([episodes[0] if prior_first else ranked[0], episodes[0], *ranked])]
     # Episodes run the traced graph, so the user's own `forward` has not yet been tried at these widths.
     chosen = list(islice((levels for levels in rows if not problem.analysis.failing_groups(levels)), count))
     if not chosen:

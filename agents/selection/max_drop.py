@@ -13,6 +13,7 @@ from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
 from agents.selection.candidates import Candidates
+from agents.selection.distilling import Distiller
 from agents.selection.leakage import find_leakage
 from amc_env.base.copying import working_copy
 from amc_env.errors import InputError, NotPromisedWarning
@@ -103,11 +104,11 @@ class AccuracyFloor:
         return build_problem(setup, Constraints.of(setup.analysis, setup.settings, budget), evaluator)
 
     def enforce(
-        self, problem: Problem, share: float, candidates: Candidates, say: Callable[[str], None]
+        self, problem: Problem, share: float, candidates: Candidates, distil: Distiller, say: Callable[[str], None]
     ) -> tuple[Candidates, dict[str, Any]]:
         """Check the best candidate, searched at the budget `share`. Returns the candidates and `Result.floor`.
 
-        If the check fails, the searched plan is discarded. The prior is then refitted and checked at up to five
+        If the check fails, the searched plan is discarded. The prior is then recovered and checked at up to five
         larger budgets. If those fail too, the result is the unpruned network.
         """
         origin, checks = candidates.best.origin, 0
@@ -121,7 +122,7 @@ class AccuracyFloor:
             if kept:
                 levels = self.problem_at(1 - kept * (1 - share), problem.evaluator).prior.levels
             larger = Candidates.refit(problem, problem.analysis.widen_failing(levels), origin)
-            candidates = candidates.rejected().merge(larger)
+            candidates = candidates.rejected().merge(distil(larger))
         return candidates, {
             "max_drop": self._points,
             "images": len(self._held_out),
@@ -162,7 +163,7 @@ class AccuracyFloor:
         where P is `probabilities`. This has far less variance than counting errors against the labels.
         """
         validation, samples = problem.splits.validation, len(self._held_out)
-        recovered = problem.evaluator.pruner.refit(problem.plan(problem.prior.levels), sample_count=ESTIMATE_SAMPLES)
+        recovered = problem.evaluator.recover(problem.plan(problem.prior.levels), ESTIMATE_SAMPLES)
         before, after = validation.reference[0].argmax(1), validation.predict(recovered.network.outputs)[0].argmax(1)
         lost, gained = (
             float((probabilities.gather(1, c[:, None])[:, 0] * (before != after)).mean()) for c in (before, after)

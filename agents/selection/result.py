@@ -14,6 +14,7 @@ from amc_env.deploy.weights import stored_bytes
 from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.latency.profiler import Profiler
 from amc_env.problem.setup import Setup
+from amc_env.recovery.recovered import layers_not_refitted
 from amc_env.settings import LatencySettings
 from amc_env.sparsity.record import count_parameters, record_of
 from amc_env.surgery.folded import FoldedNetwork
@@ -63,6 +64,10 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
     accuracy = setup.original_metric if setup.user_metric else original.accuracy
     before |= {"validation_accuracy": accuracy, "divergence": original.divergence}
     after |= {"validation_accuracy": score.accuracy, "divergence": score.divergence}
+    if candidates.distillation:
+        after["distillation"] = candidates.distillation
+    if setup.settings.recovery != "none" and (skipped := layers_not_refitted(candidates.recovered.network)):
+        after["not_refitted"] = skipped
     if test is not None and validation.classes:
         before["test_accuracy"] = measure_accuracy(FoldedNetwork(analysis.program), test)
         after["test_accuracy"] = measure_accuracy(working_copy(pruned, setup.device), test)

@@ -70,8 +70,8 @@ class Analysis:
         """With a `pattern`, one sparsity decision for each layer takes the place of the width decisions."""
         if pattern is None:
             return self
-        shapes = self.program.trace.shapes
-        decisions = [SparsityDecision.of(layer, shapes[layer.weight], pattern) for layer in self.program.layers]
+        shapes, layers = self.program.trace.shapes, [layer for layer in self.program.layers if layer.is_plain]
+        decisions = [SparsityDecision.of(layer, shapes[layer.weight], pattern) for layer in layers]
         if all(decision.lock for decision in decisions):
             why = f" ({decisions[0].name}: {decisions[0].lock})" if decisions else ""
             raise InputError(f"the granularity {pattern} is impossible in every layer{why}: give a smaller block")

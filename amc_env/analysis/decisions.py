@@ -78,7 +78,7 @@ class Decision(ABC):
 
     def features(self, program: Program) -> LayerFeatures:
         layer, structure = program.layer_named.get(self.producers[0]), self.structure(program)
-        if layer is None:  # an embedding, or a layer with a shared or computed weight
+        if layer is None:  # an embedding, or a layer that cannot be refitted
             return LayerFeatures(structure)
         inputs = len(program.layer_channels(layer).inputs)
         if layer.window is None:

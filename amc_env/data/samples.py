@@ -34,39 +34,26 @@ def class_order(labels: Tensor, generator: torch.Generator, balanced: bool) -> T
 
 def draw(data: Data, count: int, seed: int, balanced: bool = True) -> Batch:
     """Up to `count` samples, in `class_order`. If `data` can be indexed, only the drawn samples are read."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def order(labels: Tensor | None, size: int) -> Tensor:
-        return class_order(torch.zeros(size) if labels is None else labels, generator, balanced)[:count]
-
-    if is_batch(data):
-        samples = as_batch(data)
-        return samples[order(samples.target, len(samples))]
-    # A loader's shuffling and a data set's random transforms use the global generator.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        if found := indexable_dataset(data):
-            dataset, collate = found
-            labels = known_labels(dataset)
-            samples = read_samples(dataset, order(labels, len(dataset)), collate)
-        else:
-            labels, samples = None, _concatenate(batches(data), count)
-    return samples if labels is not None else samples[order(samples.target, len(samples))]
+    return _draw(data, count, seed, balanced)[0]
 
 
 def draw_split(
     data: Data, validation: Data | None, calibration_count: int, validation_count: int, seed: int, balanced: bool = True
-) -> tuple[Batch, Batch]:
-    """Calibration and validation samples. Without `validation`, they are disjoint draws from `data`."""
+) -> tuple[Batch, Batch, Tensor | None]:
+    """Calibration and validation samples. Without `validation`, they are disjoint draws from `data`.
+
+    The third result has the indices in `data` of the validation samples. It is None if `data` cannot be indexed.
+    """
     if validation is not None:
-        return draw(data, calibration_count, seed), draw(validation, validation_count, seed, balanced)
+        calibration, indices = _draw(data, calibration_count, seed, True)
+        return calibration, draw(validation, validation_count, seed, balanced), None if indices is None else indices[:0]
     wanted = calibration_count + validation_count
-    samples = draw(data, wanted, seed, balanced)
+    samples, indices = _draw(data, wanted, seed, balanced)
     if len(samples) < 2:
         raise InputError("the data has one sample: give at least a few hundred, to calibrate and validate on")
     held_out = min(max(len(samples) * validation_count // wanted, 1), len(samples) - 1)
     # Validation gets the first samples. They are the best balanced, because a small class runs out later in the order.
-    return samples[held_out:], samples[:held_out]
+    return samples[held_out:], samples[:held_out], None if indices is None else indices[:held_out]
 
 
 def read_samples(dataset: Any, indices: Tensor, collate: Any) -> Batch:
@@ -84,6 +71,33 @@ def check_shapes(samples: Batch, others: Batch, name: str) -> None:
 def max_drawn(like: Batch) -> int:
     """How many samples of this size fit in `MAX_DRAWN_BYTES`."""
     return MAX_DRAWN_BYTES // like.sample_bytes
+
+
+def _draw(data: Data, count: int, seed: int, balanced: bool) -> tuple[Batch, Tensor | None]:
+    """The samples, and their indices in `data` if it can be indexed."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def order(labels: Tensor | None, size: int) -> Tensor:
+        return class_order(torch.zeros(size) if labels is None else labels, generator, balanced)[:count]
+
+    if is_batch(data):
+        samples = as_batch(data)
+        drawn = order(samples.target, len(samples))
+        return samples[drawn], drawn
+    # A loader's shuffling and a data set's random transforms use the global generator.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if found := indexable_dataset(data):
+            dataset, collate = found
+            labels = known_labels(dataset)
+            indices = order(labels, len(dataset))
+            samples = read_samples(dataset, indices, collate)
+        else:
+            labels, indices, samples = None, None, _concatenate(batches(data), count)
+    if labels is not None:
+        return samples, indices
+    by_class = order(samples.target, len(samples))
+    return samples[by_class], None if indices is None else indices[by_class]
 
 
 def _read(dataset: Any, indices: Tensor, collate: Any) -> Iterator[Batch]:

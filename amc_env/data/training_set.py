@@ -40,6 +40,13 @@ class TrainingSet:
         order = class_order(torch.zeros(len(source)) if labels is None else labels, generator, balanced=False)
         return cls(source, order, collate, data.num_workers if isinstance(data, DataLoader) else 0)
 
+    @classmethod
+    def without(cls, data: Data, excluded: Tensor) -> "TrainingSet":
+        """All of `data`, which can be indexed, but the samples at the indices `excluded`. Nothing is read yet."""
+        source, collate = (None if is_batch(data) else indexable_dataset(data)) or (as_batch(data), None)
+        is_kept = torch.ones(len(source), dtype=torch.bool).index_fill_(0, excluded, False)
+        return cls(source, is_kept.nonzero().flatten(), collate)
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -56,6 +63,15 @@ class TrainingSet:
             raise InputError("the data has one sample: give at least a few hundred, to train and validate on")
         held_out = self.first(max(min(max_count, int(MAX_HELD_OUT * len(self))), 1))
         return replace(self, indices=self.indices[len(held_out) :]), held_out
+
+    def repeated(self, parts: int, size: int, seed: int) -> Iterator["TrainingSet"]:
+        """`parts` sets of `size` samples. No sample is repeated before all have been taken."""
+        generator, pending = torch.Generator().manual_seed(seed), self.indices[:0]
+        for _ in range(parts):
+            while len(pending) < size:
+                pending = torch.cat([pending, self.indices[torch.randperm(len(self), generator=generator)]])
+            yield replace(self, indices=pending[:size])
+            pending = pending[size:]
 
     def shuffled(self, batches: int) -> Iterator[Batch]:
         """One epoch in `batches` batches. It shuffles with the global generator, which random transforms also use."""

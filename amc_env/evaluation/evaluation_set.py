@@ -39,15 +39,19 @@ class EvaluationSet:
         batch_size: int,
         user_metric: Metric | None = None,
         needs_accuracy: bool = False,
+        by_channel: bool = True,
     ) -> Self:
-        """Infer the task, and run the original on all samples."""
-        task = infer_task(samples[:2].feed(original), samples.target, user_metric, needs_accuracy)
+        """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale."""
+        example = samples[:2].at_least_two()
+        output = example.feed(original)
+        task = infer_task(output, samples.target, user_metric, needs_accuracy)
+        task = task.by_channel(task.outputs(output, len(example))) if by_channel else task
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)
         if not all(output.isfinite().all() for output in reference):
             raise InputError("the network's outputs are not finite: check the data and the weights for NaN")
-        return cls(task, samples, reference, batch_size)
+        return cls(task.fitted(reference), samples, reference, batch_size)
 
     def __len__(self) -> int:
         return len(self.samples)

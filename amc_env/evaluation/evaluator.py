@@ -1,7 +1,8 @@
 """`Evaluator`: refits plans and scores them. Sensitivity probes, episodes and candidates all go through it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, Protocol
 
 from torch import nn
@@ -9,7 +10,6 @@ from torch import nn
 from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.evaluation.metrics import Score
 from amc_env.evaluation.splits import Split, Splits
-from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.plan import Plan
@@ -19,10 +19,10 @@ Fidelity = Literal["proxy", "full"]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`model` is the refitted module. Only the "full" fidelity gives one."""
+    """`recovered` is the refitted network. Only the "full" fidelity gives one."""
 
     score: Score
-    model: nn.Module | None = None
+    recovered: Recovered | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ProxyScorer:
     `original` is the module that pruned copies are made from. It is needed only for the user's metric.
     """
 
-    proxy_refit: ProxyRefit
+    proxy_refit: Callable[[Plan], Recovered]
     samples: EvaluationSet
     original: nn.Module | None
 
@@ -51,11 +51,15 @@ class Pool(Protocol):
 class Evaluator:
     """Proxy scores are cached by plan and split, so searches at several budgets can share one evaluator.
 
-    With a `pool`, episodes are scored there. The other splits are scored in this process.
+    With a `pool`, episodes are scored there. The other splits are scored in this process. Without
+    `refits`, a plan is only cut, at either fidelity.
     """
 
-    def __init__(self, original: nn.Module, pruner: Pruner, splits: Splits, pool: Pool | None = None) -> None:
-        self.pruner, self._original, self._splits, self._pool = pruner, original, splits, pool
+    def __init__(
+        self, original: nn.Module, pruner: Pruner, splits: Splits, pool: Pool | None = None, refits: bool = True
+    ) -> None:
+        self._cut_only = None if refits else partial(Recovered.cut_only, pruner.program)
+        self.pruner, self.original, self._splits, self._pool = pruner, original, splits, pool
         self._scores: dict[tuple[Split, bytes], Score] = {}
 
     def map(self, plans: Sequence[Plan], split: Split, fidelity: Fidelity = "proxy") -> list[Evaluation]:
@@ -65,19 +69,24 @@ class Evaluator:
             return [self._refit(plan, samples) for plan in plans]
         keys = [(split, plan.digest()) for plan in plans]
         if missing := {key: plan for key, plan in zip(keys, plans, strict=True) if key not in self._scores}:
-            scorer = ProxyScorer(self.pruner.proxy_refit, samples, self._original if samples.task.user_metric else None)
+            recover = self._cut_only or self.pruner.proxy_refit
+            scorer = ProxyScorer(recover, samples, self.original if samples.task.user_metric else None)
             new = list(missing.values())
             scores = self._pool.map(scorer, new) if self._pool and split == "episode" else map(scorer, new)
             self._scores.update(zip(missing, scores, strict=True))
         return [Evaluation(self._scores[key]) for key in keys]
+
+    def recover(self, plan: Plan, sample_count: int | None = None) -> Recovered:
+        """The full refit, on the first `sample_count` calibration samples, or on all."""
+        return self._cut_only(plan) if self._cut_only else self.pruner.refit(plan, sample_count=sample_count)
 
     def cache_score(self, plan: Plan, split: Split, score: Score) -> None:
         """Record a proxy score that is already known, as from the log of a resumed run."""
         self._scores[split, plan.digest()] = score
 
     def _refit(self, plan: Plan, samples: EvaluationSet) -> Evaluation:
-        recovered = self.pruner.refit(plan)
-        return Evaluation(_score(recovered, samples, self._original), recovered.as_module(self._original))
+        recovered = self.recover(plan)
+        return Evaluation(_score(recovered, samples, self.original), recovered)
 
 
 def _score(recovered: Recovered, samples: EvaluationSet, original: nn.Module | None) -> Score:

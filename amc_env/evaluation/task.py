@@ -1,20 +1,21 @@
 """`Task`: which of a network's outputs count, and how a pruned network's are compared with the original's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from amc_env.base.copying import plain_output
 from amc_env.base.devices import to_device_of
 from amc_env.errors import InputError
+from amc_env.evaluation.channel_scale import ChannelScale, fixed_sample
 from amc_env.evaluation.metrics import Metric, check_labels
 from amc_env.graph.export import output_tensors
 
-# Of a larger output, such as a segmentation map, only this many values of each sample are compared.
+# Of a larger output without a `ChannelScale`, only this many values of each sample are compared.
 COMPARED_VALUES = 4096
 # In the loss, a variance is at least this share of the mean square. A nearly constant output would otherwise dominate.
 MIN_VARIANCE = 1e-4
@@ -26,9 +27,20 @@ class Task:
     """The general task: every float output should stay near the original's, and there is no built-in metric.
 
     A subclass gives particular outputs a meaning. `user_metric`, if given, is reported in place of `metric`.
+    `scales` has a `ChannelScale` for some outputs, by their index. Any other output is compared as a whole tensor.
     """
 
     user_metric: Metric | None = field(default=None, kw_only=True)
+    scales: Mapping[int, ChannelScale] = field(default_factory=dict, kw_only=True)
+
+    def by_channel(self, outputs: Sequence[Tensor]) -> Self:
+        """With an unfitted `ChannelScale` for each of these `outputs` that can have one."""
+        scales = {index: ChannelScale.for_output(output) for index, output in enumerate(outputs)}
+        return replace(self, scales={index: scale for index, scale in scales.items() if scale})
+
+    def fitted(self, reference: Sequence[Tensor]) -> Self:
+        """With the scales fitted to the original's `predictions`."""
+        return replace(self, scales={index: scale.fitted(reference[index]) for index, scale in self.scales.items()})
 
     def outputs(self, output: Any, batch_size: int) -> list[Tensor]:
         """The tensors in `forward`'s result that count: those of floats, with a row for each sample."""
@@ -39,23 +51,34 @@ class Task:
         """The values that are compared, as one samples x values matrix for each output."""
         if not (outputs := self.outputs(output, batch_size)):
             raise InputError("no output of the network is a batch of floats: return scores, not only class indices")
-        return [self._positions(index, tensor.reshape(batch_size, -1)) for index, tensor in enumerate(outputs)]
+        return [
+            scale.rows(tensor) if (scale := self.scales.get(i)) else self._positions(i, tensor.reshape(batch_size, -1))
+            for i, tensor in enumerate(outputs)
+        ]
 
     def divergence(self, predictions: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
-        """The mean over the outputs of |p - r|^2 / |r - mean(r)|^2, where r is the original's prediction."""
+        """The mean over the outputs of `ChannelScale.error`, or else of |p - r|^2 / |r - mean(r)|^2.
+
+        r is the original's prediction, and p the pruned network's.
+        """
         ratios = []
         for index, (ours, theirs) in enumerate(zip(predictions, reference, strict=True)):
-            error, variance = self._error_and_variance(index, (ours - theirs).double(), theirs.double())
-            ratios.append(float((error / variance.clamp_min(1e-30)).nan_to_num(1e30, 1e30)))
+            if scale := self.scales.get(index):
+                ratio = scale.error(scale.from_rows(ours), scale.from_rows(theirs))
+            else:
+                error, variance = self._error_and_variance(index, (ours - theirs).double(), theirs.double())
+                ratio = error / variance.clamp_min(1e-30)
+            ratios.append(float(ratio.nan_to_num(1e30, 1e30)))
         return sum(ratios) / len(ratios)
 
     def distillation_loss(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
-        """The divergence as a differentiable loss, on the whole `outputs` of one batch."""
+        """The counterpart of the divergence for training, on the whole `outputs` of one batch."""
         terms = []
         for index, pair in enumerate(zip(student, teacher, strict=True)):
-            ours, theirs = (self._normalise(index, tensor) for tensor in pair)
-            scale = theirs.var(correction=0) + MIN_VARIANCE * theirs.square().mean()
-            terms.append((ours - theirs).square().mean() / scale.clamp_min(1e-12))
+            if scale := self.scales.get(index):
+                terms.append(scale.loss(*map(scale.by_channel, pair)))
+            else:
+                terms.append(relative_error(*(self._normalise(index, tensor) for tensor in pair)))
         return torch.stack(terms).mean()
 
     def metric(self, predictions: Sequence[Tensor], target: Any) -> float | None:
@@ -64,7 +87,7 @@ class Task:
     def _positions(self, index: int, rows: Tensor) -> Tensor:
         if rows.shape[1] <= COMPARED_VALUES:
             return rows
-        return rows[:, to_device_of(_fixed_sample(rows.shape[1]), rows)]
+        return rows[:, to_device_of(fixed_sample(rows.shape[1], COMPARED_VALUES), rows)]
 
     def _error_and_variance(self, index: int, error: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         return error.square().sum(), (reference - reference.mean()).square().sum()
@@ -84,6 +107,9 @@ class Classification(Task):
 
     classes: int
 
+    def by_channel(self, outputs: Sequence[Tensor]) -> Self:
+        return replace(self, scales={i: scale for i, scale in super().by_channel(outputs).scales.items() if i})
+
     def metric(self, predictions: Sequence[Tensor], target: Any) -> float:
         return int((predictions[0].argmax(1) == target).sum()) / len(target)
 
@@ -97,6 +123,12 @@ class Classification(Task):
 
     def _normalise(self, index: int, output: Tensor) -> Tensor:
         return output if index else output - output.mean(1, keepdim=True)
+
+
+def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The mean squared error over the variance of `theirs`."""
+    variance, mean = torch.var_mean(theirs, correction=0)
+    return F.mse_loss(ours, theirs) / (variance + MIN_VARIANCE * (variance + mean.square())).clamp_min(1e-12)
 
 
 def infer_task(output: Any, target: Any, user_metric: Metric | None = None, needs_accuracy: bool = False) -> Task:
@@ -121,9 +153,3 @@ def _count_classes(scores: Tensor, labels: Tensor | None) -> int:
         )
     check_labels(labels, scores.shape[1])
     return scores.shape[1]
-
-
-@lru_cache(maxsize=16)
-def _fixed_sample(size: int) -> Tensor:
-    """The same `COMPARED_VALUES` indices below `size` for every network."""
-    return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:COMPARED_VALUES].clone()

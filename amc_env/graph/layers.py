@@ -1,12 +1,15 @@
 """Fuses each convolution or Linear with the BatchNorm and residual sum that follow it into one `Layer`."""
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.operators import CONVOLUTIONS, NORM_STATE, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.weight_rules import layer_name
+from amc_env.graph.weight_sources import Source, find_source
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Layer:
 
     `operation` is the convolution or Linear operation itself. A Linear has no `window`. `positions` is the number of
     outputs for one channel and one sample, such as height x width.
+
+    `weight` and `bias` name stored tensors. `computed` lists those of them that `forward` scales or shifts before it
+    uses them. A layer that `is_shared` has the same weight and bias as other layers, and no norm or shortcut.
     """
 
     name: str
@@ -58,6 +64,13 @@ class Layer:
     positions: int
     norm: Norm | None = None
     shortcut: str | None = None
+    computed: tuple[Source, ...] = ()
+    is_shared: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the layer uses its stored tensors as they are, and no other layer does."""
+        return not self.computed and not self.is_shared
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -72,18 +85,17 @@ class Layer:
 Step = Layer | Operation
 
 
-def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
-    """The trace's operations, with each layer as one step at the position of its last operation.
+def fuse_layers(trace: Trace, accepts: Callable[[Layer], bool], with_sums: bool = True) -> tuple[Step, ...]:
+    """The trace's operations, with each layer that `accepts` allows as one step at the position of its last operation.
 
     Without `with_sums`, residual sums stay separate operations.
     """
     layers = {}
     absorbed: set[str] = set()
-    candidates = [operation for operation in trace.operations if _is_layer(operation, trace)]
     # A sum of two layers is fused with the larger, which has more weights with which to correct the other's error.
-    for operation in sorted(candidates, key=lambda op: -math.prod(trace.shapes[op.argument("weight").name])):
-        layer = _bare_layer(operation, trace)
-        follower = trace.sole_consumer(layer.output)
+    for layer in sorted(filter(accepts, _bare_layers(trace)), key=lambda each: -math.prod(trace.shapes[each.weight])):
+        absorbed.update(operation.output for source in layer.computed for operation in source.operations)
+        follower = None if layer.is_shared else trace.sole_consumer(layer.output)
         if follower and (norm := _norm(follower, layer, trace)):
             absorbed.add(layer.output)
             layer = replace(layer, norm=norm, output=follower.output)
@@ -95,34 +107,54 @@ def fuse_layers(trace: Trace, with_sums: bool = True) -> tuple[Step, ...]:
     return tuple(layers.get(op.output, op) for op in trace.operations if op.output not in absorbed)
 
 
-def _is_layer(operation: Operation, trace: Trace) -> bool:
-    """Whether the operation is a convolution or Linear that can be refitted: unshared weights, and a batch axis."""
-    if operation.kind not in (*CONVOLUTIONS, "linear") or not trace.owns(operation, "weight", "bias"):
+def _bare_layers(trace: Trace) -> list[Layer]:
+    """Every convolution and Linear that can be refitted. A name that was used already gets "#2", "#3" and so on."""
+    layers, uses = [], Counter[str]()
+    for operation in trace.operations:
+        if _is_fitted_by_sample(operation, trace) and (layer := _bare_layer(operation, trace)):
+            uses[layer.name] += 1
+            layers.append(replace(layer, name=f"{layer.name}#{uses[layer.name]}") if uses[layer.name] > 1 else layer)
+    return layers
+
+
+def _is_fitted_by_sample(operation: Operation, trace: Trace) -> bool:
+    """Whether the operation is a convolution or Linear with a batch axis."""
+    if operation.kind not in (*CONVOLUTIONS, "linear"):
         return False
-    rank, weight_rank = (
-        len(trace.shapes[operation.output]),
-        len(trace.shapes[operation.argument("weight").name]),
-    )
+    rank, weight_rank = len(trace.shapes[operation.output]), len(trace.shapes[operation.argument("weight").name])
     batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
     # There is nothing to fit per sample if the input is a positional table, a batch mean, or rows selected by value.
     has_samples = operation.output in trace.batched if trace.batched else operation.output not in trace.static
     return batched and has_samples and 0 not in trace.shapes[operation.output]
 
 
-def _bare_layer(operation: Operation, trace: Trace) -> Layer:
-    weight, bias = operation.argument("weight").name, operation.argument("bias")
-    kernel = list(trace.shapes[weight][2:])
+def _bare_layer(operation: Operation, trace: Trace) -> Layer | None:
+    """None if a refitted weight or bias could not be stored, or would also change an operation of another kind."""
+
+    def signature(use: Operation) -> tuple[object, ...]:
+        return use.kind, *map(use.argument, ("weight", "bias", "groups"))
+
+    values = [ref.name for ref in map(operation.argument, ("weight", "bias")) if ref]
+    sources = [source for value in values if (source := find_source(value, trace))]
+    uses = [use for value in values for use in trace.consumers[value]]
+    if len(sources) < len(values) or any(value in trace.outputs for value in values):
+        return None
+    if not all(_is_fitted_by_sample(use, trace) and signature(use) == signature(operation) for use in uses):
+        return None
+    kernel = list(trace.shapes[values[0]][2:])
     outputs = trace.shapes[operation.output][1 if kernel else -1]
     return Layer(
         layer_name(operation, trace),
         operation,
         operation.args[0].name,
         operation.output,
-        weight,
-        bias.name if bias else None,
+        sources[0].stored,
+        sources[1].stored if sources[1:] else None,
         _window(operation, kernel) if kernel else None,
         operation.argument("groups", 1),
         math.prod(trace.shapes[operation.output]) // (TRACED_BATCH * outputs),
+        computed=tuple(source for source in sources if source.operations),
+        is_shared=len(uses) > len(values),
     )
 
 

@@ -79,7 +79,7 @@ class Trace:
 
     `state` has the parameters and buffers under their `state_dict` names. All other names start with "%". `shapes` are
     those for the traced example. `batched` names the values whose size depends on the batch size, and is empty if the
-    network fixes its batch size.
+    network fixes its batch size. `parameters` names the tensors of `state` that are not buffers.
     """
 
     operations: tuple[Operation, ...]
@@ -89,6 +89,7 @@ class Trace:
     constants: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
     batched: frozenset[str]
+    parameters: frozenset[str]
 
     @cached_property
     def consumers(self) -> dict[str, list[Operation]]:
@@ -156,6 +157,7 @@ def trace_network(model: nn.Module, example: Batch) -> Trace:
         constants,
         {names[node]: shape for node in graph.nodes if (shape := _shape(node)) is not None},
         frozenset(names[node] for node in graph.nodes if _is_batched(node)),
+        frozenset(name for name in first_name.values() if isinstance(stored[name], nn.Parameter)),
     )
 
 

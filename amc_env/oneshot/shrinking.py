@@ -134,7 +134,7 @@ def _channels_to_keep(
 def _can_absorb_constants(connectivity: Connectivity) -> bool:
     """Whether a constant input adds the same value at every position, so that it can move into the layer's offset."""
     layer = connectivity.step
-    if not isinstance(layer, Layer) or not layer.has_offset or layer.groups > 1:
+    if not isinstance(layer, Layer) or not layer.is_plain or not layer.has_offset or layer.groups > 1:
         return False
     return layer.window is None or not (layer.window.transposed or any(layer.window.pad_argument()))
 

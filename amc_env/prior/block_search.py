@@ -10,10 +10,13 @@ from amc_env.prior.allocation import greedy_levels
 from amc_env.prior.sensitivity import Probe
 from amc_env.wall import Wall
 
-# The search stops after `MAX_FLIPS`, or after `PATIENCE` flips in a row that lower the divergence by under `MIN_GAIN`.
+# The search stops after `MAX_FLIPS`, or after `PATIENCE` flips in a row that lower the divergence too little.
 MAX_FLIPS = 32
 PATIENCE = 6
 MIN_GAIN = 0.01
+# The proxy refit works harder next to a dropped block than elsewhere, which flatters such plans by a few percent. So a
+# flip that drops a block must gain this much.
+MIN_DROP_GAIN = 0.04
 # A sensitivity of this size makes the greedy allocation keep a block, and its negative makes it drop the block.
 FORCE = 1e6
 
@@ -46,7 +49,11 @@ def search_blocks(wall: Wall, sensitivities: Sequence[np.ndarray], probe: Probe)
             forced[index][0] = -FORCE if drop else FORCE
         return greedy_levels(wall, forced)
 
-    (lowest,), failures = probe([best]), 0
+    # The plan that drops no block competes too, because the flips change only one block at a time.
+    kept = greedy_levels(wall, [np.r_[FORCE, curve[1:]] for curve in curves])
+    (lowest, lowest_kept), failures = probe([best, kept]), 0
+    if lowest_kept < lowest:
+        best, lowest, is_dropped = kept, lowest_kept, dict.fromkeys(gates, False)
     for gate in _flip_order(gates, best, wall, curves)[:MAX_FLIPS]:
         levels = flipped(gate)
         if (levels[gate] > 0) == (best[gate] > 0):  # the budget does not allow this flip
@@ -55,7 +62,7 @@ def search_blocks(wall: Wall, sensitivities: Sequence[np.ndarray], probe: Probe)
         # The measured change, in the units of the curves, minus the change that the curves predicted.
         residual = (measured - lowest) * expected(best) / max(lowest, 1e-12) - (expected(levels) - expected(best))
         curves[gate][0] = max(curves[gate][0] + (-residual if levels[gate] else residual), 0)
-        if measured < lowest * (1 - MIN_GAIN):
+        if measured < lowest * (1 - (MIN_GAIN if levels[gate] else MIN_DROP_GAIN)):
             best, lowest, failures = levels, measured, 0
         elif (failures := failures + 1) == PATIENCE:
             break

@@ -54,7 +54,7 @@ class Problem:
 def build_evaluator(setup: Setup, pool: Pool | None = None) -> Evaluator:
     """Calibrate, and rank every decision. One evaluator serves every budget."""
     pruner = Pruner(setup.analysis, setup.calibration, setup.settings.criterion, setup.defaults.proxy_samples)
-    return Evaluator(setup.model, pruner, setup.splits, pool)
+    return Evaluator(setup.model, pruner, setup.splits, pool, refits=setup.settings.recovery != "none")
 
 
 def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) -> Problem:

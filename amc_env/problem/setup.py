@@ -12,6 +12,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.fingerprints import digest_samples
 from amc_env.data.reading import Data
 from amc_env.data.samples import check_shapes, draw_split
+from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.evaluation.label_checks import warn_if_classes_are_missing, warn_if_near_chance
@@ -30,6 +31,9 @@ from amc_env.surgery.folded import FoldedNetwork
 class Setup:
     """`model` is the user's own module, which is never changed.
 
+    `training_set` is what a distillation draws from: `data` without the validation samples, or only the calibration
+    samples if `data` cannot be read by index.
+
     `constraints` are those of `settings.budget`, without the latency limit. `has_validation_data` is false if the
     validation samples were drawn from the training data. `original_metric` is the user's metric of `model`.
     """
@@ -39,6 +43,7 @@ class Setup:
     device: torch.device
     analysis: Analysis
     calibration: Batch
+    training_set: TrainingSet
     splits: Splits
     constraints: Constraints
     profiler: Profiler
@@ -65,7 +70,9 @@ def check_inputs(
     if settings.pattern and record_of(model):
         raise InputError("the network has sparse weights already: search its original, at the smaller budget")
     device, counts = find_device(settings.device), (settings.calibration_images, settings.validation_images)
-    calibration, samples = draw_split(data, validation, *counts, settings.seed, settings.is_balanced)
+    calibration, samples, validation_indices = draw_split(
+        data, validation, *counts, settings.seed, settings.is_balanced
+    )
 
     analysis = analyze(model, calibration).with_granularity(settings.pattern)
     analysis = analysis.with_program(analysis.program.on(device))
@@ -87,6 +94,9 @@ def check_inputs(
         device=device,
         analysis=analysis,
         calibration=calibration,
+        training_set=TrainingSet(calibration, torch.arange(len(calibration)))
+        if validation_indices is None
+        else TrainingSet.without(data, validation_indices),
         splits=splits,
         constraints=constraints,
         profiler=profiler,
@@ -101,7 +111,8 @@ def _build_splits(
     analysis: Analysis, samples: Batch, settings: ProblemSettings, defaults: Defaults, evaluate: Metric | None
 ) -> Splits:
     program, needs_accuracy = analysis.program, evaluate is None and settings.reward != "divergence"
-    whole = EvaluationSet.build(FoldedNetwork(program).outputs, samples, program.chunk, evaluate, needs_accuracy)
+    original, by_channel = FoldedNetwork(program).outputs, settings.divergence == "channel"
+    whole = EvaluationSet.build(original, samples, program.chunk, evaluate, needs_accuracy, by_channel)
     size = settings.search_samples(len(whole))
     episode_size = max(min(settings.episode_images or min(defaults.episode_samples, size // 2), size), 1)
     splits = Splits.of(whole.to(program.device), size, episode_size, defaults.probe_samples)

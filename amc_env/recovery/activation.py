@@ -21,13 +21,18 @@ SLOPE_STEP = 2**-7
 class Rows:
     """A chunk of a layer's regression data. Each tensor is groups x rows x columns, with a row for each position.
 
-    `x()` returns the centred input patches. `target` is the original network's value before the activation, and
-    `shortcut` is what a residual sum adds to the layer's output.
+    `x()` returns the input patches, which `refine` needs centred. `target` is the original network's value
+    before the activation, and `shortcut` is what a residual sum adds to the layer's output.
     """
 
     x: Callable[[], Tensor]
     target: Tensor
     shortcut: Tensor | None
+
+    @property
+    def branch_target(self) -> Tensor:
+        """What the layer itself should output."""
+        return self.target if self.shortcut is None else self.target - self.shortcut
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,9 @@ ROUGH_ROWS_PER_WEIGHT = 24
 class Calibration:
     """Statistics of the original network, by layer name.
 
-    `inputs` holds X'X of the layer's input patches. It is absent for grouped layers and a fan-in above `MAX_FAN_IN`.
+    `inputs` holds X'X of the layer's input patches, summed over all uses of a shared weight. It is absent for grouped
+    layers and a fan-in above `MAX_FAN_IN`.
+
     The other fields are measured on the few `proxy_samples`: each input channel's variance, each output channel's
     `moments`, and the `targets` of the proxy refit. A layer's target is a pair: randomly chosen output positions, and
     the layer's output at those positions, with any residual shortcut added.
@@ -57,11 +59,12 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
 
-    inputs = {}
+    sums_by_weight: dict[str, RunningSums] = {}
+    inputs: dict[str, Statistics] = {}
     forward = LayerwisePass(original, samples)
     for layer in forward.layers():
         if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN:
-            sums = RunningSums(layer.has_offset)
+            sums = sums_by_weight.setdefault(layer.weight, RunningSums(layer.has_offset))
             positions = sample_positions(layer, fan_in(layer, original), len(samples), generator)
             if layer.name not in affected:
                 needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
@@ -69,7 +72,8 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
             for chunk, here in zip(forward.chunks, positions.split(program.chunk), strict=False):
                 x = by_group(patches_at(layer, chunk[layer.input], here), 1)
                 sums.add(x, x[:, :, :0])
-            inputs[layer.name] = sums.statistics()
+            if layer is (uses := original.uses(layer))[-1]:
+                inputs |= dict.fromkeys((use.name for use in uses), sums_by_weight.pop(layer.weight).statistics())
         forward.advance(layer)
 
     input_variances, moments, targets = {}, {}, {}
@@ -81,7 +85,7 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
         branches = [chunk.branch(layer) for chunk in forward.chunks]
         moments[layer.name] = measure_moments(layer, branches)
         outputs = [chunk.finish_(layer, branch) for chunk, branch in zip(forward.chunks, branches, strict=True)]
-        if layer.name in inputs:
+        if fan_in(layer, original) <= MAX_FAN_IN:
             positions = sample_positions(layer, fan_in(layer, original) // 4, len(proxy_samples), generator)
             targets[layer.name] = positions, rows_at(layer, torch.cat(outputs), positions)
     return Calibration(proxy_samples, inputs, input_variances, moments, targets)

@@ -9,13 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Above this fan-in, X'X takes too much memory and time, and a layer gets moment matching instead.
+# Above this fan-in, X'X takes too much memory and time, and a layer is solved by `solve_wide` instead.
 MAX_FAN_IN = 4608
 MIN_DAMPING = 1e-4
 # The damping grows by this times fan-in / rows, so that a fit on few samples stays near the original weights.
 SCARCITY_DAMPING = 0.5
 # With rows / fan-in below this, `refine` would overfit. The full refit then skips it, and the proxy refit damps it.
 AMPLE_ROWS_PER_WEIGHT = 4
+# A layer with one row for each sample, such as a classifier, has few rows. If it has at most `MAX_VALIDATED_ROWS`, its
+# damping is multiplied by the best of `BOOSTS`.
+MAX_VALIDATED_ROWS = 2560
+BOOSTS = (1, 3, 10, 30, 100, 300, 1000, 10_000)
 GRAM_BLOCK = 192
 CHOLESKY_ATTEMPTS = 3
 
@@ -74,10 +78,34 @@ def damping_for(gram: Tensor, rows: int) -> Tensor:
     return (MIN_DAMPING + SCARCITY_DAMPING * gram.shape[-1] / rows) * scale
 
 
-def damped_cholesky(gram: Tensor, rows: int, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
-    """The Cholesky factor of G + d I, and d. Where the factorisation fails, it is tried again with 100 d."""
+def cross_validated_boost(x: Tensor, residual: Tensor) -> float:
+    """The one of `BOOSTS` by which to multiply the damping, for a ridge regression of `residual` on `x`.
+
+    Both are centred. Generalised cross-validation (Golub et al., 1979) minimises |r - Hr|^2 / (n - 1 - trace(H))^2,
+    where H = X (X'X + n d I)^-1 X' and X has n rows.
+    """
+    rows, fan_in = x.shape[1:]
+    x, residual = x[0], residual[0]
+    eigenvalues, vectors = torch.linalg.eigh((x @ x.T if rows <= fan_in else x.T @ x).cpu().double() / rows)
+    eigenvalues = eigenvalues.clamp_min(1e-7 * eigenvalues[-1] + 1e-30)
+    projected = (vectors.T @ (residual if rows <= fan_in else x.T @ residual).cpu().double()).square().sum(1)
+    energies = projected if rows <= fan_in else projected / (rows * eigenvalues)
+    usual = (MIN_DAMPING + SCARCITY_DAMPING * fan_in / rows) * eigenvalues.sum() / fan_in
+    damping = torch.tensor(BOOSTS)[:, None] * usual
+    fitted = eigenvalues / (eigenvalues + damping)
+    errors = residual.square().sum().cpu() - (energies * fitted * (2 - fitted)).sum(1)
+    return BOOSTS[int((errors / (rows - 1 - fitted.sum(1)).clamp_min(1e-3).square()).argmin())]
+
+
+def damped_cholesky(
+    gram: Tensor, rows: int, dtype: torch.dtype = torch.float64, boost: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The Cholesky factor of G + d I, and d, which is `boost` times `damping_for`.
+
+    Where the factorisation fails, it is tried again with 100 d.
+    """
     dtype = torch.float32 if gram.is_mps else dtype  # MPS has no float64
-    damping = damping_for(gram, rows)[..., 0]
+    damping = boost * damping_for(gram, rows)[..., 0]
     for attempt in range(CHOLESKY_ATTEMPTS):  # float32 sums can leave G slightly indefinite
         damped = gram.to(dtype, copy=True)
         damped.diagonal(dim1=-2, dim2=-1).add_(damping)

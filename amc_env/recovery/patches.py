@@ -16,11 +16,15 @@ from amc_env.graph.layers import Layer
 POSITIONS_PER_SAMPLE = 48
 # With few samples, more positions are taken, so that rows / fan-in reaches this.
 ROWS_PER_WEIGHT = 16
+# A grouped layer has a small fit for each group, and gathering its patches is slow. So rows / fan-in stops at this.
+GROUPED_ROWS_PER_WEIGHT = 256
 
 
 def sample_positions(layer: Layer, fan_in: int, samples: int, generator: torch.Generator) -> Tensor:
     """Random output positions, as samples x count. Each sample reads one shared permutation from a random start."""
     count = min(layer.positions, max(POSITIONS_PER_SAMPLE, math.ceil(ROWS_PER_WEIGHT * fan_in / samples)))
+    if layer.groups > 1:
+        count = min(count, math.ceil(GROUPED_ROWS_PER_WEIGHT * fan_in / samples))
     shuffled = torch.randperm(layer.positions, generator=generator)
     starts = torch.randint(layer.positions, (samples, 1), generator=generator)
     return shuffled[(starts + torch.arange(count)) % layer.positions]
@@ -67,7 +71,7 @@ def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
 
 def by_group(patches: Tensor, groups: int) -> Tensor:
     """Patches as groups x rows x fan-in, with the fan-in axis ordered as in `as_matrix`."""
-    return patches.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2)
+    return patches.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2).contiguous()
 
 
 def as_matrix(weight: Tensor, groups: int = 1) -> Tensor:

@@ -3,6 +3,9 @@
 Each layer is first solved by least squares from the original network's Gram matrix X'X, which needs no forward pass.
 One iteration of `refine` on a few samples then corrects for the changes in earlier layers. Its inputs are the pruned
 network's, its targets are the original's outputs, and its preconditioner is the same X'X.
+
+A grouped layer has so small a fan-in that it is solved on the few samples alone. A shared weight gets only the first
+step, and a layer with a fan-in above `MAX_FAN_IN` only moment matching.
 """
 
 from collections.abc import Callable
@@ -60,16 +63,24 @@ class ProxyRefit:
 
     @torch.no_grad()
     def __call__(self, plan: Plan) -> Recovered:
-        network, calibration, moments = FoldedNetwork(self._program, plan), self._calibration, {}
+        network, calibration, moments = (
+            FoldedNetwork(self._program, plan),
+            self._calibration,
+            dict[str, Moments | None](),
+        )
         found = find_targets(self._program, plan.dropped)
         targets = {name: target.name for name, target in found.items() if target.name in calibration.targets}
         changed = network.changed_layers(targets)
         forward = LayerwisePass(network, calibration.proxy_samples)
         for layer in forward.layers():
-            if layer.name in changed and layer.name not in calibration.targets:
+            if layer.name in changed and layer.is_shared:
+                if layer.name in calibration.inputs and layer is network.uses(layer)[0]:
+                    network.assign(layer, self._fit_shared(network, layer))
+                    moments[layer.name] = None
+            elif layer.name in changed and layer.name not in calibration.targets:
                 moments[layer.name] = match_moments_(forward, layer, calibration.moments[layer.name])
                 continue
-            if layer.name in changed:
+            elif layer.name in changed:
                 affine, moments[layer.name] = self._fit(forward, layer, targets.get(layer.name))
                 network.assign(layer, affine)
             forward.advance(layer)
@@ -82,30 +93,48 @@ class ProxyRefit:
     def clear_cache(self) -> None:
         self._cache.clear()
 
+    def _fit_shared(self, network: FoldedNetwork, layer: Layer) -> Affine:
+        """The least-squares weights for the original's inputs, with the bias that keeps each output's mean."""
+        channels, take = self._program.layer_channels(layer), network.selection.take
+        whole, shape = self._program.folded(layer.name), network.weights[layer.name].weight.shape
+        matrix = take(channels.outputs, self._solution_in(network, layer).matrix, 2)
+        centre = self._calibration.inputs[layer.name].x_mean * layer.has_offset
+        mean = take(channels.outputs, (centre @ as_matrix(whole.weight)).flatten() + whole.bias)
+        kept_centre = take(channels.inputs, centre.view(-1, len(channels.inputs)), 1).flatten()
+        return Affine(as_weight(matrix, shape), mean - kept_centre @ matrix[0])
+
     def _fit(self, forward: LayerwisePass, layer: Layer, target_layer: str | None) -> tuple[Affine, Moments]:
         network, channels = forward.network, self._program.layer_channels(layer)
-        take, kept = network.selection.take, network.selection.kept_indices(channels.inputs)
-        solution = self._solution(
-            layer.name, kept if kept is None else tuple(kept.tolist()), network.plan.sparsity(layer.name)
-        )
+        take, groups = network.selection.take, network.groups(layer)
         positions, target = self._calibration.targets[target_layer or layer.name]
         parts = list(zip(forward.chunks, positions.split(self._program.chunk), strict=True))
-        x = by_group(_join([patches_at(layer, chunk[layer.input], here) for chunk, here in parts]), 1)
-        target, shortcut = take(channels.outputs, target, 1)[None], None
+        x = by_group(_join([patches_at(layer, chunk[layer.input], here) for chunk, here in parts]), groups)
+        target, shortcut = by_group(take(channels.outputs, target, 1)[:, None], groups), None
         if layer.shortcut:
-            shortcut = _join([rows_at(layer, chunk[layer.shortcut], here) for chunk, here in parts])[None]
-        centre = x.mean(1, keepdim=True) * layer.has_offset
-        mean = (target if shortcut is None else target - shortcut).mean(1, keepdim=True) * layer.has_offset
+            shortcut = _join([rows_at(layer, chunk[layer.shortcut], here) for chunk, here in parts])
+            shortcut = by_group(shortcut[:, None], groups)
+        rows = Rows(lambda: x, target, shortcut)
+        centre, mean = (values.mean(1, keepdim=True) * layer.has_offset for values in (x, rows.branch_target))
         x -= centre
-        matrix = take(channels.outputs, solution.matrix, 2)
+        if layer.groups > 1:
+            solution = _solve_grouped(network, layer, x, rows.branch_target)
+            matrix = solution.matrix
+        else:
+            solution = self._solution_in(network, layer)
+            matrix = take(channels.outputs, solution.matrix, 2)
         is_scarce = x.shape[1] < AMPLE_ROWS_PER_WEIGHT * x.shape[2]
         equations = Equations(solution.solve, solution.damping * is_scarce, matrix, layer.has_offset)
         activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
-        matrix, mean = refine(activation, [Rows(lambda: x, target, shortcut)], equations, matrix, mean, rounds)
+        matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
         weight = as_weight(matrix, network.weights[layer.name].weight.shape)
         # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
         variance = take(channels.outputs, self._calibration.moments[layer.name].variance)
         return Affine(weight, (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
+
+    def _solution_in(self, network: FoldedNetwork, layer: Layer) -> Solution:
+        kept = network.selection.kept_indices(self._program.layer_channels(layer).inputs)
+        inputs = None if kept is None else tuple(kept.tolist())
+        return self._solution(layer.name, inputs, network.plan.sparsity(layer.name))
 
     @cachedmethod(attrgetter("_cache"))
     def _solution(self, layer: str, kept: tuple[int, ...] | None, sparsity: tuple[Pattern, int] | None) -> Solution:
@@ -138,6 +167,18 @@ class ProxyRefit:
             lighter = damped_cholesky(gram, statistics.rows, torch.float32)[0]
         correction = solve_factored(lighter, band.index_select(1, removed) @ whole[:, removed])
         return Solution.dense(whole[:, columns] + correction, factor, damping)
+
+
+def _solve_grouped(network: FoldedNetwork, layer: Layer, x: Tensor, y: Tensor) -> Solution:
+    """The ridge regression of `y` on the centred `x`, damped towards the layer's sliced weights."""
+    weight, count = network.weights[layer.name].weight, x.shape[1]
+    gram, start = x.mT @ x / count, as_matrix(weight, len(x))
+    factor, damping = damped_cholesky(gram, count)
+    matrix = start + solve_factored(factor, x.mT @ y / count - gram @ start)
+    if sparsity := network.plan.sparsity(layer.name):
+        matrix, mask = sparsify(gram, damping, matrix, weight, *sparsity)
+        return Solution(matrix, masked_solver(gram, damping, mask), damping, matrix.nbytes)
+    return Solution.dense(matrix, factor, damping)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -23,7 +23,8 @@ class Pruner:
     def __init__(self, analysis: Analysis, samples: Batch, criterion: str, proxy_count: int = PROXY_SAMPLES) -> None:
         if not all(tensor.isfinite().all() for chunk in samples.split(64) for tensor in chunk.tensors):
             raise InputError("the data holds NaN or infinite values: remove those samples")
-        self._analysis, program = analysis, analysis.program
+        self._analysis = analysis
+        self.program = program = analysis.program
         affected = {layer.name for decision in analysis.decisions for layer in decision.affected_layers(program)}
 
         def calibrate_on(count: int) -> tuple[Batch, Calibration]:
@@ -44,7 +45,7 @@ class Pruner:
         """The full refit, on the first `sample_count` calibration samples, or on all."""
         self.proxy_refit.clear_cache()  # the full refit is the peak of a search's memory use
         return retry_on_oom(
-            lambda count: refit(self._analysis.program, plan, self._samples[:count], rounds),
+            lambda count: refit(self.program, plan, self._samples[:count], rounds),
             sample_count or len(self._samples),
             MIN_SAMPLES,
         )

@@ -1,6 +1,6 @@
 """The full refit: each layer in turn is fitted by least squares to give the original's output from its pruned input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -14,16 +14,20 @@ from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import (
     AMPLE_ROWS_PER_WEIGHT,
     MAX_FAN_IN,
+    MAX_VALIDATED_ROWS,
     RunningSums,
+    cross_validated_boost,
     damped_cholesky,
     solve,
     solve_factored,
 )
 from amc_env.recovery.moments import match_moments_, measure_moments
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
-from amc_env.recovery.recovered import Recovered
+from amc_env.recovery.recovered import Recovered, can_refit
+from amc_env.recovery.shared import fit_shared_
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
+from amc_env.recovery.wide import solve_wide, wide_positions
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.plan import Plan
@@ -44,7 +48,7 @@ class _Refit:
     """Runs the original (the teacher) and the pruned network (the student) side by side, layer by layer."""
 
     def __init__(self, program: Program, plan: Plan, samples: Batch, rounds: int) -> None:
-        self._program, self._plan, self._count, self._rounds = program, plan, len(samples), rounds
+        self._program, self._plan, self._samples, self._rounds = program, plan, samples, rounds
         self._pruned = FoldedNetwork(program, plan)
         self._teacher = LayerwisePass(FoldedNetwork(program), samples)
         self._student = LayerwisePass(self._pruned, samples)
@@ -52,20 +56,25 @@ class _Refit:
 
     def run(self) -> Recovered:
         targets = find_targets(self._program, self._plan.dropped)
-        changed, moments = self._pruned.changed_layers(targets), {}
+        pruned, changed, moments = self._pruned, self._pruned.changed_layers(targets), dict[str, Moments | None]()
         teacher_layers = self._teacher.layers()
         for layer in self._student.layers():
             target = targets.get(layer.name, layer)
             while (skipped := next(teacher_layers)) is not target:  # the teacher still has the dropped blocks
                 self._teacher.advance(skipped)
-            if layer.name not in changed:
+            if layer.name not in changed or layer.is_shared:
+                if layer.name in changed and can_refit(layer, pruned) and layer is pruned.uses(layer)[0]:
+                    fit_shared_(pruned, self._teacher.network, pruned.uses(layer), self._samples)
+                    moments[layer.name] = None
                 self._teacher.advance(layer)
                 self._student.advance(layer)
-            elif fan_in(layer, self._pruned) > MAX_FAN_IN:
+            elif not can_refit(layer, pruned):
                 moments[layer.name] = self._rescale(layer)
+            elif fan_in(layer, pruned) > MAX_FAN_IN:
+                moments[layer.name] = self._fit_wide(layer)
             else:
                 moments[layer.name] = self._fit(layer, target)
-        return Recovered(self._pruned, moments)
+        return Recovered(pruned, moments)
 
     def _rescale(self, layer: Layer) -> Moments:
         branches = [chunk.branch(layer) for chunk in self._teacher.chunks]
@@ -74,36 +83,67 @@ class _Refit:
             chunk.finish_(layer, branch)
         return moments
 
-    def _fit(self, layer: Layer, target_layer: Layer) -> Moments:
-        """Fit `layer`, and advance the student past it and the teacher past `target_layer`.
+    def _rows(self, layer: Layer, target_layer: Layer, positions: Tensor) -> Iterator[Rows]:
+        """The regression's data, chunk by chunk, with x not centred. This advances the teacher past `target_layer`.
 
         The fit is W'x + b = t - s, where x is the student's input, s the student's shortcut, and t the teacher's value
         after the residual sum. So a residual block also corrects the errors that its shortcut carries in.
         """
-        pruned, program = self._pruned, self._program
-        weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
-        positions = sample_positions(layer, fan_in(layer, pruned), self._count, self._generator)
-        is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
-        activation = activation_after(layer, program.trace) if self._rounds and is_ample else None
+        program, groups = self._program, self._pruned.groups(layer)
 
         def patches(chunk: ForwardPass, here: Tensor) -> Tensor:
             return by_group(patches_at(layer, chunk[layer.input], here), groups)
 
-        sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
         chunks = zip(self._student.chunks, self._teacher.chunks, positions.split(program.chunk), strict=True)
         for student, teacher, here in chunks:
             rows = rows_at(layer, teacher.advance(target_layer), here)
-            rows = pruned.selection.take(program.layer_channels(layer).outputs, rows, 1)
-            x, target, shortcut = patches(student, here), by_group(rows[:, None], groups), None
+            rows = self._pruned.selection.take(program.layer_channels(layer).outputs, rows, 1)
+            shortcut = None
             if layer.shortcut:
                 shortcut = by_group(rows_at(layer, student[layer.shortcut], here)[:, None], groups)
-            sums.add(x, target if shortcut is None else target - shortcut)
+            yield Rows(partial(patches, student, here), by_group(rows[:, None], groups), shortcut)
+
+    def _rows_and_boost(self, layer: Layer, target_layer: Layer, positions: Tensor) -> tuple[Iterable[Rows], float]:
+        """`_rows`, and the factor for the damping. Cross-validation needs independent rows: one for each sample."""
+        chunks = self._rows(layer, target_layer, positions)
+        if layer.positions > 1 or layer.groups > 1 or len(positions) > MAX_VALIDATED_ROWS:
+            return chunks, 1.0
+        listed = list(chunks)
+        x, y = torch.cat([rows.x() for rows in listed], 1), torch.cat([rows.branch_target for rows in listed], 1)
+        x, y = (values - values.mean(1, keepdim=True) * layer.has_offset for values in (x, y))
+        return listed, cross_validated_boost(x, y - x @ as_matrix(self._pruned.weights[layer.name].weight))
+
+    def _fit_wide(self, layer: Layer) -> Moments:
+        pruned, weight = self._pruned, self._pruned.weights[layer.name].weight
+        positions = wide_positions(sample_positions(layer, fan_in(layer, pruned), len(self._samples), self._generator))
+        chunks, boost = self._rows_and_boost(layer, layer, positions)
+        pairs = ((rows.x(), rows.branch_target) for rows in chunks)
+        matrix, bias = solve_wide(pairs, as_matrix(weight, pruned.groups(layer)), layer.has_offset, boost)
+        pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))
+        branches = [chunk.branch(layer) for chunk in self._student.chunks]
+        moments = measure_moments(layer, branches)
+        for chunk, branch in zip(self._student.chunks, branches, strict=True):
+            chunk.finish_(layer, branch)
+        return moments
+
+    def _fit(self, layer: Layer, target_layer: Layer) -> Moments:
+        """Fit `layer`, and advance the student past it and the teacher past `target_layer`."""
+        pruned, program = self._pruned, self._program
+        weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
+        positions = sample_positions(layer, fan_in(layer, pruned), len(self._samples), self._generator)
+        is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
+        activation = activation_after(layer, program.trace) if self._rounds and is_ample else None
+
+        sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
+        chunks, boost = self._rows_and_boost(layer, target_layer, positions)
+        for rows in chunks:
+            sums.add(x := rows.x(), rows.branch_target)
             if activation:
                 room -= x.nbytes
-                seen.append((x if room > 0 else partial(patches, student, here), target, shortcut))
+                seen.append((x if room > 0 else rows.x, rows.target, rows.shortcut))
 
         statistics, start = sums.statistics(), as_matrix(weight, groups)
-        factor, damping = damped_cholesky(statistics.gram, statistics.rows)
+        factor, damping = damped_cholesky(statistics.gram, statistics.rows, boost=boost)
         matrix, bias = solve(statistics, start, factor)
         mean, centre = statistics.y_mean, statistics.x_mean * layer.has_offset
         solver: Callable[[Tensor], Tensor] = partial(solve_factored, factor)

@@ -33,7 +33,7 @@ def find_targets(program: Program, dropped: Sequence[Block]) -> dict[str, Layer]
         if 0 <= first < last and before == after and feeds_only_block:
             layer, *between = program.layers[first : last + 1]
             is_same_kind = (layer.window is None) == (between[-1].window is None)
-            is_solvable = program.folded(layer.name).weight[0].numel() <= MAX_FAN_IN
+            is_solvable = not layer.is_shared and program.folded(layer.name).weight[0].numel() <= MAX_FAN_IN
             if is_same_kind and is_solvable and all(inner.output in block.values for inner in between):
                 targets[layer.name] = targets.get(between[-1].name, between[-1])
     return targets

@@ -28,7 +28,7 @@ class Unit:
 
 def find_units(trace: Trace) -> list[Unit]:
     units, absorbed = [], set()
-    for step in fuse_layers(trace, with_sums=False):
+    for step in fuse_layers(trace, lambda layer: layer.is_plain, with_sums=False):
         consumer = trace.sole_consumer(step.output) if isinstance(step, Layer) else None
         if consumer and consumer.kind in ACTIVATIONS and len(consumer.inputs) == 1:
             absorbed.add(consumer.output)

@@ -1,18 +1,18 @@
 """The fast form of a pruned network, for scoring and refitting: the trace's steps, with BatchNorms folded."""
 
+from collections import ChainMap
 from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from amc_env.base.devices import CPU
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer, Step
-from amc_env.graph.trace import Operation, Ref
 from amc_env.sparsity.masks import best_blocks
+from amc_env.surgery.computed import computed_weights, run_operation
 from amc_env.surgery.folding import Affine, fold, swap_layout
 from amc_env.surgery.module import narrow_state
 from amc_env.surgery.plan import Plan
@@ -37,12 +37,20 @@ class FoldedNetwork:
         self.released = program.releases(self.steps)
         self.weights: dict[str, Affine] = {}
         for layer in self.layers:
-            self.assign(layer, fold(layer, state, self.groups(layer)))
+            if layer.name not in self.weights:
+                computed = computed_weights(layer, program.trace, state, self.selection)
+                self.assign(layer, fold(layer, ChainMap(computed, state), self.groups(layer)))
         read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
         self.stored = program.trace.constants | {name: state[name] for name in read if name in state}
 
     def assign(self, layer: Layer, affine: Affine) -> None:
-        self.weights[layer.name] = Affine(_channels_last(affine.weight), affine.bias)
+        affine = Affine(_channels_last(affine.weight), affine.bias)
+        for use in self.uses(layer):
+            self.weights[use.name] = affine
+
+    def uses(self, layer: Layer) -> list[Layer]:
+        """The layers that have the weight of `layer`, in the order of execution. It is among them."""
+        return [other for other in self.layers if other.weight == layer.weight] if layer.is_shared else [layer]
 
     def mask_by_magnitude(self, layer: Layer) -> None:
         """If the plan makes `layer` sparse, keep its largest weights. For layers with no least-squares fit."""
@@ -61,7 +69,7 @@ class FoldedNetwork:
         """The names of the layers whose kept outputs may differ from the original's.
 
         They lose inputs or weights, or are in `refitted`, or come after such a layer, a dropped block, or a statistic
-        over channels of which some are removed.
+        over channels of which some are removed. A shared weight counts only if that holds for all its uses.
         """
         channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
@@ -80,7 +88,7 @@ class FoldedNetwork:
             loses_inputs = mixed_ids is not None and self.selection.size(mixed_ids) < len(mixed_ids)
             if loses_inputs or not changed.isdisjoint(step.inputs):
                 changed.add(step.output)
-        return {layer.name for layer in self.layers if layer.output in changed}
+        return {layer.name for layer in self.layers if all(use.output in changed for use in self.uses(layer))}
 
     def branch(self, layer: Layer, x: Tensor) -> Tensor:
         """The layer's output for the input `x`, before the residual sum."""
@@ -130,7 +138,7 @@ class ForwardPass:
         """Run one step and return its result."""
         if isinstance(step, Layer):
             return self.finish_(step, self.branch(step))
-        return self._store(step, self._call(step))
+        return self._store(step, run_operation(step, self.__getitem__, self._network.selection))
 
     def finish_(self, layer: Layer, branch: Tensor) -> Tensor:
         """Advance past a layer whose `branch` is already computed, adding the shortcut to it in place."""
@@ -141,25 +149,6 @@ class ForwardPass:
         for name in self._network.released[step.output]:
             self._values.pop(name, None)
         return result
-
-    def _call(self, operation: Operation) -> Any:
-        def resolve(argument: Any) -> Any:
-            return self[argument.name] if isinstance(argument, Ref) else argument
-
-        given, kwargs = map_aggregate((operation.args, operation.kwargs), resolve)
-        args: list[Any] = list(given)
-        for size in self._network.program.channels.sizes.get(operation.output, ()):
-            kept = self._network.selection.size(size.ids)
-            if size.item is None:
-                args[size.argument] = kept
-            else:
-                args[size.argument] = [kept if i == size.item else old for i, old in enumerate(args[size.argument])]
-        if torch.Tag.nondeterministic_seeded not in getattr(operation.target, "tags", ()):
-            return operation.target(*args, **kwargs)
-        # Every network must draw the same noise, without advancing the user's generator.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return operation.target(*args, **kwargs)
 
 
 def _channels_last(value: Any) -> Any:

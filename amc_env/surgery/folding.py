@@ -58,10 +58,10 @@ def fold(layer: Layer, state: Mapping[str, Tensor], groups: int) -> Affine:
     return Affine(_zero_negligible(weight), _zero_negligible(bias))
 
 
-def unfold(layer: Layer, affine: Affine, moments: Moments, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def unfold(layer: Layer, affine: Affine, moments: Moments | None, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The inverse of `fold`: the layer's tensors by name. The caller must still apply `swap_layout` to the weight.
 
-    A BatchNorm with a weight and a bias gets running statistics that match `moments`, the measured ones. The layer then
+    A BatchNorm with a weight and a bias gets running statistics that match `moments`, if they are given. The layer then
     computes the same in training mode, so fine-tuning starts from the refitted network.
     """
     norm = layer.norm
@@ -69,7 +69,7 @@ def unfold(layer: Layer, affine: Affine, moments: Moments, state: Mapping[str, T
         return {layer.weight: _zero_negligible(affine.weight)} | ({layer.bias: affine.bias} if layer.bias else {})
     scale = _scale(norm, state)
     bias = state[layer.bias] if layer.bias else 0
-    if norm.weight is None or norm.bias is None:
+    if norm.weight is None or norm.bias is None or moments is None:
         shift = affine.bias - (state[norm.bias] if norm.bias else 0)
         weight = affine.weight / per_output(scale, affine.weight)
         return {

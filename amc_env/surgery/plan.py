@@ -73,7 +73,7 @@ class Selection:
     """
 
     def __init__(self, keeps: np.ndarray, channels: ChannelMap, dropped: tuple[Block, ...] = ()) -> None:
-        self._keeps, self._channels, self.dropped = keeps, channels, dropped
+        self._keeps, self.channels, self.dropped = keeps, channels, dropped
 
     @classmethod
     def of(cls, plan: Plan, groups: tuple[Group, ...], channels: ChannelMap) -> "Selection":
@@ -99,7 +99,7 @@ class Selection:
 
     def narrow(self, tensor: str, values: Tensor) -> Tensor:
         """`values`, shaped like the parameter or buffer named `tensor`, without the removed channels on any axis."""
-        cuts = self._channels.cuts.get(tensor, {})
+        cuts = self.channels.cuts.get(tensor, {})
         for cut in cuts.values():
             if cut.blocks > 1:
                 blocks = zip(
@@ -123,7 +123,7 @@ class Selection:
         """For each grouped convolution, by its weight's name, the number of groups that keep any channel."""
         return {
             name: int(self._keeps[cut.ids].reshape(cut.blocks, -1).any(1).sum())
-            for name, cuts in self._channels.cuts.items()
+            for name, cuts in self.channels.cuts.items()
             for cut in cuts.values()
             if cut.blocks > 1
         }

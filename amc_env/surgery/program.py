@@ -15,6 +15,7 @@ from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer, Step, fuse_layers
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import LayerChannels
+from amc_env.surgery.computed import computed_weights, gains_and_shifts
 from amc_env.surgery.folding import Affine, fold
 from amc_env.surgery.plan import Plan, Selection
 
@@ -38,7 +39,8 @@ class Program:
         self, trace: Trace, groups: tuple[Group, ...], channels: ChannelMap, device: torch.device = CPU
     ) -> None:
         self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
-        steps = fuse_layers(trace)
+        self._whole = self.select(Plan())
+        steps = fuse_layers(trace, self._can_store)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         self.layer_named = {layer.name: layer for layer in self.layers}
         overwritable = {layer.output for layer in self.layers if trace.sole_consumer(layer.output)}
@@ -65,8 +67,9 @@ class Program:
     def folded(self, name: str) -> Affine:
         """The unpruned weight and bias of the layer `name`, with its BatchNorm folded in. The result is cached."""
         if name not in self._folded:
-            layer = self.layer_named[name]
-            self._folded[name] = fold(layer, self.trace.state, layer.groups)
+            layer, state = self.layer_named[name], self.trace.state
+            state = state | computed_weights(layer, self.trace, state, self._whole)
+            self._folded[name] = fold(layer, state, layer.groups)
         return self._folded[name]
 
     def steps_without(self, dropped: Sequence[Block]) -> tuple[Step, ...]:
@@ -108,6 +111,15 @@ class Program:
             alive += self._sample_bytes(step.output) - sum(map(self._sample_bytes, self.released[step.output]))
             peak = max(peak, alive)
         return peak
+
+    def total_sample_bytes(self) -> int:
+        """The memory of all of one sample's activations."""
+        return max(sum(self._sample_bytes(step.output) for step in self.steps), 1)
+
+    def _can_store(self, layer: Layer) -> bool:
+        """False if `forward` multiplies any weight by zero, as a mask does. A refit could not change that weight."""
+        found = gains_and_shifts(layer, self.trace, self.trace.state, self._whole).values()
+        return all(gain.dtype == torch.float32 and bool(gain.all()) for gain, _ in found)
 
     def _sample_bytes(self, name: str) -> int:
         return 4 * math.prod(self.trace.shapes[name]) // TRACED_BATCH if name in self.trace.batched else 0

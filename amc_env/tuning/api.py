@@ -16,7 +16,7 @@ from amc_env.deploy.weights import FILE_NAME, save_pruned
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import Metric
 from amc_env.settings import TuningSettings
-from amc_env.tuning.checkpoint import EPOCHS
+from amc_env.tuning.checkpoint import EPOCHS, optimizer_of
 from amc_env.tuning.trainer import Trainer
 
 
@@ -48,7 +48,7 @@ def finetune(
     folder = Path(location) if (location := out if resume is None else resume) is not None else None
     if folder and (resume is None or not (folder / EPOCHS).exists() or (folder / "config.json").exists()):
         check_unused(folder)
-    trainer = Trainer(pruned, data, teacher, checked, validation, evaluate)
+    trainer = Trainer(pruned, data, teacher, checked, validation, evaluate, optimizer_of(folder))
     with locked(folder) if folder else nullcontext():
         tuned = trainer.run(Progress(quiet), trainer.checkpoint(folder) if folder else None)
         if folder:

@@ -1,4 +1,4 @@
-"""Image augmentation by shifting, mirroring and blending, and the choice of which to use on the user's data."""
+"""Image augmentation by shifting, mirroring, cropping and blending, and the choice of which to use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,33 +20,52 @@ PROBE_SAMPLES = 256
 # An augmentation is used only if this share of the original's predictions stays the same under it. Digits and road
 # signs, for example, must not be mirrored.
 MIN_AGREEMENT = 0.85
+SCARCE_REPEATS = 4
+LARGE_SIDE = 128
+ZOOM = 0.5
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """`shift` is the largest translation, as a share of the image's side, and `blend` is mixup.
+    """`shift` is the largest translation and `zoom` the most that a crop removes, as shares of the image's side.
 
-    Blending invalidates the labels, so it needs a teacher. It lets the student see the teacher's outputs on images that
-    the teacher has not memorised (Beyer et al., 2022).
+    `blend` is mixup. It invalidates the labels, so it needs a teacher. The student then sees the teacher's outputs on
+    images that the teacher has not memorised (Beyer et al., 2022).
     """
 
     shift: float = 0.0
     mirror: bool = False
     blend: bool = False
+    zoom: float = 0.0
 
     def __call__(self, batch: Batch) -> Batch:
-        """Augment each image independently, drawing from the global generator."""
+        """Augment each sample independently, drawing from the global generator."""
         return batch if self == Augmentation() else batch.map(self._augment)
 
     def _augment(self, x: Tensor) -> Tensor:
+        if self.shift or self.mirror:
+            x = self._move(x)
+        if self.zoom:
+            x = self._crop(x)
+        if not self.blend:
+            return x
+        return torch.lerp(x, x.roll(1, 0), to_device_of(torch.rand(len(x), *[1] * (x.ndim - 1)) / 2, x))
+
+    def _move(self, x: Tensor) -> Tensor:
         count, _, height, width = x.shape
         max_shift = int(min(height, width) * self.shift)
         if self.mirror:
             x = torch.where(to_device_of(torch.rand(count, 1, 1, 1) < 0.5, x), x.flip(3), x)
         top, left = to_device_of(torch.randint(2 * max_shift + 1, (2, count)), x)
         windows = F.pad(x, (max_shift,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-        x = windows[to_device_of(torch.arange(count), x), :, top, left]
-        return torch.lerp(x, x.roll(1, 0), to_device_of(torch.rand(count, 1, 1, 1) / 2, x)) if self.blend else x
+        return windows[to_device_of(torch.arange(count), x), :, top, left]
+
+    def _crop(self, x: Tensor) -> Tensor:
+        """A random part of each image, enlarged to the full size."""
+        sides = 1 - self.zoom * torch.rand(len(x), 1, 1)
+        transforms = torch.cat([sides * torch.eye(2), (1 - sides) * (2 * torch.rand(len(x), 2, 1) - 1)], 2)
+        grid = F.affine_grid(to_device_of(transforms, x), list(x.shape), align_corners=False)
+        return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
     def __str__(self) -> str:
         changes = {"shifted": self.shift, "mirrored": self.mirror, "blended": self.blend}
@@ -78,3 +97,18 @@ def choose_augmentation(
 
     shift = next((shift for shift in (SHIFT, SHIFT / 2) if keeps_predictions(Augmentation(shift))), 0.0)
     return Augmentation(shift, keeps_predictions(lambda batch: batch.map(lambda images: images.flip(3))), may_blend)
+
+
+def distillation_augmentation(teacher: Callable[..., Any], validation: EvaluationSet, repeats: float) -> Augmentation:
+    """The augmentation for a short distillation that sees each sample `repeats` times.
+
+    Small shifts and mirroring suit small images best. If samples are scarce, large images are also cropped and blended,
+    and other float inputs are blended.
+    """
+    chosen, inputs = choose_augmentation("auto", teacher, validation, may_blend=False), validation.samples.tensors
+    chosen = replace(chosen, shift=min(chosen.shift, SHIFT / 2))
+    if repeats <= SCARCE_REPEATS:
+        return chosen
+    if chosen == Augmentation():
+        return Augmentation(blend=all(tensor.is_floating_point() for tensor in inputs))
+    return replace(chosen, shift=0.0, zoom=ZOOM, blend=True) if min(inputs[0].shape[2:]) >= LARGE_SIDE else chosen

@@ -1,13 +1,15 @@
 """The files that a fine-tuning writes after each epoch: its metrics, and the state needed to resume."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
+from torch.optim import Optimizer
 
 from amc_env.base.event_file import EventFile
 from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
@@ -55,3 +57,32 @@ class TrainingCheckpoint:
         for row in epochs[self._logged :]:
             self._curves.add({tag: row[key] for key, tag in CURVES.items()}, row["epoch"])
         self._logged = len(epochs)
+
+
+def optimizer_of(folder: Path | None) -> str:
+    """The optimizer of the fine-tuning in `folder`: "adam" if its checkpoint names none, and "muon" for a new one."""
+    stored = folder and TrainingCheckpoint(folder, {}).read()
+    return str(stored[1].get("how", {}).get("optimizer", "adam")) if stored else "muon"
+
+
+def tensors_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with "prefix/", with that removed from their names."""
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
+
+
+def optimizer_state(optimizer: Optimizer, parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """The state of the named `parameters`. The stored names start with "adam/" for either optimizer."""
+    return {
+        f"adam/{name}/{key}": value.cpu().contiguous()
+        for name, parameter in parameters
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def restore_optimizer_(
+    optimizer: Optimizer, parameters: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]
+) -> None:
+    for name, parameter in parameters:
+        for key, value in tensors_under(f"adam/{name}", tensors).items():
+            restored = value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
+            optimizer.state[parameter][key] = restored

@@ -1,59 +1,145 @@
-"""Prepares a network for distillation: training to match a teacher's outputs (Ba and Caruana, 2014)."""
+"""The short distillation that follows a refit: gradient steps towards the original's outputs and last features."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from safetensors import SafetensorError
+from safetensors.torch import save
+from torch import Tensor
 
-from amc_env.base.copying import Module, copy_module, move_to_device_
-from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
+from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
+from amc_env.base.progress import Progress
+from amc_env.data.batch import Batch
+from amc_env.data.training_set import TrainingSet
+from amc_env.evaluation.task import Task, relative_error
+from amc_env.recovery.recovered import Recovered
+from amc_env.surgery.folded import FoldedNetwork, ForwardPass
+from amc_env.tuning.augmentation import Augmentation
+from amc_env.tuning.checkpoint import optimizer_state, restore_optimizer_, tensors_under
+from amc_env.tuning.features import FEATURE_WEIGHT, last_features
+from amc_env.tuning.loop import TrainingLoop
+from amc_env.tuning.muon import Muon
+from amc_env.tuning.standardised import StandardisedNetwork
 
-# On a smaller batch, BatchNorm's batch statistics are worse than its running statistics.
-MIN_NORM_BATCH = 8
-# A bias or a norm's scale may be all zeros, and still needs a learning rate above 0.
-MIN_VECTOR_RMS = 0.1
+BATCH_SIZE = 32
+# The peak learning rate is RATE * sqrt(the first loss), within these limits: a small error needs small steps.
+RATE, MIN_RATE, MAX_RATE = 0.006, 1e-4, 0.01
+# With more weights than this for each training sample, the rate falls as the square root, but by at most MIN_SHARE.
+WEIGHTS_PER_SAMPLE, MIN_SHARE = 500, 0.3
+WARM_UP_STEPS = 20
+# A checkpoint is written after about this many samples, which the training loop sees as an epoch.
+EPOCH_SAMPLES = 4096
+# A batch is run in parts whose activations, which the backward pass needs, take at most this much memory.
+MAX_ACTIVATION_BYTES = 2**30
+METADATA_KEY = "amc_distillation"
 
 
-@torch.no_grad()
-def trainable_copy(model: Module, device: torch.device) -> Module:
-    """A float32 copy on `device`, frozen until `unfreeze_` is called.
+class Stopped(Exception):
+    """The caller asked a distillation to stop."""
 
-    The tiny weights that weight decay leaves are set to zero, because subnormal floats are very slow on some CPUs.
+
+class Distillation(TrainingLoop):
+    """Trains a copy of `start` on `count` samples of `training_set`, repeats included. It uses no labels.
+
+    `probe` is a few samples on which the layers' moments and the first loss are measured. `must_stop` is asked after
+    every step.
     """
-    copy = move_to_device_(copy_module(model).float(), device).eval().requires_grad_(False)
-    for module in copy.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN's backward needs training mode, which would enable dropout
-            module.dropout = 0.0
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # Adam does not support sparse gradients
-            module.sparse = False
-    for parameter in filter(torch.is_floating_point, copy.parameters()):
-        parameter.masked_fill_(parameter.abs() < NEGLIGIBLE_WEIGHT, 0)
-    return copy
+
+    decays_linearly = True
+
+    def __init__(
+        self,
+        start: FoldedNetwork,
+        task: Task,
+        training_set: TrainingSet,
+        augmentation: Augmentation,
+        probe: Batch,
+        count: int,
+        seed: int,
+        must_stop: Callable[[], bool],
+    ) -> None:
+        epochs = math.ceil(count / EPOCH_SAMPLES)
+        self._epoch_sets = training_set.repeated(epochs, math.ceil(count / epochs), seed)
+        super().__init__(next(self._epoch_sets), epochs, BATCH_SIZE, seed)
+        self._task, self._augmentation, self._must_stop = task, augmentation, must_stop
+        self._teacher, self._features = FoldedNetwork(start.program), last_features(start)
+        self._student, self._plan = StandardisedNetwork(start, probe), start.plan
+        self._micro_batch = max(min(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), BATCH_SIZE), 1)
+        self.warm_up = min(WARM_UP_STEPS / (epochs * self._steps), 0.3)
+        with torch.no_grad():
+            first_loss = float(self._loss(probe[:BATCH_SIZE]))
+        weights = sum(tensor.numel() for tensor in self._student.parameters.values())
+        share = min(max(math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1)), MIN_SHARE), 1)
+        self.rate = share * min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)
+        self.optimizer = Muon(self._student.parameter_groups(self.rate))
+
+    def run(self, progress: Progress, checkpoint: Path | None = None) -> Recovered:
+        """Train to the end, or raise `Stopped`. If `checkpoint` is from this distillation, training goes on from it."""
+        done = self._restore(checkpoint) if checkpoint and checkpoint.exists() else 0
+        with progress.bar("Distilling", self.epochs * self._steps) as bar:
+            bar.update(done * self._steps)
+            for epoch in range(1, self.epochs + 1):
+                if epoch > done:
+                    self._run_epoch(epoch, bar)
+                    if checkpoint:
+                        self._save(checkpoint, epoch)
+                self.training_set = next(self._epoch_sets, self.training_set)
+        return self._student.recovered()
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._loss(self._augmentation(batch.to(self._teacher.program.device)))
+
+    def after_step(self, progress: float) -> None:
+        if self._must_stop():
+            raise Stopped
+
+    def _loss(self, batch: Batch) -> Tensor:
+        student, batch = self._student.folded(), batch.at_least_two()
+        with torch.no_grad():
+            targets, target_features = _run(self._teacher, batch, self._features)
+        outputs, features = _run(student, batch, self._features)
+        loss = self._task.distillation_loss(*(self._task.outputs(each, len(batch)) for each in (outputs, targets)))
+        for name, ours, theirs in zip(self._features, features, target_features, strict=True):
+            if channels := student.program.channels.values.get(name):
+                theirs = student.selection.take(channels.ids, theirs, channels.axis)
+            loss = loss + FEATURE_WEIGHT / len(features) * relative_error(ours, theirs)
+        return loss
+
+    @property
+    def _identity(self) -> list[object]:
+        """A run folder's other settings cannot change, so these tell its distillations apart."""
+        return [self._plan.digest().hex(), self.epochs, self._steps]
+
+    def _save(self, file: Path, epoch: int) -> None:
+        named = self._student.parameters
+        tensors = {f"now/{name}": tensor.detach().cpu().contiguous() for name, tensor in named.items()}
+        tensors |= optimizer_state(self.optimizer, named.items())
+        record = {"format": FORMAT, "identity": self._identity, "epoch": epoch}
+        atomic_write(file, save(tensors, {METADATA_KEY: json.dumps(record)}))
+
+    @torch.no_grad()
+    def _restore(self, file: Path) -> int:
+        """Returns the number of epochs done. That is 0 if the file is damaged or is from another distillation."""
+        try:
+            tensors, record = read_tensors(file, METADATA_KEY)
+        except (SafetensorError, KeyError, ValueError):
+            return 0
+        check_format(record.get("format"), file)
+        if record["identity"] != self._identity:
+            return 0
+        for name, values in tensors_under("now", tensors).items():
+            self._student.parameters[name].copy_(values)
+        restore_optimizer_(self.optimizer, self._student.parameters.items(), tensors)
+        return int(record["epoch"])
 
 
-def unfreeze_(model: Module) -> Module:
-    for parameter in filter(torch.is_floating_point, model.parameters()):
-        parameter.requires_grad_()
-    return model
-
-
-def set_training_mode_(model: nn.Module, batch_size: int) -> None:
-    """Put only BatchNorms and RNNs in training mode.
-
-    Dropout would add noise to the outputs being matched, and the teacher gives no targets for auxiliary heads.
-    """
-    for module in model.eval().modules():
-        if isinstance(module, nn.RNNBase) or (isinstance(module, _BatchNorm) and batch_size >= MIN_NORM_BATCH):
-            module.train()
-
-
-def relative_adam(model: nn.Module, learning_rate: float) -> torch.optim.Adam:
-    """Adam in which each tensor's peak learning rate is `learning_rate` times the RMS of its non-zero elements.
-
-    Steps are then relative to the weights' scale, so that one `learning_rate` suits every network.
-    """
-    groups = []
-    for parameter in filter(torch.is_floating_point, model.parameters()):
-        rms = float((parameter.detach().square().sum() / parameter.count_nonzero().clamp_min(1)).sqrt())
-        min_rms = MIN_VECTOR_RMS if parameter.ndim < 2 else 0
-        groups.append({"params": [parameter], "peak": learning_rate * max(rms, min_rms)})
-    return torch.optim.Adam(groups, betas=(0.9, 0.99))
+def _run(network: FoldedNetwork, batch: Batch, features: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
+    """The network's outputs, and the values named in `features`."""
+    forward, found = ForwardPass(network, batch), []
+    for step in network.steps:
+        value = forward.advance(step)
+        found += [value] * (step.output in features)
+    return [forward[name] for name in network.program.trace.outputs], found

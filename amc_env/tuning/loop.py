@@ -1,7 +1,8 @@
-"""The training loop that `train` and `finetune` share."""
+"""The training loop that `train`, `finetune` and a search's distillation share."""
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,12 @@ class NonFiniteError(ArithmeticError):
     """The loss or a weight became NaN or infinite."""
 
 
-def one_cycle(progress: float, warm_up: float) -> float:
-    """The learning rate as a share of its peak: a linear warm-up, then cosine decay to 0."""
+def one_cycle(progress: float, warm_up: float, is_linear: bool = False) -> float:
+    """The learning rate as a share of its peak: a linear warm-up, then cosine or linear decay to 0."""
     if progress < warm_up:
         return progress / warm_up
-    return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
+    decayed = (progress - warm_up) / (1 - warm_up)
+    return 1 - decayed if is_linear else (1 + math.cos(math.pi * decayed)) / 2
 
 
 class TrainingLoop(ABC):
@@ -33,6 +35,7 @@ class TrainingLoop(ABC):
 
     optimizer: Optimizer
     warm_up: float
+    decays_linearly = False
 
     def __init__(self, training_set: TrainingSet, epochs: int, batch_size: int, seed: int) -> None:
         self.training_set, self.epochs, self.seed = training_set, epochs, seed
@@ -47,8 +50,12 @@ class TrainingLoop(ABC):
 
     def run_epoch(self, epoch: int, progress: Progress) -> float:
         """Train for one epoch, and return its mean loss. `epoch` counts from 1."""
+        with progress.bar(f"Epoch {epoch} of {self.epochs}", self._steps) as bar:
+            return self._run_epoch(epoch, bar)
+
+    def _run_epoch(self, epoch: int, bar: Any) -> float:
         total, steps = 0.0, self.epochs * self._steps
-        with torch.random.fork_rng(devices=[]), progress.bar(f"Epoch {epoch} of {self.epochs}", self._steps) as bar:
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed * 100_003 + epoch)
             for done, batch in enumerate(self.training_set.shuffled(self._steps), 1):
                 step = (epoch - 1) * self._steps + done
@@ -56,7 +63,7 @@ class TrainingLoop(ABC):
                 if not math.isfinite(loss):
                     raise NonFiniteError(f"the loss became {loss} in epoch {epoch}")
                 for group in self.optimizer.param_groups:
-                    group["lr"] = group["peak"] * one_cycle((step - 0.5) / steps, self.warm_up)
+                    group["lr"] = group["peak"] * one_cycle((step - 0.5) / steps, self.warm_up, self.decays_linearly)
                 self.optimizer.step()
                 self.after_step(step / steps)
                 total += loss

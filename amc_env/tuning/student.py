@@ -20,15 +20,19 @@ from amc_env.sparsity.growth import MaskSchedule
 from amc_env.surgery.optimizer import move_optimizer_
 from amc_env.surgery.plan import Selection
 from amc_env.tuning.augmentation import Augmentation
-from amc_env.tuning.distillation import relative_adam, set_training_mode_, trainable_copy, unfreeze_
+from amc_env.tuning.checkpoint import optimizer_state, restore_optimizer_, tensors_under
+from amc_env.tuning.features import FEATURE_WEIGHT
 from amc_env.tuning.gradual import CUTS, GradualPruning
 from amc_env.tuning.loop import TrainingLoop
+from amc_env.tuning.module_features import last_feature_module, recorded_outputs, regression_error
+from amc_env.tuning.trainable import relative_optimizer, set_training_mode_, trainable_copy, unfreeze_
 
 
 class Student(TrainingLoop):
     """`model` starts as a copy of `pruned`, or of `teacher` under `--gradual`.
 
-    `example` is used to test whether the network can train in the channels-last layout and in bfloat16.
+    `example` is used to test whether the network can train in the channels-last layout and in bfloat16. The
+    `optimizer` "muon" comes with a loss on the last feature map and a linear decay, and "adam" with neither.
     """
 
     warm_up = 0.05
@@ -44,6 +48,7 @@ class Student(TrainingLoop):
         example: Batch,
         augmentation: Augmentation,
         gradual: GradualPruning | None,
+        optimizer: str,
     ) -> None:
         super().__init__(training_set, settings.epochs, settings.batch_size, settings.seed)
         self._device, self._augmentation, self.gradual = device, augmentation, gradual
@@ -56,8 +61,12 @@ class Student(TrainingLoop):
             self._is_bfloat16 = self._is_bfloat16 and self._can_train_on(example)
         for network in (self.model, self._teacher or self.model):
             self._set_layout_(network)
-        self.optimizer = relative_adam(unfreeze_(self.model), settings.learning_rate)
         record.set_record_(self.model, record.record_of(pruned))
+        self.optimizer = relative_optimizer(unfreeze_(self.model), settings.learning_rate, optimizer)
+        self.decays_linearly, self._feature = optimizer == "muon", None
+        if self._teacher is not None and optimizer == "muon":
+            small, inputs = trainable_copy(pruned, device), example.to(device)
+            self._feature = last_feature_module(small, self._teacher, lambda model: self._outputs(model, inputs))
         self._masks = MaskSchedule(self.model, pruned, settings.gradual)
 
     @property
@@ -70,9 +79,11 @@ class Student(TrainingLoop):
         set_training_mode_(self.model, len(batch))
         if self._teacher is None:
             return F.cross_entropy(self._outputs(self.model, batch)[0][: len(batch)], batch.target.to(self._device))
-        with torch.no_grad():
+        with torch.no_grad(), recorded_outputs(self._teacher, self._feature) as theirs:
             targets = self._outputs(self._teacher, batch)
-        return self._task.distillation_loss(self._outputs(self.model, batch), targets)
+        with recorded_outputs(self.model, self._feature) as ours:
+            loss = self._task.distillation_loss(self._outputs(self.model, batch), targets)
+        return loss + FEATURE_WEIGHT * regression_error(ours[-1], theirs[-1]) if ours and theirs else loss
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)
@@ -82,9 +93,7 @@ class Student(TrainingLoop):
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and the JSON counters that `restore` needs to resume."""
         tensors = {f"now/{name}": tensor for name, tensor in stored_state(self.model).items()}
-        for name, parameter in self.model.named_parameters():
-            adam_state = self.optimizer.state.get(parameter, {})
-            tensors |= {f"adam/{name}/{key}": value.cpu().contiguous() for key, value in adam_state.items()}
+        tensors |= optimizer_state(self.optimizer, self.model.named_parameters())
         tensors |= {f"threshold/{name}": value.cpu() for name, value in self._masks.thresholds.items()}
         cuts = {"cuts": self.gradual.cuts, "kept": self.gradual.kept} if self.gradual else {}
         return tensors, {"updates": self._masks.updates, **cuts}
@@ -93,10 +102,7 @@ class Student(TrainingLoop):
         if self.gradual:
             self._switch_to_(*self.gradual.restore(self.model, counts["cuts"], counts["kept"]))
         self.model.load_state_dict(tensors_under("now", tensors), strict=False)
-        for name, parameter in self.model.named_parameters():
-            for key, value in tensors_under(f"adam/{name}", tensors).items():
-                restored = value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
-                self.optimizer.state[parameter][key] = restored
+        restore_optimizer_(self.optimizer, self.model.named_parameters(), tensors)
         self._masks.updates, self._masks.thresholds = (
             counts["updates"],
             to_device(tensors_under("threshold", tensors), self._device),
@@ -125,8 +131,3 @@ class Student(TrainingLoop):
         except (RuntimeError, TypeError):
             return False
         return True
-
-
-def tensors_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors whose names start with "prefix/", with that removed from their names."""
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}

@@ -26,10 +26,10 @@ from amc_env.sparsity.record import count_parameters, record_of, with_masks_as_s
 from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
-from amc_env.tuning.checkpoint import TrainingCheckpoint
+from amc_env.tuning.checkpoint import TrainingCheckpoint, tensors_under
 from amc_env.tuning.gradual import GradualPruning
 from amc_env.tuning.loop import NonFiniteError
-from amc_env.tuning.student import Student, tensors_under
+from amc_env.tuning.student import Student
 
 INTERRUPTED = "interrupted"
 # To detect changed training data on resuming, this many samples are hashed, and all the labels.
@@ -53,7 +53,10 @@ class TrainingResult:
 
 
 class Trainer:
-    """The constructor checks all inputs, so that bad input is refused before any training."""
+    """The constructor checks all inputs, so that bad input is refused before any training.
+
+    `optimizer` is "adam" only to resume a fine-tuning that began with it. That also keeps its loss and its divergence.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,9 @@ class Trainer:
         settings: TuningSettings,
         validation: Data | None = None,
         evaluate: Metric | None = None,
+        optimizer: str = "muon",
     ) -> None:
+        self._optimizer = optimizer
         self._pruned, self._teacher = with_masks_as_sparsity(pruned), teacher
         self.device = device = find_device(settings.device)
         if settings.precision == "auto":
@@ -77,7 +82,9 @@ class Trainer:
         check_shapes(samples, self._example, "validation")
         self._check_outputs()
         reference = working_copy(pruned if teacher is None else teacher, device)
-        self.validation = EvaluationSet.build(reference, samples, settings.batch_size, evaluate).to(device)
+        by_channel = optimizer == "muon"
+        self.validation = EvaluationSet.build(reference, samples, settings.batch_size, evaluate, False, by_channel)
+        self.validation = self.validation.to(device)
         self._task = self._training_task(data, samples.target)
         self.augmentation = choose_augmentation(settings.augment, reference, self.validation, teacher is not None)
         self._gradual = self._check_gradual() if settings.gradual else None
@@ -110,11 +117,12 @@ class Trainer:
     def run(self, progress: Progress, checkpoint: TrainingCheckpoint | None = None) -> TrainingResult:
         """Train, or resume after the checkpoint's last epoch with the precision and thread count that it stores."""
         tensors, record = (checkpoint and checkpoint.read()) or ({}, {})
-        conditions = record.get("how", {"precision": self.settings.precision, "threads": torch.get_num_threads()})
+        now = {"precision": self.settings.precision, "threads": torch.get_num_threads(), "optimizer": self._optimizer}
+        conditions = record.get("how", now)
         settings, best = replace(self.settings, precision=conditions["precision"]), tensors_under("best", tensors)
         with num_threads(conditions["threads"]):
             given = self._pruned, self._teacher, self.training_set, settings, self.device, self._task, self._example
-            student = Student(*given, self.augmentation, self._gradual)
+            student = Student(*given, self.augmentation, self._gradual, self._optimizer)
             epochs = record.get("epochs") or [self._row(0, None, self._pruned, True)]
             if record:
                 student.restore(tensors, record)
@@ -181,7 +189,7 @@ class Trainer:
             return self.validation.task
         if self._teacher is None:
             raise InputError("there is nothing to learn from: give teacher=, or data with the network's class labels")
-        return Task()
+        return Task() if classes else self.validation.task
 
     def _warn_of_unused_labels(self, labels: Tensor) -> None:
         """Out-of-range labels are an error without a teacher. With one, only warn: the outputs may be embeddings."""

@@ -11,7 +11,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from amc_env.errors import InputError, NearChanceWarning, NotPromisedWarning
+from amc_env.errors import InputError, NearChanceWarning, NotDistilledWarning, NotPromisedWarning
 from models.errors import LoadError, SkippedImageWarning
 
 BAD_INPUT = 2
@@ -113,7 +113,7 @@ def _show_warning_(
     default_handler: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *location: Any
 ) -> None:
     """Print each of this project's warnings once, and add it to `shown`. Pass any other to `default_handler`."""
-    if category not in (NotPromisedWarning, SkippedImageWarning):
+    if category not in (NotDistilledWarning, NotPromisedWarning, SkippedImageWarning):
         default_handler(message, category, *location)
     elif str(message) not in shown:
         shown.add(str(message))

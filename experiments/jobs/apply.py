@@ -7,14 +7,14 @@ from typing import Any
 from agents.loop.interrupt import Interrupt
 from agents.loop.rollout import Episode
 from agents.run.folder import open_run
-from agents.searching import finish
+from agents.searching import distiller_for, finish
 from agents.selection.candidates import Candidates
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
 from amc_env.errors import InputError
 from amc_env.prior.block_search import Prior
 from amc_env.problem.problem import Problem, build_evaluator
-from amc_env.settings import ProblemSettings
+from amc_env.settings import WHEN_NOT_STORED, ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
 from experiments.cli.flags import Output, UserFunctions
@@ -28,7 +28,9 @@ from models.loading.sources import is_user_code
 def run(given: dict[str, Any]) -> None:
     actions = fill(Actions, given)
     action_list = read_action_list(actions.actions, actions.rank)
-    stored = action_list.settings
+    stored = {"recovery": WHEN_NOT_STORED["recovery"]} | action_list.settings
+    if given.get("recovery", "distill") != "distill":
+        stored.pop("distill_samples", None)
     # The stored weights, data and preprocessing belong to the stored model, so a different --model discards them.
     if given.get("model") and not _is_same_model(given["model"], str(stored.get("model"))):
         stored = {name: value for name, value in stored.items() if name not in {f.name for f in fields(Source)}}
@@ -64,8 +66,9 @@ def run(given: dict[str, Any]) -> None:
         folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
         progress = Progress(output.quiet)
         progress.say("Refitting")
-        candidates = Candidates.refit(problem, levels)
-        result = finish(setup, problem, candidates, folder, loaded.test, progress, Interrupt(False))
+        interrupt = Interrupt(announce=False)
+        candidates = distiller_for(setup, folder, progress, interrupt)(Candidates.refit(problem, levels))
+        result = finish(setup, problem, candidates, folder, loaded.test, progress, interrupt)
     print_summary(result, bool(setup.user_metric))
 
 

@@ -84,7 +84,7 @@ class RunData:
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
         balanced = not config.get("max_drop")
-        self.calibration, self._validation = draw_split(train, validation, *counts, settings.seed, balanced)
+        self.calibration, self._validation, _ = draw_split(train, validation, *counts, settings.seed, balanced)
         if self.calibration.sample_shapes != example.sample_shapes:
             raise InputError(
                 f"the data's samples have the shape {self.calibration.sample_shapes} and the network takes "

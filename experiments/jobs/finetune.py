@@ -19,6 +19,7 @@ from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.metrics import check_labels
 from amc_env.settings import TuningSettings
+from amc_env.tuning.checkpoint import optimizer_of
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source
@@ -75,7 +76,7 @@ def _finetune(
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
     is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
-        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate)
+        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, optimizer_of(out))
     for labels in loaded.label_ranges if is_classifier else ():
         check_labels(labels, trainer.validation.reference[0].shape[1])
     if loaded.test is not None:
@@ -130,4 +131,4 @@ def _digest_search_samples(source: Source, network: Network, config: Mapping[str
     counts = config["calibration_images"], config["validation_images"]
     seed, balanced = config["seed"], not config.get("max_drop")
     loaded = with_data(source, network, sum(counts), seed, balanced)
-    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, seed, balanced))
+    return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, seed, balanced)[:2])

@@ -30,7 +30,7 @@ class Stream(IterableDataset):
 )
 def test_draws_are_disjoint_balanced_and_seeded(data):
     generator = torch.get_rng_state()
-    calibration, validation = draw_split(data, None, 100, 150, seed=0)
+    calibration, validation, _ = draw_split(data, None, 100, 150, seed=0)
     assert calibration.target.bincount().tolist() == [20] * 5 and validation.target.bincount().tolist() == [30] * 5
     assert len(torch.cat([calibration.args[0], validation.args[0]]).unique()) == 250
     assert torch.equal(calibration.target, calibration.args[0][:, 0].long() // 200)
@@ -46,7 +46,7 @@ def test_only_the_samples_needed_are_read():
 
 
 def test_too_little_data_is_split_in_proportion():
-    assert [len(part) for part in draw_split(Stream(), None, 200, 300, seed=0)] == [4, 6]
+    assert [len(part) for part in draw_split(Stream(), None, 200, 300, seed=0)[:2]] == [4, 6]
 
 
 @pytest.mark.parametrize("data", ["folder", (X, Y[:5]), (X[:0], Y[:0]), (X[:1], Y[:1]), None])

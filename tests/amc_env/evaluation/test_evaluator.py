@@ -48,7 +48,7 @@ def test_a_full_evaluation_scores_the_module_that_it_returns(setup, evaluator):
     (evaluation,) = evaluator.map([evaluator.pruner.plan([6, 5, 8, 9])], "selection", "full")
     (x,), y = setup.splits.selection.samples.args, setup.splits.selection.samples.target
     with torch.no_grad():
-        ours, theirs = evaluation.model(x), setup.model(x)
+        ours, theirs = evaluation.recovered.as_module(setup.model)(x), setup.model(x)
     assert evaluation.score.accuracy == pytest.approx(float((ours.argmax(1) == y).float().mean()))
     assert evaluation.score.divergence == pytest.approx(float((ours - theirs).var(1).sum() / theirs.var(1).sum()), 1e-3)
 

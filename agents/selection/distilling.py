@@ -1,0 +1,92 @@
+"""Distils the best candidate, and keeps the result only if it scores better on the validation samples."""
+
+import errno
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from agents.selection.candidates import Candidates
+from amc_env.base.progress import Progress
+from amc_env.errors import NotDistilledWarning, first_line
+from amc_env.evaluation.metrics import Score
+from amc_env.problem.defaults import distill_samples
+from amc_env.problem.setup import Setup
+from amc_env.recovery.recovered import Recovered
+from amc_env.reward import Reward
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.tuning.augmentation import distillation_augmentation
+from amc_env.tuning.distillation import Distillation, Stopped
+
+# Below this divergence the refit has left nothing to recover.
+NEGLIGIBLE_DIVERGENCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """`checkpoint` is the file from which a stopped distillation goes on. `must_stop` is true after Ctrl-C."""
+
+    setup: Setup
+    progress: Progress
+    checkpoint: Path | None
+    must_stop: Callable[[], bool]
+
+    def __call__(self, candidates: Candidates, incumbent: Candidates | None = None) -> Candidates:
+        """`candidates` with the best one distilled, if the settings ask for that and if it helps.
+
+        The `incumbent` of an extended run is distilled too, since the better refit may not distil better.
+        """
+        if self.setup.settings.recovery != "distill":
+            return candidates
+        candidates = self._improve(candidates)
+        if incumbent is None or incumbent.best is candidates.best or not incumbent.best.is_within_budget:
+            return candidates
+        others = (candidate for candidate in candidates.ranked if candidate is not incumbent.best)
+        incumbent = replace(self._improve(incumbent), ranked=(incumbent.best, *others))
+        return max(incumbent, candidates, key=lambda each: self._sort_key(self._score(each.recovered)))
+
+    def _improve(self, candidates: Candidates) -> Candidates:
+        if self.must_stop():
+            return candidates
+        before = self._score(candidates.recovered)
+        if before.divergence < NEGLIGIBLE_DIVERGENCE:
+            return candidates
+        count = self.setup.settings.distill_samples or distill_samples(
+            self.setup.analysis, len(self.setup.training_set)
+        )
+        try:
+            distilled = self._distil(candidates.recovered.network, count)
+        except Stopped:
+            return candidates
+        except Exception as error:  # the user's data can raise anything, and the refitted network must not be lost
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            message = f"the network is refitted but not distilled, because training it failed ({first_line(error)})"
+            warnings.warn(f"{message}: --recovery refit skips the attempt", NotDistilledWarning, stacklevel=1)
+            return replace(candidates, distillation={"kept": False, "failure": first_line(error)})
+        after = self._score(distilled)
+        is_better = self._sort_key(after) > self._sort_key(before)
+        record = {"kept": is_better, "samples": count, "refitted": asdict(before), "distilled": asdict(after)}
+        if not is_better:
+            return replace(candidates, distillation=record)
+        return replace(
+            candidates, model=distilled.as_module(self.setup.model), recovered=distilled, distillation=record
+        )
+
+    def _distil(self, start: FoldedNetwork, count: int) -> Recovered:
+        setup, validation = self.setup, self.setup.splits.validation
+        teacher = FoldedNetwork(start.program).outputs
+        augmentation = distillation_augmentation(teacher, validation, count / len(setup.training_set))
+        probe = setup.calibration[: setup.defaults.probe_samples].to(setup.device)
+        given = start, validation.task, setup.training_set, augmentation, probe, count, setup.settings.seed
+        return Distillation(*given, self.must_stop).run(self.progress, self.checkpoint)
+
+    def _score(self, recovered: Recovered) -> Score:
+        return self.setup.splits.validation.score(
+            recovered.network.outputs, lambda: recovered.as_module(self.setup.model)
+        )
+
+    def _sort_key(self, score: Score) -> tuple[float, float]:
+        kind = "divergence" if self.setup.settings.reward == "divergence" else "accuracy"
+        reward = Reward(kind, is_user_metric=self.setup.user_metric is not None)
+        return reward.objective(score, self.setup.analysis.macs, len(self.setup.splits.validation)), -score.divergence
