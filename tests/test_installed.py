@@ -17,7 +17,18 @@ from models.names import NETWORKS
 from tests.experiments.test_commands import run_recording_imports
 
 ROOT = Path(__file__).parents[1]
-SEARCH = ["--model", "resnet", "--calibration-images", "32", "--validation-images", "64", "--episodes", "2"]
+SEARCH = [
+    "--model",
+    "resnet",
+    "--calibration-images",
+    "32",
+    "--validation-images",
+    "64",
+    "--episodes",
+    "2",
+    "--distill-samples",
+    "64",
+]
 SEARCH += ["--finalists", "1", "--latency-batch", "2"]
 
 

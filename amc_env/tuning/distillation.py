@@ -19,12 +19,14 @@ from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.tuning.augmentation import Augmentation
 from amc_env.tuning.checkpoint import optimizer_state, restore_optimizer_, tensors_under
-from amc_env.tuning.features import FEATURE_WEIGHT, last_features
+from amc_env.tuning.features import last_features
 from amc_env.tuning.loop import TrainingLoop
 from amc_env.tuning.muon import Muon
 from amc_env.tuning.standardised import StandardisedNetwork
 
 BATCH_SIZE = 32
+# The weight of the features' error in the loss, where that of the outputs' is 1.
+FEATURE_WEIGHT = 4.0
 # The peak learning rate is RATE * sqrt(the first loss), within these limits: a small error needs small steps.
 RATE, MIN_RATE, MAX_RATE = 0.006, 1e-4, 0.01
 # With more weights than this for each training sample, the rate falls as the square root, but by at most MIN_SHARE.

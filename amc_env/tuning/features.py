@@ -9,15 +9,12 @@ from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.layers import Layer
 from amc_env.surgery.folded import FoldedNetwork
 
-# The weight of the features' error in the loss, where that of the outputs' is 1.
-FEATURE_WEIGHT = 4.0
-
 
 def last_features(network: FoldedNetwork) -> list[str]:
     """The names of the values at which a walk back from the outputs ends.
 
     A path first passes one layer, and then ends at a value with several positions, such as the feature map before a
-    global pooling. In a network with no such value, the features are the inputs of the last layers.
+    global pooling. A network with no such value, such as an MLP, has no features to match.
     """
     program, steps = network.program, {step.output: step for step in network.steps}
 
@@ -26,7 +23,7 @@ def last_features(network: FoldedNetwork) -> list[str]:
         return len(shape) > 2 and (channels is None or math.prod(shape) > TRACED_BATCH * len(channels.ids))
 
     pending = [(name, False) for name in program.trace.outputs]
-    seen, maps, last_inputs = set(pending), set(), set()
+    seen, maps = set(pending), set()
     while pending:
         name, is_past_a_layer = pending.pop()
         if name not in steps or name not in program.trace.batched:
@@ -35,9 +32,7 @@ def last_features(network: FoldedNetwork) -> list[str]:
             maps.add(name)
             continue
         step = steps[name]
-        if isinstance(step, Layer) and not is_past_a_layer:
-            last_inputs.add(step.input)
         earlier = {(step.input, True)} if isinstance(step, Layer) else {(each, is_past_a_layer) for each in step.inputs}
         pending += earlier - seen
         seen |= earlier
-    return [name for name in steps if name in (maps or last_inputs)]
+    return [name for name in steps if name in maps]

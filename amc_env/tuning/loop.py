@@ -12,6 +12,7 @@ from amc_env.base.devices import retry_on_oom
 from amc_env.base.progress import Progress
 from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
+from amc_env.tuning.narrow_convolutions import SafeNarrowConvolutions
 
 
 class NonFiniteError(ArithmeticError):
@@ -80,7 +81,8 @@ class TrainingLoop(ABC):
         self.optimizer.zero_grad()
         for indices in torch.arange(len(batch)).tensor_split(math.ceil(len(batch) / micro_batch)):
             part = batch[indices]
-            loss = self.loss(part) * (len(part) / len(batch))
+            with SafeNarrowConvolutions():
+                loss = self.loss(part) * (len(part) / len(batch))
             loss.backward()
             total += loss.item()
         return total

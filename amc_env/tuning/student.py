@@ -21,10 +21,10 @@ from amc_env.surgery.optimizer import move_optimizer_
 from amc_env.surgery.plan import Selection
 from amc_env.tuning.augmentation import Augmentation
 from amc_env.tuning.checkpoint import optimizer_state, restore_optimizer_, tensors_under
-from amc_env.tuning.features import FEATURE_WEIGHT
 from amc_env.tuning.gradual import CUTS, GradualPruning
 from amc_env.tuning.loop import TrainingLoop
 from amc_env.tuning.module_features import last_feature_module, recorded_outputs, regression_error
+from amc_env.tuning.narrow_convolutions import SafeNarrowConvolutions
 from amc_env.tuning.trainable import relative_optimizer, set_training_mode_, trainable_copy, unfreeze_
 
 
@@ -83,7 +83,7 @@ class Student(TrainingLoop):
             targets = self._outputs(self._teacher, batch)
         with recorded_outputs(self.model, self._feature) as ours:
             loss = self._task.distillation_loss(self._outputs(self.model, batch), targets)
-        return loss + FEATURE_WEIGHT * regression_error(ours[-1], theirs[-1]) if ours and theirs else loss
+        return loss + regression_error(ours[-1], theirs[-1]) if ours and theirs else loss
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)
@@ -126,7 +126,7 @@ class Student(TrainingLoop):
     def _can_train_on(self, example: Batch) -> bool:
         model, example = unfreeze_(self._set_layout_(copy_module(self.model))), example.to(self._device)
         try:
-            with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            with torch.enable_grad(), torch.random.fork_rng(devices=[]), SafeNarrowConvolutions():
                 self._outputs(model, example)[0].sum().backward()
         except (RuntimeError, TypeError):
             return False

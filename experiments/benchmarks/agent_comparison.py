@@ -45,7 +45,7 @@ def prepare(source: Source, budget: float, seed: int) -> tuple[Setup, Problem, f
 
 
 def run_agent(source: Source, budget: float, seed: int, name: str) -> Measurement:
-    """The result of a default search with the agent `name`. Its time includes the shared preparation."""
+    """The refitted result of the agent `name`, with no early stop. Its time includes the shared preparation."""
     reference, (setup, problem, preparation_seconds) = reference_for(source), prepare(source, budget, seed)
     # A new evaluator has no cached scores, so this agent's time does not benefit from an earlier agent's episodes.
     problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))

@@ -16,15 +16,25 @@ from experiments.benchmarks.searches import run_search
 from experiments.cli.source import Source, load_source_network
 from models.data.image_folder import read_image
 
-# The model, and whether it is also pruned with Torch-Pruning.
+# The model, its recovery, and whether it is also pruned with Torch-Pruning.
 CASES = {
-    "imagenet-resnet18": ("timm:resnet18.a1_in1k", True),
-    "imagenet-resnet50": ("timm:resnet50.a1_in1k", False),
+    "imagenet-resnet18": ("timm:resnet18.a1_in1k", "refit", True),
+    "imagenet-resnet50": ("timm:resnet50.a1_in1k", "refit", False),
+    "imagenet-mobilenet-refit": ("timm:mobilenetv3_small_100.lamb_in1k", "refit", False),
+    "imagenet-mobilenet": ("timm:mobilenetv3_small_100.lamb_in1k", "distill", False),
 }
 BUDGET = 0.7
 HELD_OUT_EVERY = 5
 PEER_IMAGES = 256
-HEADER = ["network", "analysis, s", "minutes", "peak GB", "MACs, %", "agreement, %", "Torch-Pruning's best"]
+HEADER = [
+    "network and recovery",
+    "analysis, s",
+    "minutes",
+    "peak GB",
+    "MACs, %",
+    "agreement, %",
+    "Torch-Pruning's best",
+]
 
 
 def find_photographs(data: Path | None) -> Path:
@@ -36,7 +46,7 @@ def find_photographs(data: Path | None) -> Path:
 
 
 def row(name: str, photographs: Path) -> list[str]:
-    model_name, with_peer = CASES[name]
+    model_name, recovery, with_peer = CASES[name]
     files = sorted(photographs.glob("*/*"))
     held_out = files[::HELD_OUT_EVERY]
     searched = [file for file in files if file not in held_out]
@@ -47,7 +57,7 @@ def row(name: str, photographs: Path) -> list[str]:
         for file in searched:
             (data / file.parent.name / file.name).symlink_to(file.resolve())
         flags = ["--model", model_name, "--data", str(data), "--budget", str(BUDGET), "--out", str(out)]
-        seconds, gigabytes = run_search(flags)
+        seconds, gigabytes = run_search([*flags, "--recovery", recovery])
         pruned = torch.export.load(out / "model.pt2").module()
 
     network = load_source_network(Source(model_name))
@@ -69,7 +79,7 @@ def row(name: str, photographs: Path) -> list[str]:
         peer = "{:.1f} ({})".format(*max((agreement(model), label) for label, model in variants))
     macs = 100 * flops(pruned, x[:2]) / flops(network.model, x[:2])
     metrics = analysis_seconds, seconds / 60, gigabytes, macs, agreement(pruned)
-    return [model_name, *(f"{value:.1f}" for value in metrics), peer]
+    return [f"{model_name}, {recovery}", *(f"{value:.1f}" for value in metrics), peer]
 
 
 @torch.no_grad()

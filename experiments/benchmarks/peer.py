@@ -6,6 +6,7 @@ FastNAS calibrates on 50 batches of 16 images, and its channel divisor is lowere
 import contextlib
 import copy
 import sys
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from amc_env import analyze
+from amc_env.data.batch import Batch
+from amc_env.tuning.loop import one_cycle
+from amc_env.tuning.narrow_convolutions import SafeNarrowConvolutions
+from amc_env.tuning.scratch import AUGMENTATION, WEIGHT_DECAY
 from experiments.benchmarks.reference_evaluator import accuracy, flops
 
 IMPORTANCES = ("L1", "L2", "LAMP", "Taylor", "FPGM")
@@ -23,6 +29,8 @@ BISECTIONS = 8
 FASTNAS_DIVISOR = 4
 FASTNAS_BATCHES = 50
 FASTNAS_BATCH = 16
+# The peak learning rate is the one with which Torch-Pruning fine-tunes CIFAR networks.
+TUNING_RATE, TUNING_BATCH, TUNING_WARM_UP = 0.01, 64, 0.05
 
 
 def torch_pruning_copy(
@@ -88,10 +96,28 @@ def torch_pruning_variants(
                 yield f"{importance}, {'global' if is_global else 'uniform'}", best.eval()
 
 
+def fine_tune_for(seconds: float, model: nn.Module, data: Dataset[Any], seed: int) -> nn.Module:
+    """A copy trained on the labels with SGD and augmentation. The learning rate falls to 0 as the time runs out."""
+    torch.manual_seed(seed)
+    model = copy.deepcopy(model).train().requires_grad_().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, weight_decay=WEIGHT_DECAY)
+    start = time.perf_counter()
+    while True:
+        for images, labels in DataLoader(data, TUNING_BATCH, shuffle=True, drop_last=True):
+            if (progress := (time.perf_counter() - start) / seconds) >= 1:
+                return model.eval()
+            optimizer.param_groups[0]["lr"] = TUNING_RATE * one_cycle(progress, TUNING_WARM_UP)
+            optimizer.zero_grad()
+            with SafeNarrowConvolutions():
+                loss = F.cross_entropy(AUGMENTATION(Batch((images,))).feed(model), labels)
+            loss.backward()
+            optimizer.step()
+
+
 def fastnas(
     model: nn.Module, images: Tensor, validation: tuple[Tensor, Tensor], budget: float, scratch: Path
 ) -> nn.Module:
-    """NVIDIA ModelOpt's FastNAS search. It saves its sensitivities in `scratch`, and reuses them at other budgets."""
+    """NVIDIA ModelOpt's FastNAS search. It saves its sensitivities in `scratch`."""
     from modelopt.torch import prune
 
     space = prune.fastnas.FastNASConfig()

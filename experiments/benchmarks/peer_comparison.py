@@ -1,107 +1,117 @@
-"""Compare amc-prune with other tools on the same network and images, and extrapolate the time of AMC's protocol."""
+"""Accuracy against time for amc-prune and other tools, and the extrapolated time of AMC's protocol."""
 
+import copy
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 
-import torch
 from matplotlib.figure import Figure
 from stable_baselines3 import DDPG
+from torch import Tensor, nn
 
+from agents import search
 from amc_env import PruningEnv
-from experiments.benchmarks.agent_comparison import Measurement, prepare, run_agent
-from experiments.benchmarks.peer import fastnas, torch_pruning_variants
-from experiments.benchmarks.reference_evaluator import reference_for
+from amc_env.data.samples import draw_split
+from amc_env.settings import RecoverySettings
+from experiments.benchmarks.agent_comparison import Measurement
+from experiments.benchmarks.peer import fastnas, fine_tune_for, torch_pruning_variants
+from experiments.benchmarks.reference_evaluator import accuracy, reference_for
 from experiments.benchmarks.tables import mean_and_std
 from experiments.cli.source import Source, load
 
-# Each benchmark's MAC budgets. The table shows the first, and the plot shows all.
-BUDGETS = {"peers-resnet20": (0.5, 0.3, 0.7), "peers-resnet56": (0.5,)}
+NAMES = ("peers-resnet20", "peers-resnet56")
+BUDGET = 0.5
 AMC_IMAGES = 5000
 AMC_EPISODES = 800
 TIMED_EPISODES = 3
-FASTNAS_IMAGES = 500
-# DDPG runs first, which also warms the process up. It has no row, because `searches.py` measures the default search.
-AGENTS = {"ddpg": "amc-prune, `ddpg`", "uniform": "amc-prune, `uniform`"}
+# The other tools choose among their results on this many validation images.
+PEER_IMAGES = 500
 HEADER = ["method", "MACs, %", "accuracy, %", "test passes", "seeds"]
 AMC_HEADER = ["network", f"test passes for {AMC_EPISODES} episodes, extrapolated"]
-PEER = "Torch-Pruning"
-# results[method][budget] has one measurement for each seed.
-Results = dict[str, dict[float, list[Measurement]]]
+# results[tool, stage] has one measurement for each seed.
+Results = dict[tuple[str, str], list[Measurement]]
 
 
-def measure(source: Source, budgets: Sequence[float], seeds: int) -> Results:
-    results: Results = defaultdict(lambda: defaultdict(list))
+def measure(source: Source, seeds: int) -> Results:
+    results: Results = defaultdict(list)
     for seed in range(seeds):
-        with TemporaryDirectory() as scratch:
-            for budget in budgets:
-                for method, run in _run_methods(source, budget, seed, Path(scratch)):
-                    results[method][budget].append(run)
+        for tool, stage, run in _run_tools(source, seed):
+            results[tool, stage].append(run)
     return results
 
 
-def rows(budget: float, results: Results) -> Iterator[list[str]]:
-    for method, by_budget in results.items():
-        if by_budget[budget] and method != AGENTS["ddpg"]:
-            columns = zip(*map(astuple, by_budget[budget]), strict=True)
-            yield [method, *(mean_and_std(column, 1) for column in columns), str(len(by_budget[budget]))]
+def rows(results: Results) -> Iterator[list[str]]:
+    for (tool, stage), runs in results.items():
+        columns = zip(*map(astuple, runs), strict=True)
+        yield [f"{tool}, {stage}", *(mean_and_std(column, 1) for column in columns), str(len(runs))]
 
 
-def amc_row(source: Source, budget: float) -> list[str]:
-    return [source.model, f"{_amc_seconds(source, budget) / reference_for(source).test_pass_seconds:.0f}"]
+def amc_row(source: Source) -> list[str]:
+    return [source.model, f"{_amc_seconds(source) / reference_for(source).test_pass_seconds:.0f}"]
 
 
 def plot(source: Source, results: Results, path: Path) -> None:
-    curves = {name: results[name] for name in (*AGENTS.values(), "FastNAS")}
-    curves[f"{PEER}, the best of ten"] = {
-        budget: max(
-            (by_budget[budget] for name, by_budget in results.items() if PEER in name and by_budget[budget]),
-            key=lambda runs: mean(run.accuracy for run in runs),
-        )
-        for budget in results[AGENTS["ddpg"]]
-    }
+    curves, original = defaultdict(list), reference_for(source).original_accuracy
+    for (tool, _), runs in results.items():
+        curves[tool].append((mean(run.passes for run in runs), mean(run.accuracy for run in runs)))
     figure = Figure(figsize=(6.4, 4), dpi=110, layout="tight")
     axes = figure.subplots()
-    for (name, by_budget), marker in zip(curves.items(), "osD^", strict=True):
-        points = [(mean(r.macs for r in runs), mean(r.accuracy for r in runs)) for runs in by_budget.values() if runs]
-        axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=name.replace("`", ""))
-    axes.axhline(reference_for(source).original_accuracy, color="grey", linestyle=":", label="unpruned")
-    axes.set(xlabel="MACs that remain, %", ylabel="test accuracy, %", title=f"{source.model}, no fine-tuning")
+    for (tool, points), marker in zip(curves.items(), "os^", strict=True):
+        axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=tool)
+    axes.axhline(original, color="grey", linestyle=":", label="unpruned")
+    axes.set(xlabel="time, test passes", ylabel="test accuracy, %", title=f"{source.model} at half its MACs")
+    axes.set(xlim=(0, None), ylim=(original - 10, original + 0.5))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path)
 
 
-def _run_methods(source: Source, budget: float, seed: int, scratch: Path) -> Iterator[tuple[str, Measurement]]:
-    for agent, method in AGENTS.items():
-        yield method, run_agent(source, budget, seed, agent)
-    reference, setup = reference_for(source), prepare(source, budget, seed)[0]
-    (images,), scored = setup.calibration.args, setup.splits.validation.samples[:FASTNAS_IMAGES]
-    validation, classes = (scored.args[0], scored.target), setup.splits.validation.reference[0].shape[1]
+def _run_tools(source: Source, seed: int) -> Iterator[tuple[str, str, Measurement]]:
+    """Each other tool's network is fine-tuned for as long as our whole default search took, on top of its own time."""
+    reference, loaded = reference_for(source), load(source, 2**31)
 
-    def pruned() -> Iterator[tuple[str, torch.nn.Module]]:
-        for label, model in torch_pruning_variants(setup.model, images, budget, classes):
-            yield f"{PEER}, {label}", model
-        yield "FastNAS", fastnas(setup.model, images, validation, budget, scratch)
+    def measured(model: nn.Module, seconds: float) -> Measurement:
+        return Measurement(reference.macs(model), reference.accuracy(model), seconds / reference.test_pass_seconds)
 
-    start = time.perf_counter()
-    for method, model in pruned():
-        passes = (time.perf_counter() - start) / reference.test_pass_seconds
-        yield method, Measurement(reference.macs(model), reference.accuracy(model), passes)
+    for recovery in ("refit", "distill"):
         start = time.perf_counter()
+        model = search(loaded.model, loaded.train, BUDGET, recovery=recovery, seed=seed, quiet=True).model
+        our_seconds = time.perf_counter() - start
+        yield "amc-prune", f"`--recovery {recovery}`", measured(model, our_seconds)
+    counts = RecoverySettings.calibration_images, RecoverySettings.validation_images
+    calibration, validation, _ = draw_split(loaded.train, None, *counts, seed)
+    scored = validation.args[0][:PEER_IMAGES], validation.target[:PEER_IMAGES]
+    for tool, prune in (("Torch-Pruning", _best_of_torch_pruning), ("FastNAS", _fastnas)):
+        model, seconds = prune(copy.deepcopy(loaded.model), calibration.args[0], scored)
+        yield tool, "as pruned", measured(model, seconds)
+        yield tool, "fine-tuned", measured(fine_tune_for(our_seconds, model, loaded.train, seed), seconds + our_seconds)
 
 
-def _amc_seconds(source: Source, budget: float) -> float:
+def _best_of_torch_pruning(model: nn.Module, images: Tensor, scored: tuple[Tensor, Tensor]) -> tuple[nn.Module, float]:
+    """The variant with the best validation accuracy, and the mean time of one variant."""
+    start = time.perf_counter()
+    variants = [pruned for _, pruned in torch_pruning_variants(model, images[:512], BUDGET, int(scored[1].max()) + 1)]
+    seconds = (time.perf_counter() - start) / len(variants)
+    return max(variants, key=lambda pruned: accuracy(pruned, *scored)), seconds
+
+
+def _fastnas(model: nn.Module, images: Tensor, scored: tuple[Tensor, Tensor]) -> tuple[nn.Module, float]:
+    start = time.perf_counter()
+    with TemporaryDirectory() as scratch:
+        return fastnas(model, images, scored, BUDGET, Path(scratch)), time.perf_counter() - start
+
+
+def _amc_seconds(source: Source) -> float:
     """The extrapolated time of AMC's protocol: DDPG with no prior, on as many images and episodes as in the paper.
 
     The timed episodes fall in DDPG's warm-up, so they include no learning. They are scored after our proxy refit.
     """
     loaded = load(source, 2 * AMC_IMAGES)
-    env = PruningEnv(loaded.model, loaded.train, budget, validation_images=AMC_IMAGES, episode_images=AMC_IMAGES)
+    env = PruningEnv(loaded.model, loaded.train, BUDGET, validation_images=AMC_IMAGES, episode_images=AMC_IMAGES)
     agent = DDPG("MlpPolicy", env, gamma=1.0, learning_starts=100 * len(env.groups), seed=0, device="cpu")
     start = time.perf_counter()
     agent.learn(TIMED_EPISODES * len(env.groups))

@@ -21,8 +21,8 @@ from experiments.cli.source import load
 from models.data.datasets import NormalisedImages
 
 EPOCHS = 10
-# These benchmarks measure what follows the search, so they save its time: `--agent sensitivity` returns the prior.
-PRIOR_ONLY: dict[str, Any] = {"agent": "sensitivity", "quiet": True}
+# These benchmarks measure what follows the search, so they save its time: the prior is only refitted.
+PRIOR_ONLY: dict[str, Any] = {"agent": "sensitivity", "recovery": "refit", "quiet": True}
 IS_GRADUAL = {"finetune-resnet56": False, "finetune-resnet20": False, "gradual": True}
 FINETUNE_HEADER = ["network", "MACs, %", f"accuracy after {EPOCHS} epochs, %", "minutes", "threads", "seeds"]
 MAX_DROP = 1.0

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from amc_env.errors import InputError
+from experiments.benchmarks import densenet
 from experiments.cli.source import Source, load
 from models.data.datasets import NormalisedImages
 from models.loading.zoo import ARCHITECTURES
@@ -19,12 +20,21 @@ PASS_IMAGES = 10_000
 Network = Callable[[Tensor], Tensor]
 
 
+def is_bundled(name: str) -> bool:
+    return name in ARCHITECTURES and ARCHITECTURES[name].weights is not None
+
+
 def source_of(name: str, folder: Path | None) -> Source:
-    if ARCHITECTURES[name].weights:
+    if is_bundled(name):
         return Source(name)
-    files = [Path("checkpoints", f"{name}.th"), Path("cifar10", "train.npz"), Path("cifar10", "test.npz")]
+    checkpoint = f"{name}.pth" if name == "densenet100" else f"{name}.th"
+    files = [Path("checkpoints", checkpoint), Path("cifar10", "train.npz"), Path("cifar10", "test.npz")]
     if folder is None or not all((folder / file).is_file() for file in files):
         raise InputError(f"{name} needs its data: give --data a folder with {', '.join(map(str, files))}")
+    if name == "densenet100":
+        return Source(
+            f"{densenet.__name__}:DenseNet", folder / files[0], str(folder / "cifar10"), densenet.MEAN, densenet.STD
+        )
     return Source(name, folder / files[0], str(folder / "cifar10"))
 
 

@@ -75,5 +75,5 @@ def data_rows() -> Iterator[list[str]]:
             file, generator = Path(scratch, "data.npz"), np.random.default_rng(0)
             np.savez(file, x=generator.integers(256, size=(count, 28, 28), dtype=np.uint8))
             flags = ["--model", "resnet", "--data", str(file), "--reward", "divergence", "--episodes", str(EPISODES)]
-            seconds, gigabytes = run_search([*flags, "--out", str(Path(scratch, "run"))])
+            seconds, gigabytes = run_search([*flags, "--recovery", "refit", "--out", str(Path(scratch, "run"))])
             yield [f"{count:,}", f"{file.stat().st_size / 1e9:.2f}", f"{seconds:.0f}", f"{gigabytes:.2f}"]

@@ -14,21 +14,28 @@ from experiments.benchmarks.reference_evaluator import reference_for
 from experiments.benchmarks.tables import mean_and_std
 from experiments.cli.source import Source
 
-# Each benchmark's MAC budget.
-BUDGETS = {**dict.fromkeys(("resnet", "mobilenet", "vgg", "resnet20", "resnet56"), 0.5), "resnet56-30": 0.3}
+# Each benchmark's flags. The default budget is half the MACs.
+FLAGS: dict[str, list[str]] = {
+    **{name: [] for name in ("resnet", "mobilenet", "vgg", "resnet20", "resnet56", "densenet100")},
+    "resnet56-30": ["--budget", "0.3"],
+    "resnet56-refit": ["--recovery", "refit"],
+}
 HEADER = ["benchmark", "MACs, %", "before, %", "after, %", "seeds", "threads", "seconds", "test passes", "peak GB"]
 
 
 def row(name: str, source: Source, seeds: int) -> list[str]:
     reference, runs = reference_for(source), []
     for seed in range(seeds):
-        flags = ["--model", source.model, "--budget", str(BUDGETS[name]), "--seed", str(seed)]
+        flags = ["--model", source.model, *FLAGS[name], "--seed", str(seed)]
         if source.weights:
             flags += ["--weights", str(source.weights), "--data", str(source.data)]
+        if source.mean and source.std:
+            flags += ["--mean", *map(str, source.mean), "--std", *map(str, source.std)]
         with tempfile.TemporaryDirectory() as out:
             seconds_and_memory = run_search([*flags, "--out", out])
             pruned = torch.export.load(Path(out, "model.pt2")).module()
         runs.append((reference.macs(pruned), reference.accuracy(pruned), *seconds_and_memory))
+        print(f"{name}, seed {seed}: {runs[-1][1]:.2f}% in {runs[-1][2]:.0f} s", file=sys.stderr, flush=True)
     macs, accuracies, seconds, gigabytes = zip(*runs, strict=True)
     return [
         name,

@@ -1,15 +1,19 @@
-"""The benchmarks' names, each with the built-in networks whose trained weights it needs."""
+"""The benchmarks' names, each with the networks whose trained weights it needs."""
 
 NETWORKS = {
-    **{name: [name] for name in ("resnet", "mobilenet", "vgg", "resnet20", "resnet56")},
-    "resnet56-30": ["resnet56"],
+    **{name: [name] for name in ("resnet", "mobilenet", "vgg", "resnet20", "resnet56", "densenet100")},
+    **{name: ["resnet56"] for name in ("resnet56-30", "resnet56-refit")},
     **{name: ["resnet20"] for name in ("agents", "ablation", "peers-resnet20", "finetune-resnet20", "gradual")},
     **{name: ["resnet56"] for name in ("peers-resnet56", "latency", "finetune-resnet56", "max-drop")},
     **{name: ["resnet56"] for name in ("sparse-1x1", "sparse-4x4", "workers-resnet56")},
     "workers": ["resnet"],
     "reuse": ["resnet20", "resnet56"],
     **{name: [] for name in ("cost-model", "schedule", "scaling", "wall", "kills", "torchvision", "timm")},
-    **{name: [] for name in ("imagenet-resnet18", "imagenet-resnet50")},
+    **{
+        name: []
+        for name in ("imagenet-resnet18", "imagenet-resnet50", "imagenet-mobilenet-refit", "imagenet-mobilenet")
+    },
+    **{name: [] for name in ("detector", "divergence")},
 }
 SEEDS = 3
 # These measure small differences in accuracy, so they default to more seeds.

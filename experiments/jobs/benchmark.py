@@ -15,6 +15,7 @@ from experiments.benchmark import Benchmark
 from experiments.benchmarks import (
     agent_comparison,
     branches,
+    dense_outputs,
     imagenet,
     kills,
     latency,
@@ -27,20 +28,16 @@ from experiments.benchmarks import (
     workers,
     zoo,
 )
-from experiments.benchmarks.reference_evaluator import source_of
+from experiments.benchmarks.reference_evaluator import is_bundled, source_of
 from experiments.benchmarks.tables import report
 from experiments.cli.benchmark_names import MORE_SEEDS, NETWORKS, SEEDS
 from experiments.cli.command import fill
-from models.loading.zoo import ARCHITECTURES
 
-NEED_DATA = [
-    name
-    for name, models in NETWORKS.items()
-    if name in imagenet.CASES or any(ARCHITECTURES[model].weights is None for model in models)
-]
+NEED_DATA = [name for name, models in NETWORKS.items() if name in imagenet.CASES or not all(map(is_bundled, models))]
 PACKAGES = {
-    **dict.fromkeys((*zoo.LIBRARIES, *imagenet.CASES), ("timm", "torch_pruning")),
-    **dict.fromkeys(peer_comparison.BUDGETS, ("torch_pruning", "modelopt")),
+    **dict.fromkeys(zoo.LIBRARIES, ("timm", "torch_pruning")),
+    **{name: ("timm", "torch_pruning")[: 1 + with_peer] for name, (_, _, with_peer) in imagenet.CASES.items()},
+    **dict.fromkeys(peer_comparison.NAMES, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
     **dict.fromkeys(workers.CASES, ("ray",)),
 }
@@ -69,6 +66,8 @@ def _check(name: str, data: Path | None) -> None:
         source_of(model, data)
     if name in imagenet.CASES:
         imagenet.find_photographs(data)
+    if name in ("detector", "divergence"):
+        dense_outputs.check_examples()
     for package in PACKAGES.get(name, ()):
         if not importlib.util.find_spec(package):
             raise InputError(f"the {name} benchmark needs {package}: run `pip install '.[benchmark]'`")
@@ -77,19 +76,23 @@ def _check(name: str, data: Path | None) -> None:
 def _run(name: str, benchmark: Benchmark) -> None:
     table, seeds = partial(report, docs=benchmark.docs), benchmark.seeds or MORE_SEEDS.get(name, SEEDS)
     sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
-    if name in searches.BUDGETS:
+    if name in searches.FLAGS:
         table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
     elif name == "agents":
         table(name, agent_comparison.AGENTS_HEADER, agent_comparison.agent_rows(sources[0], seeds))
     elif name == "ablation":
         table(name, agent_comparison.ABLATION_HEADER, agent_comparison.ablation_rows(sources[0], seeds))
-    elif name in peer_comparison.BUDGETS:
-        budgets = peer_comparison.BUDGETS[name]
-        results = peer_comparison.measure(sources[0], budgets, seeds)
-        table(name, peer_comparison.HEADER, peer_comparison.rows(budgets[0], results))
-        table("amc-protocol", peer_comparison.AMC_HEADER, [peer_comparison.amc_row(sources[0], budgets[0])])
-        if benchmark.docs and len(budgets) > 1:
+    elif name in peer_comparison.NAMES:
+        results = peer_comparison.measure(sources[0], seeds)
+        table(name, peer_comparison.HEADER, peer_comparison.rows(results))
+        if benchmark.docs:
             peer_comparison.plot(sources[0], results, benchmark.docs / f"{name}.png")
+        if name == "peers-resnet20":
+            table("amc-protocol", peer_comparison.AMC_HEADER, [peer_comparison.amc_row(sources[0])])
+    elif name == "detector":
+        table(name, dense_outputs.DETECTOR_HEADER, dense_outputs.detector_rows(seeds))
+    elif name == "divergence":
+        table(name, dense_outputs.RANKING_HEADER, dense_outputs.ranking_rows(seeds))
     elif name == "reuse":
         table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
     elif name == "latency":

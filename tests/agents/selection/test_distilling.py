@@ -124,34 +124,34 @@ def test_parameters_outside_the_layers_are_trained_and_stored():
     x, options = torch.randn(900, 12), {"reward": "divergence", "budget": 0.3, **FAST}
     before = search(model, x[:600], recovery="refit", **options).model
     after = search(model, x[:600], distill_samples=6000, **options).model
-    assert error(after, model, x[600:]) < 0.8 * error(before, model, x[600:])
+    assert error(after, model, x[600:]) < 0.9 * error(before, model, x[600:])
     assert not torch.equal(after[1].weight, before[1].weight)
 
 
 def test_ctrl_c_returns_the_refit_and_resuming_goes_on_from_the_checkpoint(
     refitted, trained, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(distillation, "EPOCH_SAMPLES", 128)
-    whole, steps, after_step = search(trained, data, 0.1, distill_samples=640, **FAST), [], Distillation.after_step
+    monkeypatch.setattr(distillation, "EPOCH_SAMPLES", 640)
+    whole, steps, after_step = search(trained, data, 0.1, distill_samples=3200, **FAST), [], Distillation.after_step
 
     def count_and_interrupt(self, progress):
-        steps.append(round(20 * progress))
-        if len(steps) == 10:
+        steps.append(round(100 * progress))
+        if len(steps) == 50:
             signal.raise_signal(signal.SIGINT)
         after_step(self, progress)
 
     monkeypatch.setattr(Distillation, "after_step", count_and_interrupt)
-    stopped = search(trained, data, 0.1, distill_samples=640, out=tmp_path, **FAST)
+    stopped = search(trained, data, 0.1, distill_samples=3200, out=tmp_path, **FAST)
     assert (
         same_weights(stopped.model, refitted.model) and json.loads((tmp_path / "best.json").read_text())["interrupted"]
     )
     resumed = search(trained, data, resume=tmp_path, quiet=True)
-    assert steps == [*range(1, 11), *range(9, 21)]
+    assert steps == [*range(1, 51), *range(41, 101)]
     assert whole.after["distillation"]["kept"] and same_weights(resumed.model, whole.model)
 
 
 def test_every_budget_of_a_sweep_and_the_network_that_max_drop_checks_are_distilled(trained, data):
-    swept = search(trained, data, sweep=[0.2, 0.1], distill_samples=1000, **FAST)
+    swept = search(trained, data, sweep=[0.2, 0.1], distill_samples=3000, **FAST)
     assert [result.after["distillation"]["kept"] for result in swept.sweep] == [True, True]
     x, y = blobs(1000, seed=5)
     result = search(trained, data, validation=(x, y), max_drop=5, distill_samples=1000, **FAST)

@@ -6,7 +6,7 @@ from torch import nn
 
 from amc_env import analyze, prune
 from amc_env.data.batch import Batch
-from amc_env.recovery import calibration, refit
+from amc_env.recovery import refit
 from amc_env.recovery.pruner import Pruner
 from models.networks.resnet import BasicBlock
 from tests.networks import blobs, calibrate_norms_, conv, head, images, random_network, unit
@@ -103,9 +103,8 @@ def test_dead_scales_and_subnormal_weights_do_not_reach_the_result(trained, data
     assert error(pruned, model, data[0]) < 0.3
 
 
-def test_a_layer_too_large_to_solve_is_rescaled(monkeypatch):
-    for module in (calibration, refit):
-        monkeypatch.setattr(module, "MAX_FAN_IN", 20)
+def test_a_layer_that_cannot_be_solved_is_rescaled(monkeypatch):
+    monkeypatch.setattr(refit, "can_refit", lambda layer, network: False)
     model, x = calibrate_norms_(nn.Sequential(unit(3, 16), conv(16, 8), nn.BatchNorm2d(8)), images()), images(256)
     outputs, expected = prune(model, x, 0.5, data=labelled(x))(x), model(x)
     for moment in (torch.mean, torch.var):

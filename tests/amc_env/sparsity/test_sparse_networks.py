@@ -69,8 +69,17 @@ def test_the_pooling_decides_which_blocks_stay(pooling):
 def test_grouped_huge_and_transposed_layers():
     body = [unit(3, 8), unit(8, 80, groups=2), conv(80, 80, groups=80), nn.ConvTranspose2d(80, 80, 1)]
     model = calibrate_norms_(nn.Sequential(*body, nn.Flatten(), nn.Linear(80 * 64, 6)), images())
-    result = search(model, images(128), 0.5, granularity="1x1", agent="uniform", reward="divergence", quiet=True)
-    assert [group["name"] for group in result.groups] == ["0.0", "1.0", "5"]
+    result = search(
+        model,
+        images(128),
+        0.5,
+        granularity="1x1",
+        agent="uniform",
+        reward="divergence",
+        quiet=True,
+        divergence="tensor",
+    )
+    assert [group["name"] for group in result.groups] == ["0.0", "1.0", "5"] and result.after["not_refitted"] == ["5"]
     assert nonzero(result.model) <= counted_params(model) / 2 and result.after["divergence"] < 0.5
 
 
