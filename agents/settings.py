@@ -35,7 +35,7 @@ class SearchSettings(ProblemSettings):
     )
     agent: str = option(f"the search algorithm: {', '.join(AGENTS)}", "ddpg")
     episodes: int | None = option(
-        f"number of episodes (default: 24 to 80, by the network's size; 1 for {' and '.join(FIXED_AGENTS)})",
+        f"number of episodes (default: until they stop gaining, up to 80; 1 for {' and '.join(FIXED_AGENTS)})",
         None,
         type=int,
     )

@@ -23,6 +23,7 @@ CASES = (*AGENTS, "finetune", "finetune --gradual")
 KILLS = {"ddpg": 10, "sac": 8, "evolution": 8, "sensitivity": 3, "uniform": 3}
 DEFAULT_KILLS = 6
 SEARCH = ["--model", "resnet", "--calibration-images", "64", "--validation-images", "96", "--quiet"]
+SEARCH += ["--distill-samples", "256"]
 EPISODES = 16
 
 

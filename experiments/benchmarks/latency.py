@@ -124,7 +124,7 @@ def _searches(source: Source, seed: int) -> Iterator[tuple[str, tuple[float, ...
     The baseline is the sensitivity prior at the largest of `MAC_BUDGETS` that is as fast as the search's result. If
     none is, it takes the smallest.
     """
-    reference, defaults = reference_for(source), SearchSettings(seed=seed)
+    reference, defaults = reference_for(source), SearchSettings(seed=seed, recovery="refit")
     loaded = load(source, defaults.calibration_images + defaults.validation_images, seed)
     setup = check_inputs(loaded.model, loaded.train, replace(defaults, keep_blocks=True), loaded.validation)
     macs_problem, (x,), analysis = prepare_problem(setup), setup.calibration.args, setup.analysis

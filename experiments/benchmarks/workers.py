@@ -79,5 +79,5 @@ def _time_search(source: Source, workers: int | None, seed: int, episodes: int =
     start = time.perf_counter()
     with mock.patch.object(WorkerPool, "map", timed_score):
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "workers": workers, "quiet": True}
-        search(loaded.model, loaded.train, validation=loaded.validation, **options)
+        search(loaded.model, loaded.train, validation=loaded.validation, recovery="refit", **options)
     return SearchTime(time.perf_counter() - start, waits)
