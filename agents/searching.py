@@ -19,7 +19,6 @@ from agents.policies.actor_critic import OffPolicyAgent
 from agents.policies.checkpoint import save_policy
 from agents.policies.registry import build_agent, read_policy
 from agents.run.folder import RunFolder, open_run
-from agents.run.layout import DISTILLATION
 from agents.run.location import RunLocation
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
@@ -172,7 +171,7 @@ class Search:
                 if (has_stalled or self._interrupt.requested) and len(episodes) >= len(logged):
                     break
         if has_stalled and len(episodes) < self._episodes:
-            self._progress.say(f"Stopped after {len(episodes)} episodes: the last ones gained nothing on other samples")
+            self._progress.say(f"Stopped after {len(episodes)} episodes, because the best plan no longer improved")
         if folder and isinstance(agent, OffPolicyAgent):
             save_policy(folder.path, settings.agent, agent.weights())
         return episodes, has_stalled and not stopping.has_gained
@@ -186,10 +185,10 @@ class Search:
         chosen = choose_candidates(problem, episodes, count, self._interrupt.requested, is_prior_best)
         candidates = incumbent = None
         if folder and folder.incumbent:  # so that an extended run never returns a worse network
-            say("Refitting the earlier result")
+            say("Rebuilding the earlier result")
             candidates = incumbent = Candidates.refit(problem, folder.incumbent["widths"], folder.incumbent["origin"])
             chosen = [levels for levels in chosen if levels != incumbent.best.levels]
-        with self._progress.bar("Refitting the candidates", len(chosen), chosen) as bar:
+        with self._progress.bar("Building the candidates", len(chosen), chosen) as bar:
             for levels in takewhile(lambda levels: levels is chosen[0] or not self._interrupt.requested, bar):
                 refitted = Candidates.refit(problem, levels)
                 candidates = candidates.merge(refitted) if candidates else refitted
@@ -203,7 +202,7 @@ class Search:
 
 
 def distiller_for(setup: Setup, folder: RunFolder | None, progress: Progress, interrupt: Interrupt) -> Distiller:
-    return Distiller(setup, progress, folder.path / DISTILLATION if folder else None, lambda: interrupt.requested)
+    return Distiller(setup, progress, folder.checkpoint if folder else lambda plan: None, lambda: interrupt.requested)
 
 
 def finish(

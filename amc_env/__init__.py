@@ -11,6 +11,7 @@ from amc_env.errors import (
     InputError,
     MaskShapeError,
     NearChanceWarning,
+    NotDistilledWarning,
     NotPromisedWarning,
     UnbalancedMaskError,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "InputError",
     "MaskShapeError",
     "NearChanceWarning",
+    "NotDistilledWarning",
     "NotPromisedWarning",
     "PruningEnv",
     "UnbalancedMaskError",

@@ -27,7 +27,7 @@ MAX_LATENCY_BATCH = 4096
 MAX_LATENCY_THREADS = 256
 MAX_SEED = 2**32 - 1
 MAX_DISTILL_SAMPLES = 10**8
-# What a stored run or action list means if it lacks these settings.
+# What a stored run means if it lacks these settings. An action list without a recovery means the same one.
 WHEN_NOT_STORED = {"recovery": "refit", "divergence": "tensor"}
 
 

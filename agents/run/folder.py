@@ -28,6 +28,7 @@ from amc_env.deploy.pt2 import program_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.setup import Setup
+from amc_env.surgery.plan import Plan
 
 PREPROCESSING_KEYS = ("mean", "std", "resize")
 # The entries of `best.json` that `pruned.safetensors` repeats.
@@ -99,6 +100,9 @@ class RunFolder:
         self._episodes.append(episode)
         self._logger.record(episode, metrics)
 
+    def checkpoint(self, plan: Plan) -> Path:
+        return self.path / DISTILLATION.format(plan=plan.digest().hex()[:8])
+
     def stored_result(self) -> Result:
         assert self._best is not None
         return Result.of(load_pruned(self._setup.model, self.path), self._best, self.path)
@@ -131,7 +135,8 @@ class RunFolder:
         }
         write_result(self.path, self._config, best, self._episodes, result.model, setup.model, setup.calibration)
         if not interrupted:
-            (self.path / DISTILLATION).unlink(missing_ok=True)
+            for checkpoint in self.path.glob(DISTILLATION.format(plan="*")):
+                checkpoint.unlink()
 
     def _describe(self, candidate: Candidate) -> dict[str, Any]:
         """An entry of "finalists" in `best.json`, where the objective has the key "merit"."""

@@ -7,7 +7,7 @@ from typing import Any
 CONFIG = "config.json"
 EPISODES = "episodes.jsonl"
 BEST = "best.json"
-DISTILLATION = "distillation.safetensors"
+DISTILLATION = "distillation-{plan}.safetensors"
 PROGRAM = "model.pt2"
 REPORT = "report.html"
 CURVE = "sweep.json"

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
+
 from agents.selection.candidates import Candidates
 from amc_env.base.progress import Progress
 from amc_env.errors import NotDistilledWarning, first_line
@@ -15,6 +17,7 @@ from amc_env.problem.setup import Setup
 from amc_env.recovery.recovered import Recovered
 from amc_env.reward import Reward
 from amc_env.surgery.folded import FoldedNetwork
+from amc_env.surgery.plan import Plan
 from amc_env.tuning.augmentation import distillation_augmentation
 from amc_env.tuning.distillation import Distillation, Stopped
 
@@ -24,26 +27,29 @@ NEGLIGIBLE_DIVERGENCE = 1e-6
 
 @dataclass(frozen=True)
 class Distiller:
-    """`checkpoint` is the file from which a stopped distillation goes on. `must_stop` is true after Ctrl-C."""
+    """`checkpoint(plan)` is the file from which a stopped distillation goes on. `must_stop` is true after Ctrl-C."""
 
     setup: Setup
     progress: Progress
-    checkpoint: Path | None
+    checkpoint: Callable[[Plan], Path | None]
     must_stop: Callable[[], bool]
 
     def __call__(self, candidates: Candidates, incumbent: Candidates | None = None) -> Candidates:
         """`candidates` with the best one distilled, if the settings ask for that and if it helps.
 
         The `incumbent` of an extended run is distilled too, since the better refit may not distil better.
+        Ctrl-C does not stop that, or the run's result would be replaced by a worse one.
         """
         if self.setup.settings.recovery != "distill":
             return candidates
-        candidates = self._improve(candidates)
-        if incumbent is None or incumbent.best is candidates.best or not incumbent.best.is_within_budget:
-            return candidates
+        if incumbent is None or not incumbent.best.is_within_budget:
+            return self._improve(candidates)
+        distilled = replace(self, must_stop=lambda: False)._improve(incumbent)
+        if incumbent.best is candidates.best:
+            return replace(distilled, ranked=candidates.ranked)
         others = (candidate for candidate in candidates.ranked if candidate is not incumbent.best)
-        incumbent = replace(self._improve(incumbent), ranked=(incumbent.best, *others))
-        return max(incumbent, candidates, key=lambda each: self._sort_key(self._score(each.recovered)))
+        both = replace(distilled, ranked=(incumbent.best, *others)), self._improve(candidates)
+        return max(both, key=lambda each: self._sort_key(self._score(each.recovered)))
 
     def _improve(self, candidates: Candidates) -> Candidates:
         if self.must_stop():
@@ -65,7 +71,8 @@ class Distiller:
             warnings.warn(f"{message}: --recovery refit skips the attempt", NotDistilledWarning, stacklevel=1)
             return replace(candidates, distillation={"kept": False, "failure": first_line(error)})
         after = self._score(distilled)
-        is_better = self._sort_key(after) > self._sort_key(before)
+        is_closer = after.divergence < before.divergence or self.setup.user_metric is not None
+        is_better = is_closer and self._sort_key(after) > self._sort_key(before)
         record = {"kept": is_better, "samples": count, "refitted": asdict(before), "distilled": asdict(after)}
         if not is_better:
             return replace(candidates, distillation=record)
@@ -73,13 +80,14 @@ class Distiller:
             candidates, model=distilled.as_module(self.setup.model), recovered=distilled, distillation=record
         )
 
+    @torch.inference_mode(False)
     def _distil(self, start: FoldedNetwork, count: int) -> Recovered:
         setup, validation = self.setup, self.setup.splits.validation
         teacher = FoldedNetwork(start.program).outputs
         augmentation = distillation_augmentation(teacher, validation, count / len(setup.training_set))
         probe = setup.calibration[: setup.defaults.probe_samples].to(setup.device)
         given = start, validation.task, setup.training_set, augmentation, probe, count, setup.settings.seed
-        return Distillation(*given, self.must_stop).run(self.progress, self.checkpoint)
+        return Distillation(*given, self.must_stop).run(self.progress, self.checkpoint(start.plan))
 
     def _score(self, recovered: Recovered) -> Score:
         return self.setup.splits.validation.score(
@@ -87,6 +95,6 @@ class Distiller:
         )
 
     def _sort_key(self, score: Score) -> tuple[float, float]:
-        kind = "divergence" if self.setup.settings.reward == "divergence" else "accuracy"
-        reward = Reward(kind, is_user_metric=self.setup.user_metric is not None)
+        """It ignores `--reward`, so that `apply` decides as the search did."""
+        reward = Reward("accuracy", is_user_metric=self.setup.user_metric is not None)
         return reward.objective(score, self.setup.analysis.macs, len(self.setup.splits.validation)), -score.divergence

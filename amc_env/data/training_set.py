@@ -45,7 +45,9 @@ class TrainingSet:
         """All of `data`, which can be indexed, but the samples at the indices `excluded`. Nothing is read yet."""
         source, collate = (None if is_batch(data) else indexable_dataset(data)) or (as_batch(data), None)
         is_kept = torch.ones(len(source), dtype=torch.bool).index_fill_(0, excluded, False)
-        return cls(source, is_kept.nonzero().flatten(), collate)
+        return cls(
+            source, is_kept.nonzero().flatten(), collate, data.num_workers if isinstance(data, DataLoader) else 0
+        )
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -13,6 +13,8 @@ from amc_env.base.devices import to_device_of
 MAX_VALUES = 8192
 # More channels than this are a vocabulary or an embedding, whose channels share one scale.
 MAX_CHANNELS = 1024
+# A channel's variance cannot be estimated from fewer values than this.
+MIN_VALUES = 16
 # A channel's variance is raised by this share of a typical channel's, so that one that never responds adds no noise.
 VARIANCE_FLOOR = 0.01
 # In the loss, the weight of a position at which the original does not respond.
@@ -28,20 +30,19 @@ class ChannelScale:
     deviation: Tensor
 
     @classmethod
-    def for_output(cls, output: Tensor) -> Self | None:
-        """An unfitted scale, or None if the output has too many channels.
-
-        The channels are on axis 1 or on the last axis, whichever has the larger differences between neighbours:
-        neighbouring pixels are alike, and neighbouring channels are not. An axis of length 1 is a single channel.
-        """
+    def for_output(cls, output: Tensor, samples: int) -> Self | None:
+        """An unfitted scale, or None if the output has too many channels, or too few values in `samples` samples."""
         output = output[:, None] if output.ndim == 1 else output
-        axis = max((1, -1), key=lambda axis: float(output.diff(dim=axis).square().mean().nan_to_num(torch.inf)))
+        axis = _channel_axis(output.float())
         channels = output.shape[axis]
-        return cls(axis, torch.zeros(channels, 1), torch.ones(channels, 1)) if channels <= MAX_CHANNELS else None
+        if not 0 < channels <= MAX_CHANNELS or samples * output[0].numel() < MIN_VALUES * channels:
+            return None
+        return cls(axis, torch.zeros(channels, 1), torch.ones(channels, 1))
 
     def by_channel(self, output: Tensor) -> Tensor:
         """The output as samples x channels x positions."""
-        return (output if output.ndim == 1 else output.movedim(self.axis, 1)).reshape(len(output), len(self.mean), -1)
+        moved = output if output.ndim == 1 else output.movedim(self.axis, 1)
+        return moved.reshape(len(output), len(self.mean), -1).float()
 
     def rows(self, output: Tensor) -> Tensor:
         """The compared values, as samples x values: every channel at a fixed sample of the positions."""
@@ -56,13 +57,15 @@ class ChannelScale:
     def fitted(self, reference: Tensor) -> Self:
         """With the statistics of the original's `rows`.
 
-        The floor of a channel within [0, 1], a probability, is set by the largest variance among such channels. The
-        floor of any other is set by the median variance.
+        The floor of a channel within (0, 1], a probability, is set by the largest variance among such channels. The
+        floor of any other is set by the median variance of those others that are not constant.
         """
         values = self.from_rows(reference)
         variance, mean = torch.var_mean(values, (0, 2), correction=0)
-        is_probability = (values.amin((0, 2)) >= 0) & (values.amax((0, 2)) <= 1)
-        typical = torch.where(is_probability, (variance * is_probability).max(), variance.quantile(0.5))
+        is_probability = (values.amin((0, 2)) > 0) & (values.amax((0, 2)) <= 1) & (variance > 0)
+        others = variance[~is_probability & (variance > 0)]
+        median = others.quantile(0.5) if len(others) else variance.max()
+        typical = torch.where(is_probability, (variance * is_probability).max(), median)
         # The last two terms cover a constant channel, whose rounding errors would otherwise count.
         variance = variance + VARIANCE_FLOOR * typical + 1e-8 * mean.square() + 1e-30
         return replace(self, mean=mean[:, None], deviation=variance.sqrt()[:, None])
@@ -96,6 +99,19 @@ class ChannelScale:
         """max(value - mean, 0) / deviation. It is 0 for an output with one position, such as an embedding."""
         mean, deviation = to_device_of(self.mean, values), to_device_of(self.deviation, values)
         return ((values - mean) / deviation).clamp_min(0) * (values.shape[2] > 1)
+
+
+def _channel_axis(output: Tensor) -> int:
+    """Of the first and the last axis longer than 1, the one with the larger differences between neighbours.
+
+    Neighbouring pixels are alike, and neighbouring channels are not. If axis 1 has length 1, as in a mask, it is the
+    single channel, unless another axis clearly holds channels.
+    """
+    axes = [axis for axis in range(1, output.ndim) if output.shape[axis] > 1] or [1]
+    differences = {axis: float(output.diff(dim=axis).square().mean()) for axis in (axes[0], axes[-1])}
+    roughest = max(differences, key=differences.__getitem__)
+    is_clear = differences[roughest] > 4 * min(differences.values())
+    return roughest if output.shape[1] > 1 or is_clear else 1
 
 
 @lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.copying import copy_module, plain_output, working_copy
 from amc_env.base.devices import retry_on_oom
 from amc_env.data.batch import Batch
 from amc_env.data.reading import Data, batches, known_labels
@@ -15,6 +15,7 @@ from amc_env.data.samples import check_shapes
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels
 from amc_env.evaluation.task import Classification, Task, infer_task
+from amc_env.graph.export import output_tensors
 
 Network = Callable[..., Any]
 
@@ -42,10 +43,13 @@ class EvaluationSet:
         by_channel: bool = True,
     ) -> Self:
         """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale."""
-        example = samples[:2].at_least_two()
-        output = example.feed(original)
-        task = infer_task(output, samples.target, user_metric, needs_accuracy)
-        task = task.by_channel(task.outputs(output, len(example))) if by_channel else task
+        pair = samples[:2].at_least_two().feed(original)
+        task = infer_task(pair, samples.target, user_metric, needs_accuracy)
+        if by_channel and len(samples) > 2:
+            # A second batch size tells the batched outputs from those whose first axis happens to have that length.
+            both = zip(*(output_tensors(plain_output(o)) for o in (pair, samples[:3].feed(original))), strict=False)
+            batched = [three for two, three in both if two.shape[:1] == (2,)]
+            task = task.by_channel(task.outputs(batched, 3), len(samples))
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)

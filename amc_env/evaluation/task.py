@@ -33,9 +33,9 @@ class Task:
     user_metric: Metric | None = field(default=None, kw_only=True)
     scales: Mapping[int, ChannelScale] = field(default_factory=dict, kw_only=True)
 
-    def by_channel(self, outputs: Sequence[Tensor]) -> Self:
-        """With an unfitted `ChannelScale` for each of these `outputs` that can have one."""
-        scales = {index: ChannelScale.for_output(output) for index, output in enumerate(outputs)}
+    def by_channel(self, outputs: Sequence[Tensor], samples: int) -> Self:
+        """With an unfitted `ChannelScale` for each of these `outputs` that can have one on `samples` samples."""
+        scales = {index: ChannelScale.for_output(output, samples) for index, output in enumerate(outputs)}
         return replace(self, scales={index: scale for index, scale in scales.items() if scale})
 
     def fitted(self, reference: Sequence[Tensor]) -> Self:
@@ -107,8 +107,8 @@ class Classification(Task):
 
     classes: int
 
-    def by_channel(self, outputs: Sequence[Tensor]) -> Self:
-        return replace(self, scales={i: scale for i, scale in super().by_channel(outputs).scales.items() if i})
+    def by_channel(self, outputs: Sequence[Tensor], samples: int) -> Self:
+        return replace(self, scales={i: scale for i, scale in super().by_channel(outputs, samples).scales.items() if i})
 
     def metric(self, predictions: Sequence[Tensor], target: Any) -> float:
         return int((predictions[0].argmax(1) == target).sum()) / len(target)

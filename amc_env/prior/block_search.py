@@ -14,8 +14,8 @@ from amc_env.wall import Wall
 MAX_FLIPS = 32
 PATIENCE = 6
 MIN_GAIN = 0.01
-# The proxy refit works harder next to a dropped block than elsewhere, which flatters such plans by a few percent. So a
-# flip that drops a block must gain this much.
+# The proxy refit gives the layer before a dropped block four iterations instead of one, so it underestimates such a
+# plan's divergence by a few percent. A flip that drops a block must therefore gain this much.
 MIN_DROP_GAIN = 0.04
 # A sensitivity of this size makes the greedy allocation keep a block, and its negative makes it drop the block.
 FORCE = 1e6

@@ -107,12 +107,12 @@ class Distillation(TrainingLoop):
         for name, ours, theirs in zip(self._features, features, target_features, strict=True):
             if channels := student.program.channels.values.get(name):
                 theirs = student.selection.take(channels.ids, theirs, channels.axis)
-            loss = loss + FEATURE_WEIGHT / len(features) * relative_error(ours, theirs)
+            loss = loss + FEATURE_WEIGHT / len(features) * relative_error(ours.float(), theirs.float())
         return loss
 
     @property
     def _identity(self) -> list[object]:
-        """A run folder's other settings cannot change, so these tell its distillations apart."""
+        """A run folder's other settings cannot change, so these identify a distillation."""
         return [self._plan.digest().hex(), self.epochs, self._steps]
 
     def _save(self, file: Path, epoch: int) -> None:

@@ -22,11 +22,16 @@ def last_features(network: FoldedNetwork) -> list[str]:
         channels, shape = program.channels.values.get(name), program.trace.shapes.get(name, ())
         return len(shape) > 2 and (channels is None or math.prod(shape) > TRACED_BATCH * len(channels.ids))
 
+    after_a_layer = set[str]()  # a mask, for example, is not
+    for step in network.steps:
+        if isinstance(step, Layer) or not after_a_layer.isdisjoint(step.inputs):
+            after_a_layer.add(step.output)
+
     pending = [(name, False) for name in program.trace.outputs]
     seen, maps = set(pending), set()
     while pending:
         name, is_past_a_layer = pending.pop()
-        if name not in steps or name not in program.trace.batched:
+        if name not in after_a_layer or name not in program.trace.batched:
             continue
         if is_past_a_layer and has_positions(name):
             maps.add(name)

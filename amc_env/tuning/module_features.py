@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amc_env.evaluation.task import relative_error
-from amc_env.recovery.least_squares import damped_cholesky, solve_factored
+from amc_env.recovery.least_squares import MAX_FAN_IN, damped_cholesky, solve_factored
 
 
 def last_feature_module(student: nn.Module, teacher: nn.Module, run: Callable[[nn.Module], Any]) -> str | None:
@@ -19,7 +19,8 @@ def last_feature_module(student: nn.Module, teacher: nn.Module, run: Callable[[n
     """
     ours, theirs = (_feature_shapes(model, run) for model in (student, teacher))
     for name in reversed(ours):
-        if len(ours[name]) == len(theirs.get(name, ())) and _channel_axis(ours[name], theirs[name]):
+        axis = len(ours[name]) == len(theirs.get(name, ())) and _channel_axis(ours[name], theirs[name])
+        if axis and ours[name][axis] <= MAX_FAN_IN:
             return name
     return None
 
@@ -50,9 +51,11 @@ def regression_error(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _channel_axis(ours: torch.Size, theirs: torch.Size) -> int | None:
-    """The one axis whose length differs. If none does: the last axis of a sequence, and axis 1 of an image."""
+    """The one axis whose length differs. If none does: axis 1 of an image, and the shorter axis of a sequence."""
     axes = [axis for axis in range(1, len(ours)) if ours[axis] != theirs[axis]]
-    return None if len(axes) > 1 else axes[0] if axes else 2 if len(ours) == 3 else 1
+    if axes:
+        return axes[0] if len(axes) == 1 else None
+    return 2 if len(ours) == 3 and ours[2] < ours[1] else 1
 
 
 def _feature_shapes(model: nn.Module, run: Callable[[nn.Module], Any]) -> dict[str, torch.Size]:
@@ -65,7 +68,8 @@ def _feature_shapes(model: nn.Module, run: Callable[[nn.Module], Any]) -> dict[s
             before_last_layer.clear()
             before_last_layer.update(shapes)
         shapes.pop(name, None)
-        if isinstance(output, Tensor) and output.is_floating_point() and sum(n > 1 for n in output.shape[1:]) > 1:
+        is_dense = isinstance(output, Tensor) and output.is_floating_point() and not output.is_nested
+        if is_dense and sum(length > 1 for length in output.shape[1:]) > 1:
             shapes[name] = output.shape
 
     with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng(devices=[]):

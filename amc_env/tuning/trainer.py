@@ -67,6 +67,7 @@ class Trainer:
         validation: Data | None = None,
         evaluate: Metric | None = None,
         optimizer: str = "muon",
+        divergence: str = "channel",
     ) -> None:
         self._optimizer = optimizer
         self._pruned, self._teacher = with_masks_as_sparsity(pruned), teacher
@@ -82,7 +83,7 @@ class Trainer:
         check_shapes(samples, self._example, "validation")
         self._check_outputs()
         reference = working_copy(pruned if teacher is None else teacher, device)
-        by_channel = optimizer == "muon"
+        by_channel = optimizer == "muon" and divergence == "channel"
         self.validation = EvaluationSet.build(reference, samples, settings.batch_size, evaluate, False, by_channel)
         self.validation = self.validation.to(device)
         self._task = self._training_task(data, samples.target)

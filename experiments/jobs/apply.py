@@ -65,7 +65,7 @@ def run(given: dict[str, Any]) -> None:
         reward, outcome = problem.score_episode(levels)
         folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
         progress = Progress(output.quiet)
-        progress.say("Refitting")
+        progress.say("Building the pruned network")
         interrupt = Interrupt(announce=False)
         candidates = distiller_for(setup, folder, progress, interrupt)(Candidates.refit(problem, levels))
         result = finish(setup, problem, candidates, folder, loaded.test, progress, interrupt)

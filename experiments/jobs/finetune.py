@@ -18,7 +18,7 @@ from amc_env.data.samples import draw_split
 from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.metrics import check_labels
-from amc_env.settings import TuningSettings
+from amc_env.settings import WHEN_NOT_STORED, TuningSettings
 from amc_env.tuning.checkpoint import optimizer_of
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
@@ -76,7 +76,8 @@ def _finetune(
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
     is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
-        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, optimizer_of(out))
+        method = optimizer_of(out), config.get("divergence", WHEN_NOT_STORED["divergence"])
+        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, *method)
     for labels in loaded.label_ranges if is_classifier else ():
         check_labels(labels, trainer.validation.reference[0].shape[1])
     if loaded.test is not None:

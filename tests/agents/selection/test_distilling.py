@@ -44,7 +44,7 @@ def test_each_recovery_beats_the_one_before_it_on_new_images(refitted, trained, 
     assert record["distilled"]["divergence"] == pytest.approx(distilled.after["divergence"], rel=1e-3)
     assert "Distilling on 3,000 samples" in (tmp_path / "report.html").read_text()
     assert same_weights(load_pruned(small_resnet(), tmp_path), distilled.model)
-    assert not (tmp_path / "distillation.safetensors").exists()
+    assert not list(tmp_path.glob("distillation*"))
 
 
 def test_no_recovery_keeps_the_originals_filters(trained, data):
@@ -154,8 +154,35 @@ def test_every_budget_of_a_sweep_and_the_network_that_max_drop_checks_are_distil
     swept = search(trained, data, sweep=[0.2, 0.1], distill_samples=3000, **FAST)
     assert [result.after["distillation"]["kept"] for result in swept.sweep] == [True, True]
     x, y = blobs(1000, seed=5)
-    result = search(trained, data, validation=(x, y), max_drop=5, distill_samples=1000, **FAST)
+    result = search(trained, data, validation=(x, y), max_drop=5, distill_samples=3000, **FAST)
     assert result.after["distillation"]["kept"] and counted_macs(result.model, x) < counted_macs(trained, x) / 2
+
+
+def test_ctrl_c_while_a_run_is_extended_keeps_its_distilled_result(trained, data, tmp_path, monkeypatch):
+    first = search(trained, data, 0.1, distill_samples=3000, out=tmp_path, **FAST)
+    monkeypatch.setattr("agents.run.folder.TensorBoardLogger.record", lambda *given: None)
+    monkeypatch.setattr("agents.searching.Interrupt.__enter__", lambda self: setattr(self, "requested", True))
+    extended = search(trained, data, resume=tmp_path, episodes=3, quiet=True)
+    assert first.after["distillation"]["kept"] and same_weights(extended.model, first.model)
+
+
+def masked_mean(self, x, mask):
+    return self.last((self.first(x).relu() * mask).sum(1) / mask.sum(1))
+
+
+def with_state(self, x, mask):
+    hidden, state = self.rnn(x)
+    return masked_mean(self, hidden, mask), state
+
+
+@pytest.mark.parametrize("forward", [masked_mean, with_state, lambda self, x, mask: masked_mean(self, x, mask).half()])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_masks_unbatched_outputs_half_precision_and_the_callers_mode_do_not_stop_it(forward, mode):
+    model = Net(forward, first=nn.Linear(6, 32), rnn=nn.GRU(6, 6, 2, batch_first=True), last=nn.Linear(32, 3))
+    inputs = torch.randn(100, 5, 6), torch.ones(100, 5, 1, dtype=torch.bool)
+    with mode():
+        result = search(model.eval(), (inputs,), "params=0.9", reward="divergence", **FAST)
+    assert result.after["distillation"]["samples"] == 64 and 0 < result.after["divergence"] < 1
 
 
 def test_distill_samples_needs_the_distillation(trained, data):

@@ -7,6 +7,8 @@ from amc_env.evaluation.evaluation_set import EvaluationSet
 LAYOUTS = {
     "channels first": lambda x: x,
     "channels last": lambda x: x.movedim(1, -1),
+    "one anchor": lambda x: x.movedim(1, -1)[:, None],
+    "a trailing axis": lambda x: x.flatten(2)[..., None],
     "anchors last": lambda x: x.flatten(2),
     "anchors first": lambda x: x.flatten(2).mT,
 }
@@ -52,6 +54,11 @@ def test_a_class_that_never_fires_and_a_constant_channel_add_no_noise():
     changed = original.clone()
     changed[:, 5:] += 1e-5 * torch.rand(40, 2, 8, 8)
     assert divergence(original, changed) < 1e-6
+
+
+def test_a_channel_that_a_relu_keeps_at_zero_counts_on_the_other_channels_scale():
+    original = 5 * torch.randn(40, 6).relu() * torch.tensor([0, 0, 0, 0, 1, 1])
+    assert 0 < divergence(original, original + 0.1) < 0.2
 
 
 def test_a_large_output_is_compared_at_a_sample_of_its_positions():

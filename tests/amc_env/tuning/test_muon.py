@@ -1,9 +1,10 @@
 import pytest
 import torch
+from torch import nn
 
 from amc_env.tuning.module_features import last_feature_module, regression_error
 from amc_env.tuning.muon import Muon, orthogonalise
-from tests.networks import images, small_resnet
+from tests.networks import Net, images, small_resnet
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
@@ -38,3 +39,14 @@ def test_the_feature_loss_takes_the_map_before_the_pooling_and_ignores_the_chann
     theirs = torch.randn(64, 4, 8, 8)
     assert regression_error(3 * theirs.flip(1) + 1, theirs) < 1e-4
     assert float(regression_error(theirs[:, :3], theirs)) == pytest.approx(1 / 4, abs=0.02)
+
+
+def test_the_feature_loss_skips_nested_tensors_and_regresses_a_signal_over_its_channels():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    model = Net(
+        lambda m, x, pad: m.last(m.encoder(x, src_key_padding_mask=pad)[:, 0]), encoder=encoder, last=nn.Linear(8, 2)
+    )
+    inputs = torch.randn(2, 5, 8), torch.arange(5).expand(2, 5) > 2
+    assert last_feature_module(model.eval(), model, lambda network: network(*inputs)) == "encoder"
+    signal = torch.randn(8, 4, 500)
+    assert regression_error(signal.flip(1), signal) < 1e-4
