@@ -23,11 +23,16 @@ BACKGROUND = 0.1
 
 @dataclass(frozen=True, eq=False)
 class ChannelScale:
-    """The `axis` of an output's channels, and each channel's `mean` and `deviation` in the original, as columns."""
+    """The `axis` of an output's channels, and each channel's `mean` and `deviation` in the original, as columns.
+
+    Errors are measured in `unit`, the deviation between samples at one position. It leaves out what the position alone
+    determines, such as the cell's centre in a box's coordinates.
+    """
 
     axis: int
     mean: Tensor
     deviation: Tensor
+    unit: Tensor
 
     @classmethod
     def for_output(cls, output: Tensor, samples: int) -> Self | None:
@@ -37,7 +42,7 @@ class ChannelScale:
         channels = output.shape[axis]
         if not 0 < channels <= MAX_CHANNELS or samples * output[0].numel() < MIN_VALUES * channels:
             return None
-        return cls(axis, torch.zeros(channels, 1), torch.ones(channels, 1))
+        return cls(axis, torch.zeros(channels, 1), torch.ones(channels, 1), torch.ones(channels, 1))
 
     def by_channel(self, output: Tensor) -> Tensor:
         """The output as samples x channels x positions."""
@@ -55,23 +60,16 @@ class ChannelScale:
         return rows.unflatten(1, (len(self.mean), -1))
 
     def fitted(self, reference: Tensor) -> Self:
-        """With the statistics of the original's `rows`.
-
-        The floor of a channel within (0, 1], a probability, is set by the largest variance among such channels. The
-        floor of any other is set by the median variance of those others that are not constant.
-        """
+        """With the statistics of the original's `rows`."""
         values = self.from_rows(reference)
         variance, mean = torch.var_mean(values, (0, 2), correction=0)
+        between_samples = values.var(0, correction=0).mean(1) if len(values) >= MIN_VALUES else variance
         is_probability = (values.amin((0, 2)) > 0) & (values.amax((0, 2)) <= 1) & (variance > 0)
-        others = variance[~is_probability & (variance > 0)]
-        median = others.quantile(0.5) if len(others) else variance.max()
-        typical = torch.where(is_probability, (variance * is_probability).max(), median)
-        # The last two terms cover a constant channel, whose rounding errors would otherwise count.
-        variance = variance + VARIANCE_FLOOR * typical + 1e-8 * mean.square() + 1e-30
-        return replace(self, mean=mean[:, None], deviation=variance.sqrt()[:, None])
+        deviation, unit = (_with_floor(each, mean, is_probability).sqrt() for each in (variance, between_samples))
+        return replace(self, mean=mean[:, None], deviation=deviation[:, None], unit=unit[:, None])
 
     def error(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        """A weighted mean of ((ours - theirs) / deviation)^2. Both are samples x channels x positions.
+        """A weighted mean of ((ours - theirs) / unit)^2. Both are samples x channels x positions.
 
         With r the `_response` of the larger of the two values, the weight is (1 + r^2) (1 + sqrt(mean of r^2 over the
         position's channels)). So a detector's few cells with an object, whether missed or invented, outweigh its many
@@ -93,12 +91,21 @@ class ChannelScale:
         return (weights * self._squares(ours, theirs)).mean() / weights.mean()
 
     def _squares(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        return ((ours - theirs) / to_device_of(self.deviation, ours)).square()
+        return ((ours - theirs) / to_device_of(self.unit, ours)).square()
 
     def _response(self, values: Tensor) -> Tensor:
         """max(value - mean, 0) / deviation. It is 0 for an output with one position, such as an embedding."""
         mean, deviation = to_device_of(self.mean, values), to_device_of(self.deviation, values)
         return ((values - mean) / deviation).clamp_min(0) * (values.shape[2] > 1)
+
+
+def _with_floor(variance: Tensor, mean: Tensor, is_probability: Tensor) -> Tensor:
+    """A probability's floor is set by the largest variance among the probabilities, and any other's by the median."""
+    others = variance[~is_probability & (variance > 1e-8 * mean.square())]
+    median = others.quantile(0.5) if len(others) else variance.max()
+    typical = torch.where(is_probability, (variance * is_probability).max(), median)
+    # The last two terms cover a constant channel, whose rounding errors would otherwise count.
+    return variance + VARIANCE_FLOOR * typical + 1e-8 * mean.square() + 1e-30
 
 
 def _channel_axis(output: Tensor) -> int:
