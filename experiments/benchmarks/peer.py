@@ -99,7 +99,7 @@ def torch_pruning_variants(
 def fine_tune_for(seconds: float, model: nn.Module, data: Dataset[Any], seed: int) -> nn.Module:
     """A copy trained on the labels with SGD and augmentation. The learning rate falls to 0 as the time runs out."""
     torch.manual_seed(seed)
-    model = copy.deepcopy(model).train().requires_grad_().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = copy.deepcopy(model).train().requires_grad_().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, weight_decay=WEIGHT_DECAY)
     start = time.perf_counter()
     while True:

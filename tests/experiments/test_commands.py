@@ -21,8 +21,8 @@ from models.loading.checkpoints import read_checkpoint
 from models.loading.zoo import ARCHITECTURES, EMBEDDED_DATA
 
 ROOT = Path(__file__).parents[2]
-SMALL = ["--calibration-images", "200", "--validation-images", "200", "--distill-samples", "256"]
-SEARCH = ["-m", "experiments.search", "--model", "resnet", *SMALL]
+SMALL = ["--calibration-images", "200", "--validation-images", "200"]
+SEARCH = ["-m", "experiments.search", "--model", "resnet", *SMALL, "--distill-samples", "256"]
 IMPORT_LINE = re.compile(r"import time:.*\| +(\w+).*\n")
 PLAIN_PYTORCH = """
 import sys, numpy, torch
