@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from agents.loop.early_stopping import EarlyStopping
@@ -41,6 +42,7 @@ from amc_env.problem.problem import Problem, build_evaluator, build_problem
 from amc_env.problem.setup import Setup, check_inputs
 
 
+@torch.inference_mode(False)  # tensors made in inference mode could not be distilled
 def search(
     model: nn.Module,
     data: Data,

@@ -39,7 +39,7 @@ SIGNATURES = {
 BASE_CLASSES = {
     "InputError": ValueError,
     **dict.fromkeys(("EmptyMaskError", "MaskShapeError", "UnbalancedMaskError"), amc_env.InputError),
-    **dict.fromkeys(("NearChanceWarning", "NotPromisedWarning"), UserWarning),
+    **dict.fromkeys(("NearChanceWarning", "NotDistilledWarning", "NotPromisedWarning"), UserWarning),
 }
 RESULT_FIELDS = "model action_list groups before after out dropped floor sweep"
 

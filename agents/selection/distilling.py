@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import torch
-
 from agents.selection.candidates import Candidates
 from amc_env.base.progress import Progress
 from amc_env.errors import NotDistilledWarning, first_line
@@ -80,7 +78,6 @@ class Distiller:
             candidates, model=distilled.as_module(self.setup.model), recovered=distilled, distillation=record
         )
 
-    @torch.inference_mode(False)
     def _distil(self, start: FoldedNetwork, count: int) -> Recovered:
         setup, validation = self.setup, self.setup.splits.validation
         teacher = FoldedNetwork(start.program).outputs

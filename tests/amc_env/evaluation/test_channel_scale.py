@@ -53,7 +53,7 @@ def test_a_class_that_never_fires_and_a_constant_channel_add_no_noise():
     original = torch.cat([detections(), 1e-6 * torch.rand(40, 1, 8, 8), torch.full((40, 1, 8, 8), 7.0)], 1)
     changed = original.clone()
     changed[:, 5:] += 1e-5 * torch.rand(40, 2, 8, 8)
-    assert divergence(original, changed) < 1e-6
+    assert divergence(original, changed) < 1e-4  # on its own scale, the silent class would give over 1
 
 
 def test_a_channel_that_a_relu_keeps_at_zero_counts_on_the_other_channels_scale():

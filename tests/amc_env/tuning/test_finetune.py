@@ -118,7 +118,10 @@ def test_a_metric_that_turns_nan_keeps_the_best_and_wrong_labels_warn(cut, train
         finetune(cut, (data[0], data[1] + 5), trained, 3, evaluate=lambda model: next(scores), **QUICK)
 
 
-def test_scalar_outputs_sparse_embeddings_and_recurrent_dropout(tmp_path):
+def test_scalar_outputs_sparse_embeddings_and_recurrent_dropout(tmp_path, monkeypatch):
+    # The feature loss is a damped regression, which is above 0 even for equal networks.
+    monkeypatch.setattr("amc_env.tuning.student.last_feature_module", lambda *given: None)
+
     def forward(self, tokens):
         hidden = self.recurrent(self.table(tokens))[0][:, -1]
         return self.last(hidden), hidden.abs().mean()

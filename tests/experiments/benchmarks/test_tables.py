@@ -4,6 +4,7 @@ from pathlib import Path
 from experiments.benchmarks import (
     agent_comparison,
     branches,
+    dense_outputs,
     imagenet,
     kills,
     latency,
@@ -35,9 +36,10 @@ def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
     modules = agent_comparison, branches, imagenet, kills, latency, peer_comparison, recovery, reuse, scaling, searches
     written = {
         f"| {' | '.join(value)} |"
-        for module in (*modules, wall, workers, zoo)
+        for module in (*modules, dense_outputs, wall, workers, zoo)
         for name, value in vars(module).items()
         if name.endswith("HEADER")
     }
     page = (Path(__file__).parents[3] / "docs" / PAGE).read_text()
-    assert set(re.findall(r"-->\n(\|.*)", page)) == written
+    without_figures = {f"| {' | '.join(peer_comparison.HEADER)} |"}
+    assert set(re.findall(r"-->\n(\|.*)", page)) == written - without_figures

@@ -133,7 +133,7 @@ def test_a_search_killed_three_times_resumes_to_the_same_result(home, tmp_path):
     line += ["--reward", "divergence", "--allow-chance", "--episodes", "16"]
     assert amc("search", *line, "--out", tmp_path / "whole") == 0
     # Kill it after the 4th episode, after 7 more, and between writing pruned.safetensors and model.pt2.
-    for writes in (5, 8, 9):
+    for writes in (5, 8, 10):
         command = [sys.executable, "-c", KILLED_SEARCH, str(writes), *line, "--resume", tmp_path / "killed"]
         assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
     assert (tmp_path / "killed/pruned.safetensors").exists() and not (tmp_path / "killed/best.json").exists()
