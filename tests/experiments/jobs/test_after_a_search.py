@@ -130,7 +130,7 @@ def reward_curve(run):
 def test_a_search_killed_three_times_resumes_to_the_same_result(home, tmp_path):
     (tmp_path / "net.py").write_text(TINY_NETWORK)
     line = ["--model", f"{tmp_path}/net.py:build", "--data", str(home / "data"), *SMALL]
-    line += ["--reward", "divergence", "--allow-chance", "--episodes", "16"]
+    line += ["--reward", "divergence", "--allow-chance", "--episodes", "16", "--distill-samples", "64"]
     assert amc("search", *line, "--out", tmp_path / "whole") == 0
     # Kill it after the 4th episode, after 7 more, and between writing pruned.safetensors and model.pt2.
     for writes in (5, 8, 10):
