@@ -20,6 +20,15 @@ def measure_moments(layer: Layer, outputs: list[Tensor]) -> Moments:
     return Moments(mean, torch.stack([(part - mean).square_().sum(0) for part in rows]).sum(0) / count)
 
 
+def advance_and_measure_(forward: LayerwisePass, layer: Layer) -> Moments:
+    """Advance `forward` past the layer, and return the moments of its outputs before the residual sum."""
+    branches = [chunk.branch(layer) for chunk in forward.chunks]
+    moments = measure_moments(layer, branches)
+    for chunk, branch in zip(forward.chunks, branches, strict=True):
+        chunk.finish_(layer, branch)
+    return moments
+
+
 def match_moments_(forward: LayerwisePass, layer: Layer, original: Moments) -> Moments:
     """Rescale the layer in `forward`'s network, advance `forward` past it, and return the layer's new moments.
 

@@ -21,7 +21,7 @@ from amc_env.recovery.least_squares import (
     solve,
     solve_factored,
 )
-from amc_env.recovery.moments import match_moments_, measure_moments
+from amc_env.recovery.moments import advance_and_measure_, match_moments_
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
 from amc_env.recovery.recovered import Recovered, can_refit
 from amc_env.recovery.shared import fit_shared_
@@ -77,11 +77,7 @@ class _Refit:
         return Recovered(pruned, moments)
 
     def _rescale(self, layer: Layer) -> Moments:
-        branches = [chunk.branch(layer) for chunk in self._teacher.chunks]
-        moments = match_moments_(self._student, layer, measure_moments(layer, branches))
-        for chunk, branch in zip(self._teacher.chunks, branches, strict=True):
-            chunk.finish_(layer, branch)
-        return moments
+        return match_moments_(self._student, layer, advance_and_measure_(self._teacher, layer))
 
     def _rows(self, layer: Layer, target_layer: Layer, positions: Tensor) -> Iterator[Rows]:
         """The regression's data, chunk by chunk, with x not centred. This advances the teacher past `target_layer`.
@@ -120,11 +116,7 @@ class _Refit:
         pairs = ((rows.x(), rows.branch_target) for rows in chunks)
         matrix, bias = solve_wide(pairs, as_matrix(weight, pruned.groups(layer)), layer.has_offset, boost)
         pruned.assign(layer, Affine(as_weight(matrix, weight.shape), bias))
-        branches = [chunk.branch(layer) for chunk in self._student.chunks]
-        moments = measure_moments(layer, branches)
-        for chunk, branch in zip(self._student.chunks, branches, strict=True):
-            chunk.finish_(layer, branch)
-        return moments
+        return advance_and_measure_(self._student, layer)
 
     def _fit(self, layer: Layer, target_layer: Layer) -> Moments:
         """Fit `layer`, and advance the student past it and the teacher past `target_layer`."""

@@ -32,7 +32,9 @@ class Muon(torch.optim.Adam):
                     continue
                 if group.get("is_sparse"):  # the zeros' gradients never shrink, and would take over the update
                     weight.grad.mul_(weight != 0)
-                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                if "momentum" not in self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                momentum = self.state[weight]["momentum"]
                 momentum.lerp_(weight.grad, 1 - MOMENTUM)
                 nesterov = weight.grad.lerp(momentum, MOMENTUM)
                 weight.sub_(orthogonalise(nesterov.flatten(1)).reshape(weight.shape), alpha=group["lr"])

@@ -14,7 +14,7 @@ from torch import Tensor
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
 from amc_env.recovery.layerwise import LayerwisePass
-from amc_env.recovery.moments import measure_moments
+from amc_env.recovery.moments import advance_and_measure_, measure_moments
 from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Affine, Moments, per_output
@@ -118,8 +118,5 @@ def _measure(network: FoldedNetwork, samples: Batch) -> tuple[dict[str, Moments]
     forward, inputs, outputs = LayerwisePass(network, samples), {}, {}
     for layer in forward.layers():
         inputs[layer.name] = measure_moments(layer, [chunk[layer.input] for chunk in forward.chunks])
-        branches = [chunk.branch(layer) for chunk in forward.chunks]
-        outputs[layer.name] = measure_moments(layer, branches)
-        for chunk, branch in zip(forward.chunks, branches, strict=True):
-            chunk.finish_(layer, branch)
+        outputs[layer.name] = advance_and_measure_(forward, layer)
     return inputs, outputs
