@@ -21,7 +21,7 @@ from experiments.cli.source import load
 from models.data.datasets import NormalisedImages
 
 EPOCHS = 10
-# These benchmarks measure what follows the search, so they save its time: the prior is only refitted.
+# To save time, the benchmarks of the accuracy floor and of sparse weights only refit the prior.
 PRIOR_ONLY: dict[str, Any] = {"agent": "sensitivity", "recovery": "refit", "quiet": True}
 IS_GRADUAL = {"finetune-resnet56": False, "finetune-resnet20": False, "gradual": True}
 FINETUNE_HEADER = ["network", "MACs, %", f"accuracy after {EPOCHS} epochs, %", "minutes", "threads", "seeds"]
@@ -35,7 +35,7 @@ SPARSE_HEADER = ["granularity", "non-zero, %", "accuracy, %", "file, % of dense"
 @cache
 def _pruned_to_half(source: Source, seed: int) -> nn.Module:
     loaded = load(source)
-    return search(loaded.model, loaded.train, 0.5, seed=seed, **PRIOR_ONLY).model
+    return search(loaded.model, loaded.train, 0.5, agent="sensitivity", seed=seed, quiet=True).model
 
 
 def finetune_row(name: str, source: Source, seeds: int) -> list[str]:
