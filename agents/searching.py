@@ -21,6 +21,7 @@ from agents.policies.checkpoint import save_policy
 from agents.policies.registry import build_agent, read_policy
 from agents.run.folder import RunFolder, open_run
 from agents.run.location import RunLocation
+from agents.run.metric_tables import describe_programs
 from agents.run.resuming import settings_to_resume
 from agents.run.sweep import open_sweep, write_curve
 from agents.selection.candidates import Candidates, choose_candidates, meet_latency_budget
@@ -30,6 +31,7 @@ from agents.selection.result import Result, build_result
 from agents.settings import SearchSettings
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
+from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.constraints.budget import BudgetLike
 from amc_env.data.reading import Data
 from amc_env.errors import InputError
@@ -59,19 +61,21 @@ def search(
 ) -> Result:
     """Search the widths of `model` within `budget`, by default half the MACs, and return the best network found.
 
-    `data`, `validation` and `test` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`, the
-    validation samples are drawn from `data`. `test` is used only to report on the result. `evaluate(model) -> float`
-    replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's timing. A run folder is written only if
-    `out` is given, and `resume` continues one. The other keywords are `max_drop`, `sweep`, `agent`, `episodes`,
-    `finalists`, `distill_samples`, `start_from`, `workers`, `ray_address` and those of `PruningEnv`.
-    Ctrl-C returns the best so far.
+    `data`, `validation` and `test` are tensors, (x, y) pairs, dicts, or Datasets or DataLoaders of those. Without
+    `validation`, the validation samples are drawn from `data`. `test` is used only to report on the result.
+    `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's timing. A run
+    folder is written only if `out` is given, and `resume` continues one. The other keywords are `max_drop`, `sweep`,
+    `agent`, `episodes`, `finalists`, `distill_samples`, `start_from`, `workers`, `ray_address` and those of
+    `PruningEnv`. Ctrl-C returns the best so far.
     """
     path, checked = check_search(settings | ({} if budget is None else {"budget": budget}), out, resume)
     location = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
     with location.threads() if location else nullcontext():
-        setup = check_inputs(model, data, checked, validation, evaluate, timer)
-        if test is not None:
-            setup.splits.validation.check_test(test)
+        version = location.analysis_version() if location else NEWEST_ANALYSIS
+        setup = check_inputs(model, data, checked, validation, evaluate, timer, version)
+        test = setup.checked_test(test)
+        for label, line in setup.notices():
+            Progress(quiet).say(f"{label}: {line}")
         if timing := describe_timing(setup.profiler, setup.constraints.budget, checked.finalists):
             Progress(quiet).say(f"Latency: {timing}")
         return Search(setup, checked, test, Progress(quiet)).run(location)
@@ -222,5 +226,7 @@ def finish(
     result = replace(build_result(setup, candidates, problem.plan(candidates.best.levels), test), floor=floor)
     if folder is None:
         return result
-    folder.save_result(result, candidates.ranked, interrupt.requested)
+    programs = folder.save_result(result, candidates.ranked, interrupt.requested)
+    if notice := describe_programs(programs):
+        progress.say(notice)
     return replace(result, out=folder.path)

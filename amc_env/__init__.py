@@ -14,6 +14,7 @@ from amc_env.errors import (
     NotDistilledWarning,
     NotPromisedWarning,
     UnbalancedMaskError,
+    UncountedWarning,
 )
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ __all__ = [
     "NotPromisedWarning",
     "PruningEnv",
     "UnbalancedMaskError",
+    "UncountedWarning",
     "analyze",
     "finetune",
     "load_pruned",

@@ -53,11 +53,11 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     `params` and `pruning_ratio` (the share of the MACs removed). Under a latency budget it also adds `latency`, the
     predicted share of the original's.
 
-    Without class labels or `evaluate`, the reward must be `"divergence"`, and `accuracy` is None.
+    Without class labels or `evaluate`, the reward is `"divergence"`, and `accuracy` is None.
 
-    `data` and `validation` are (x, y) pairs of tensors, Datasets or DataLoaders. Without `validation`, the validation
-    samples are drawn from `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms`
-    replaces this machine's timing. The other keywords are `reward`, `divergence`, `criterion`, `recovery`,
+    `data` and `validation` are as in `agents.search`. Without `validation`, the validation samples are drawn from
+    `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's
+    timing. The other keywords are `reward`, `divergence`, `output`, `submodule`, `criterion`, `recovery`,
     `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`,
     `latency_threads`, `calibration_images`, `validation_images`, `episode_images`, `device` and `seed`. An episode's
     network is refitted unless `recovery` is "none", and is never distilled.

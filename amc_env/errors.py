@@ -26,6 +26,10 @@ class MetricError(InputError):
     """The user's metric did not return a finite number."""
 
 
+class TraceError(InputError):
+    """`torch.export` cannot trace the network."""
+
+
 class NearChanceWarning(UserWarning):
     """The unpruned network scores near chance, or often predicts classes above the highest label. Check the data."""
 
@@ -36,6 +40,10 @@ class NotPromisedWarning(UserWarning):
 
 class NotDistilledWarning(UserWarning):
     """The distillation failed, as it does if the network cannot be differentiated. The refitted network is kept."""
+
+
+class UncountedWarning(UserWarning):
+    """An operator that holds weights has no formula for its MACs, so the counts and the budget leave it out."""
 
 
 class UnusedLabelsWarning(RuntimeWarning):

@@ -4,8 +4,8 @@ Nothing here imports PyTorch, so that `--help` is fast.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
@@ -29,6 +29,17 @@ MAX_SEED = 2**32 - 1
 MAX_DISTILL_SAMPLES = 10**8
 # What a stored run means if it lacks these settings. An action list without a recovery means the same one.
 WHEN_NOT_STORED = {"recovery": "refit", "divergence": "tensor"}
+# What a run stores for a setting that was a Python function.
+A_FUNCTION = "<function>"
+
+
+def check_output(output: object) -> None:
+    if output == A_FUNCTION:
+        raise InputError(
+            "the run chose its output with a Python function: go on from Python, and give output= that function"
+        )
+    if not (isinstance(output, str | int | None) or callable(output)):
+        raise InputError(f"output is a {type(output).__name__}: give a key, an index or a function")
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,8 @@ class Settings:
         return cls(**keywords)
 
     def describe(self) -> dict[str, Any]:
-        return asdict(self)
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: A_FUNCTION if callable(value) else value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,24 @@ class GranularitySettings(Settings):
 
 
 @dataclass(frozen=True)
-class RecoverySettings(GranularitySettings):
+class PartSettings(Settings):
+    submodule: Sequence[str] = option(
+        "prune only this part, on the inputs that it gets inside the whole network; the budget is then a share of the "
+        "parts' cost; repeatable",
+        (),
+        action="append",
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        names = self.submodule or ()
+        if not isinstance(names, str | list | tuple) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"submodule is a {type(names).__name__}: give its name, as in named_modules()")
+        object.__setattr__(self, "submodule", tuple(as_patterns(names)))
+
+
+@dataclass(frozen=True)
+class RecoverySettings(PartSettings, GranularitySettings):
     """Together with the network, the data and an action list, these settings determine the pruned weights."""
 
     criterion: str = option(f"how channels are ranked: {', '.join(CRITERIA)}", "elimination")
@@ -89,9 +118,16 @@ class RecoverySettings(GranularitySettings):
         "where the original responds) or tensor (all values alike)",
         "channel",
     )
+    output: str | int | Callable[[Any], Any] | None = option(
+        "the key or index of the network's output that holds the scores (default: logits, or else the first)",
+        None,
+        metavar="KEY",
+    )
 
     def __post_init__(self) -> None:
         GranularitySettings.__post_init__(self)
+        PartSettings.__post_init__(self)
+        check_output(self.output)
         check_choice("criterion", self.criterion, CRITERIA)
         if self.pattern and self.criterion != RecoverySettings.criterion:
             raise InputError("the criterion ranks channels, so it does not apply to sparse weights: use --pooling")
@@ -141,7 +177,9 @@ class GoalSettings:
         type=str,
         action="append",
     )
-    reward: str = option(f"an episode's reward: {', '.join(REWARDS)}", "accuracy")
+    reward: str | None = option(
+        f"an episode's reward: {', '.join(REWARDS)} (default: accuracy, or divergence for data without labels)", None
+    )
     episode_images: int | None = option(
         "number of validation images that score an episode; the rest compare the candidates "
         "(default: 64 to 1000, by the network's size)",
@@ -150,7 +188,8 @@ class GoalSettings:
     )
 
     def __post_init__(self) -> None:
-        check_choice("reward", self.reward, REWARDS)
+        if self.reward is not None:
+            check_choice("reward", self.reward, REWARDS)
         if self.episode_images is not None:
             check_whole_number("episode_images", self.episode_images, 1)
 
@@ -202,7 +241,7 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
         return count
 
     def describe(self) -> dict[str, Any]:
-        return asdict(self) | {
+        return super().describe() | {
             "budget": self.read_budget(self.budget).texts(),
             "bounds": parse_bounds(self.bounds),
             "exclude": as_patterns(self.exclude),

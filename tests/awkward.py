@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.ops import DeformConv2d, FrozenBatchNorm2d
 
 from tests.networks import Net, conv, head, unit
 
@@ -221,7 +223,7 @@ def transformer_layer():
 
 
 def channel_shuffle():
-    return between(lambda s, y: y.view(y.shape[0], 2, -1, 8, 8).transpose(1, 2).reshape(y.shape), 12, 12, ())
+    return between(lambda s, y: y.view(y.shape[0], 2, -1, 8, 8).transpose(1, 2).reshape(y.shape), 12, 12)
 
 
 def literal_in_split():
@@ -237,11 +239,13 @@ def recurrent_head():
         return s.head(s.lstm(s.b(s.a(x).relu()).transpose(1, 2))[0][:, -1])
 
     modules = {"a": nn.Conv1d(2, 12, 3), "b": nn.Conv1d(12, 8, 3), "lstm": nn.LSTM(8, 6, batch_first=True)}
-    return Case(Net(forward, head=nn.Linear(6, 4), **modules), ("a",), ((2, 12),))
+    return Case(Net(forward, head=nn.Linear(6, 4), **modules), ("a", "b", "lstm"), ((2, 12),), ("lstm",))
 
 
 def weight_normalised():
-    return between(lambda s, y: s.c(y), 12, 12, (), c=nn.utils.parametrizations.weight_norm(conv(12, 12)))
+    return between(
+        lambda s, y: s.c(y), 12, 12, ("a", "c"), ("a", "c"), c=nn.utils.parametrizations.weight_norm(conv(12, 12))
+    )
 
 
 def norm_over_tokens():
@@ -277,6 +281,119 @@ def named_outputs():
 
 def pre_activation():
     return Case(nn.Sequential(unit(3, 12), nn.BatchNorm2d(12), nn.ReLU(), conv(12, 4, 1)), ("0.0",))
+
+
+def shuffled_branches():
+    def middle(s, y):
+        kept, other = y.chunk(2, 1)
+        return s.shuffle(torch.cat([kept, s.c(other)], 1))
+
+    return between(middle, 16, 16, ("a", "c"), c=conv(8, 8), shuffle=nn.ChannelShuffle(2))
+
+
+def width_in_an_attribute():
+    """`classes` has the same value as `half_width`, and must not change with it."""
+
+    def middle(s, y):
+        first, second = y.split((s.half_width, s.half_width), 1)
+        return s.c(first) * second * s.classes
+
+    return between(middle, 24, 12, ("a", "c"), c=conv(12, 12), half_width=12, classes=12)
+
+
+def stacked_bidirectional_gru():
+    def forward(s, x):
+        start = torch.zeros(4, x.shape[0], s.units)
+        last = s.gru(s.a(x).transpose(0, 1), start)[1]
+        return s.head(torch.cat([last[-2], last[-1]], 1))
+
+    modules = {"a": nn.Linear(3, 8), "gru": nn.GRU(8, 6, 2, bidirectional=True), "head": nn.Linear(12, 4)}
+    return Case(Net(forward, units=6, **modules), ("a", "gru"), ((4, 3),), ("gru",))
+
+
+def encoder_and_decoder_cell():
+    def forward(s, x):
+        h, c = (state[0] for state in s.encoder(x)[1])
+        for step in range(2):
+            h, c = s.decoder(x[:, step], (h, c))
+        return s.head(h)
+
+    modules = {"encoder": nn.LSTM(3, 8, batch_first=True, bias=False), "decoder": nn.LSTMCell(3, 8)}
+    return Case(
+        Net(forward, head=nn.Linear(8, 4), **modules), ("encoder", "decoder"), ((4, 3),), ("encoder", "decoder")
+    )
+
+
+def products_with_weights():
+    """Each Linear's input is the result of another kind of product, so it is halved only if that product is cut."""
+
+    def forward(s, x):
+        y = torch.addmm(s.bias, s.a(x).relu().view(-1, s.a.out_features), s.first).view(x.shape[0], 6, -1).relu()
+        y = (s.b(y).relu() @ s.second.T + s.shift).relu()
+        y = torch.einsum("bcl,co->bol", s.c(y).relu().mT, s.third).relu()
+        return s.head(s.d((s.fourth @ y).mT))
+
+    tensors = {name: nn.Parameter(torch.randn(12, 12) / 3) for name in ("first", "second", "third", "fourth")}
+    tensors |= {name: nn.Parameter(torch.randn(12) / 3) for name in ("bias", "shift")}
+    layers = {name: nn.Linear(12, 12) for name in "abcd"}
+    return Case(Net(forward, head=nn.Linear(12, 4), **tensors, **layers), tuple("abcd"), ((6, 12),))
+
+
+def nested_graphs():
+    def middle(s, y):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = s.c(y)
+        return checkpoint(s.d, y, use_reentrant=False)
+
+    return between(middle, 12, 12, ("a", "c.0", "d"), c=unit(12, 12), d=conv(12, 12))
+
+
+def deformable():
+    layers = {"offsets": conv(12, 18), "c": DeformConv2d(12, 12, 3, padding=1)}
+    return between(lambda s, y: s.c(y, s.offsets(y)), 12, 12, ("a", "c"), **layers)
+
+
+def unpooled():
+    def middle(s, y):
+        pooled, indices = F.max_pool2d(y, 2, return_indices=True)
+        return F.max_unpool2d(s.c(pooled), indices, 2)
+
+    return between(middle, 12, 12, ("a", "c"), c=conv(12, 12))
+
+
+def state_sized_from_a_tensor():
+    def middle(s, y):
+        state = y.new_zeros(y.shape)
+        for _ in range(2):
+            state = s.c(torch.cat([y, state], 1)).tanh()
+        return state
+
+    return between(middle, 12, 12, ("a", "c"), c=conv(24, 12))
+
+
+def standardised_weights():
+    def middle(s, y):
+        centred = s.c.weight - s.c.weight.mean((1, 2, 3), keepdim=True)
+        flat = F.batch_norm(s.d.weight.reshape(1, s.d.out_channels, -1), None, None, training=True)
+        return F.conv2d(F.conv2d(y, centred, s.c.bias, padding=1), flat.reshape_as(s.d.weight) / 9, s.d.bias, padding=1)
+
+    return between(middle, 12, 12, ("a", "c", "d"), ("a", "c"), c=conv(12, 12), d=conv(12, 12))
+
+
+def choice_between_branches():
+    def middle(s, y):
+        weights = s.d(y.mean((2, 3), keepdim=True)).view(y.shape[0], 2, y.shape[1], 1, 1).softmax(1)
+        return (torch.stack([y, s.c(y)], 1) * weights).sum(1)
+
+    return between(middle, 12, 12, ("a", "c", "d"), c=conv(12, 12), d=conv(12, 24, 1))
+
+
+def frozen_batch_norm():
+    case = between(
+        lambda s, y: s.norm(s.c(y)), 12, 12, ("a", "c"), c=conv(12, 12, bias=False), norm=FrozenBatchNorm2d(12)
+    )
+    case.model.norm.running_var.uniform_(0.5, 2)
+    return case
 
 
 CASES = {

@@ -5,6 +5,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+import torchvision  # noqa: F401 (it registers deform_conv2d)
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -122,7 +123,12 @@ def blobs(count, seed):
 
 
 def counted_macs(model, *inputs):
-    with FlopCounterMode(display=False) as counter:
+    """Without oneDNN, an LSTM runs as products that PyTorch counts. A deformable layer counts as a plain one."""
+    plain = {torch.ops.torchvision.deform_conv2d: lambda x, w, *_, out_shape: 2 * out_shape.numel() * w[1:].numel()}
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+        FlopCounterMode(display=False, custom_mapping=plain) as counter,
+    ):
         model(*inputs)
     return counter.get_total_flops() // (2 * len(inputs[0]))
 

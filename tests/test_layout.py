@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"amc_env": set(), "models": set(), "agents": {"amc_env"}, "experiments": {"amc_env", "models", "agents"}}
 # Within a package, each entry may import only those before it.
 ORDER = {
-    "amc_env": """errors base data graph sparsity constraints wall settings surgery analysis recovery deploy evaluation
-        latency prior scheduling oneshot tuning reward problem embedding env""",
+    "amc_env": """errors base data graph parts sparsity constraints wall settings surgery analysis recovery deploy
+        evaluation latency prior scheduling oneshot tuning reward problem embedding env""",
     "agents": "settings policies parallel loop selection run searching",
     "models": "errors names networks data loading embedded",
     "experiments": "cli search inspect export apply finetune train benchmark formats benchmarks jobs __main__",

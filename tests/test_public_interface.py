@@ -39,7 +39,9 @@ SIGNATURES = {
 BASE_CLASSES = {
     "InputError": ValueError,
     **dict.fromkeys(("EmptyMaskError", "MaskShapeError", "UnbalancedMaskError"), amc_env.InputError),
-    **dict.fromkeys(("NearChanceWarning", "NotDistilledWarning", "NotPromisedWarning"), UserWarning),
+    **dict.fromkeys(
+        ("NearChanceWarning", "NotDistilledWarning", "NotPromisedWarning", "UncountedWarning"), UserWarning
+    ),
 }
 RESULT_FIELDS = "model action_list groups before after out dropped floor sweep"
 

@@ -59,6 +59,6 @@ def worker_pool(settings: SearchSettings, setup: Setup) -> Iterator[WorkerPool |
         yield None
         return
     with connected(settings.ray_address, settings.workers) as ray:
-        if setup.user_metric:
+        if setup.user_metric or setup.splits.validation.needs_module:
             pack((setup.user_metric, setup.model))  # so that what cannot be pickled is refused before the calibration
         yield WorkerPool(ray, settings.workers, setup.device.type == "cuda")

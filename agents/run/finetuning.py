@@ -10,13 +10,11 @@ from agents.run.folder import write_result
 from agents.run.layout import CONFIG, EPISODES, to_json
 from agents.run.reading import Run
 from agents.selection.result import Result
-from amc_env.base.copying import working_copy
 from amc_env.base.files import atomic_write
 from amc_env.base.folders import check_unused, locked
 from amc_env.base.progress import Progress
 from amc_env.data.reading import Data
 from amc_env.deploy.weights import stored_bytes
-from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.sparsity.record import count_parameters
 from amc_env.tuning.checkpoint import STATE
 from amc_env.tuning.trainer import INTERRUPTED, Trainer, TrainingResult
@@ -43,7 +41,7 @@ def finetune_run(
         tuned = trainer.run(progress, checkpoint)
         progress.say("Measuring the result")
         best = _updated_best(run.best, trainer, tuned, original, test)
-        write_result(out, config, best, run.episodes, tuned.model, original, trainer.validation.samples)
+        write_result(out, config, best, run.episodes, tuned.model, original, trainer.example)
         if tuned.stopped != INTERRUPTED:
             (out / STATE).unlink(missing_ok=True)
     return Result.of(tuned.model, best, out), tuned
@@ -65,8 +63,8 @@ def _updated_best(
     )
     for metrics, model in ((before, original), (after, tuned.model)):
         metrics.pop("test_accuracy", None)
-        if test is not None and trainer.validation.classes:
-            metrics["test_accuracy"] = measure_accuracy(working_copy(model, trainer.device), test)
+        if test is not None and (validation := trainer.validation).classes:
+            metrics["test_accuracy"] = validation.accuracy_on(test, validation.prepare(model, trainer.device))
     if tuned.best_epoch:  # the record's scores are those of the old weights
         after.pop("distillation", None)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]

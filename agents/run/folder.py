@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from agents.loop.rollout import Episode
-from agents.run.layout import BEST, CONFIG, DISTILLATION, EPISODES, PROGRAM, REPORT, to_json
+from agents.run.layout import BEST, CONFIG, DISTILLATION, EPISODES, REPORT, to_json
 from agents.run.location import RunLocation
 from agents.run.reading import read_run
 from agents.run.report import render_report
@@ -24,7 +24,7 @@ from amc_env.base import event_file
 from amc_env.base.files import FORMAT, atomic_write
 from amc_env.base.folders import locked
 from amc_env.data.batch import Batch
-from amc_env.deploy.pt2 import program_bytes
+from amc_env.deploy.programs import PROGRAM, SAMPLES, program_files, samples_bytes
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.setup import Setup
@@ -107,8 +107,9 @@ class RunFolder:
         assert self._best is not None
         return Result.of(load_pruned(self._setup.model, self.path), self._best, self.path)
 
-    def save_result(self, result: Result, ranked: Sequence[Candidate], interrupted: bool) -> None:
-        setup, shapes = self._setup, self._setup.calibration.sample_shapes
+    def save_result(self, result: Result, ranked: Sequence[Candidate], interrupted: bool) -> list[str]:
+        """Returns the names of the programs written."""
+        setup, shapes = self._setup, self._setup.example.sample_shapes
         self._logger.draw("ratios/delivered", result.action_list, len(self._episodes) - 1)
         numbers = {tuple(episode.widths): episode.episode for episode in reversed(self._episodes)}
         candidates = [{"episode": numbers[tuple(each.origin)], **self._describe(each)} for each in ranked]
@@ -130,13 +131,15 @@ class RunFolder:
             "groups": result.groups,
             "dropped": result.dropped,
             "input": {"shape": shapes[0], "shapes": shapes, **preprocessing},
-            "locked": [{"name": d.name, "width": d.size, "reason": d.lock} for d in setup.analysis.locked_decisions],
+            "locked": setup.analysis.locks(),
+            **({"parts": result.parts, "parts_reason": setup.analysis.scope.reason} if result.parts else {}),
             "finalists": candidates,
         }
-        write_result(self.path, self._config, best, self._episodes, result.model, setup.model, setup.calibration)
+        programs = write_result(self.path, self._config, best, self._episodes, result.model, setup.model, setup.example)
         if not interrupted:
             for checkpoint in self.path.glob(DISTILLATION.format(plan="*")):
                 checkpoint.unlink()
+        return programs
 
     def _describe(self, candidate: Candidate) -> dict[str, Any]:
         """An entry of "finalists" in `best.json`, where the objective has the key "merit"."""
@@ -158,15 +161,21 @@ def write_result(
     pruned: nn.Module,
     original: nn.Module,
     example: Batch,
-) -> None:
+) -> list[str]:
     """Delete `best.json` first and write it last, so that its presence marks a complete set of result files.
 
-    A run that Ctrl-C stopped has them too, with "interrupted" set in `best.json`.
+    A run that Ctrl-C stopped has them too, with "interrupted" set in `best.json`. Returns the programs' names.
     """
-    program = program_bytes(pruned, example, {"input": best["input"]})
+    parts, try_whole = best.get("parts", []), not best.get("parts_reason")
+    programs = program_files(pruned, example, {"input": best["input"]}, parts, try_whole)
+    best = {**best, "programs": list(programs)}
     report = render_report(path, config, best, episodes, type(original).__name__)
     (path / BEST).unlink(missing_ok=True)
     save_pruned(path / FILE_NAME, pruned, original, {key: best[key] for key in PLAN_KEYS if key in best})
-    atomic_write(path / PROGRAM, program)
+    for name, content in programs.items():
+        atomic_write(path / name, content)
+    if PROGRAM in programs:
+        atomic_write(path / SAMPLES, samples_bytes(example))
     atomic_write(path / REPORT, report)
     atomic_write(path / BEST, to_json(best))
+    return list(programs)

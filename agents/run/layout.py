@@ -8,7 +8,6 @@ CONFIG = "config.json"
 EPISODES = "episodes.jsonl"
 BEST = "best.json"
 DISTILLATION = "distillation-{plan}.safetensors"
-PROGRAM = "model.pt2"
 REPORT = "report.html"
 CURVE = "sweep.json"
 

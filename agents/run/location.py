@@ -15,7 +15,9 @@ from agents.run.resuming import check_same, fingerprints
 from amc_env.base.devices import num_threads
 from amc_env.base.files import FORMAT
 from amc_env.base.folders import check_unused, is_unused
+from amc_env.base.versions import FIRST_ANALYSIS, NEWEST_ANALYSIS
 from amc_env.constraints.budget import Budget
+from amc_env.errors import InputError
 from amc_env.problem.setup import Setup
 
 LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes", "onnxruntime")
@@ -38,12 +40,21 @@ class RunLocation:
         """Use the thread count that the run began with: another count rounds sums differently, and changes the log."""
         return num_threads((self._stored() or {}).get("threads", torch.get_num_threads()))
 
+    def analysis_version(self) -> int:
+        """The version that the run began with, because its log has a level for each of that version's groups."""
+        stored = self._stored()
+        version = NEWEST_ANALYSIS if stored is None else stored.get("analysis", FIRST_ANALYSIS)
+        if version not in range(FIRST_ANALYSIS, NEWEST_ANALYSIS + 1):
+            raise InputError(f"{self.path} was searched by a newer amc-prune: upgrade to resume it")
+        return int(version)
+
     def configs(self, setup: Setup) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The new content of `config.json`, and the stored one if the run is resumed. Raises if the two conflict."""
         config = {
             "format": FORMAT,
             **self.source,
             **{name: value for name, value in setup.settings.describe().items() if name not in self.source},
+            "analysis": setup.analysis.scope.version,
             "groups": [{"name": d.name, "original_width": d.size} for d in setup.analysis.decisions],
             "fingerprints": fingerprints(setup),
             "threads": torch.get_num_threads(),

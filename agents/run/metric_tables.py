@@ -5,6 +5,7 @@ from typing import Any
 
 from agents.selection.result import Result
 from amc_env.base.formatting import short_count
+from amc_env.deploy.programs import PROGRAM
 from amc_env.latency.profiler import describe_conditions
 
 # A latency whose relative spread is above this is marked as noisy.
@@ -50,6 +51,12 @@ def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[s
         )
         lines += [f"Not guaranteed: {caveat}." for caveat in floor["caveats"]]
     return lines
+
+
+def describe_programs(files: Sequence[str]) -> str | None:
+    if PROGRAM in files:
+        return None
+    return f"The whole network cannot be exported, so the run holds a program for each part: {', '.join(files)}."
 
 
 def _describe_distillation(record: Mapping[str, Any]) -> str:

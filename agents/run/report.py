@@ -11,9 +11,11 @@ from markupsafe import Markup
 
 from agents.loop.rollout import Episode
 from agents.run.chart import svg_chart
-from agents.run.metric_tables import before_and_after, remarks
+from agents.run.metric_tables import before_and_after, describe_programs, remarks
 from amc_env.base.files import FORMAT
+from amc_env.base.formatting import format_shape
 from amc_env.constraints.budget import Budget
+from amc_env.deploy.programs import PROGRAM
 
 COST_LABELS = {"latency": "latency", "macs": "MACs", "params": "parameters"}
 
@@ -37,13 +39,13 @@ def render_report(
         best=best,
         episodes=len(episodes),
         metrics=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
-        remarks=remarks(best["after"], best.get("floor")),
+        remarks=remarks(best["after"], best.get("floor")) + _part_remarks(best),
         rewards=svg_chart(("episode", "reward"), rewards, line=best_so_far, integer_x=True),
         plans=_cost_chart(config, best, episodes),
         tuning=_tuning_chart(config, best["finetune"]) if "finetune" in best else None,
         widest=max(group["original_width"] for group in best["groups"]),
-        loading=_loading_snippet(run, network, best["input"]),
-        export=f"amc export {shlex.quote(str(run))} --out model.onnx",
+        loading=_loading_snippet(run, network, best["input"], best.get("programs", [PROGRAM])),
+        export=f"amc export {shlex.quote(str(run))} --format onnx",
     )
 
 
@@ -82,17 +84,30 @@ def _scores(config: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> tup
     return label, [scale * row["accuracy"] for row in rows]
 
 
-def _loading_snippet(run: Path, network: str, input_spec: Mapping[str, Any]) -> str:
+def _part_remarks(best: Mapping[str, Any]) -> list[str]:
+    if not best.get("parts"):
+        return []
+    why = f", because {reason}" if (reason := best["parts_reason"]) else ", and the costs above are theirs alone"
+    return [
+        f"Only these parts were pruned{why}: {', '.join(best['parts'])}.",
+        *filter(None, [describe_programs(best["programs"])]),
+    ]
+
+
+def _loading_snippet(run: Path, network: str, input_spec: Mapping[str, Any], programs: Sequence[str]) -> str:
     lines = [
         "# With PyTorch alone",
         "import torch",
-        f"model = torch.export.load({str(run / 'model.pt2')!r}).module()",
+        *(
+            f"{'model' if name == PROGRAM else 'part'} = torch.export.load({str(run / name)!r}).module()"
+            for name in programs
+        ),
         "",
         "# As your own class, ready to train",
         "from amc_env import load_pruned",
         f"model = load_pruned({network}(...), {str(run / 'pruned.safetensors')!r})",
         "",
-        "# A sample is " + " and ".join(" x ".join(map(str, shape)) for shape in input_spec["shapes"]),
+        "# A sample is " + " and ".join(map(format_shape, input_spec["shapes"])),
     ]
     if input_spec["mean"] is not None:
         lines[-1] += ". Divide uint8 values by 255, and normalise floats as (x - mean) / std"

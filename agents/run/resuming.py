@@ -16,7 +16,7 @@ from amc_env.data.fingerprints import digest_tensors, digest_weights, has_change
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import call_user_metric_
 from amc_env.problem.setup import Setup
-from amc_env.settings import WHEN_NOT_STORED
+from amc_env.settings import A_FUNCTION, WHEN_NOT_STORED
 
 # These settings may differ on resuming: they only extend the run, or say where the work runs or where a file is.
 MAY_CHANGE = ("episodes", "device", "ray_address", "start_from")
@@ -56,6 +56,8 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
     stored = WHEN_NOT_STORED | {
         field.name: config[field.name] for field in fields(SearchSettings) if field.name in config
     }
+    if stored.get("output") == A_FUNCTION and callable(given.get("output")):
+        stored["output"] = given["output"]
     goals = {"budget": None, "max_drop": None, "sweep": None} if {"budget", "max_drop", "sweep"} & set(given) else {}
     before, now = (SearchSettings.from_keywords(**keywords) for keywords in (stored, stored | goals | dict(given)))
     old, new = (json.loads(to_json(settings.describe())) for settings in (before, now))

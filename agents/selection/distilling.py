@@ -11,6 +11,7 @@ from amc_env.base.progress import Progress
 from amc_env.errors import NotDistilledWarning, first_line
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.defaults import distill_samples
+from amc_env.problem.scoring import on_trace
 from amc_env.problem.setup import Setup
 from amc_env.recovery.recovered import Recovered
 from amc_env.reward import Reward
@@ -79,7 +80,9 @@ class Distiller:
         )
 
     def _distil(self, start: FoldedNetwork, count: int) -> Recovered:
-        setup, validation = self.setup, self.setup.splits.validation
+        setup, by_channel = self.setup, self.setup.settings.divergence == "channel"
+        inputs = setup.calibration[: setup.defaults.episode_samples]
+        validation = on_trace(setup.splits.validation, setup.model, setup.analysis, inputs, by_channel)
         teacher = FoldedNetwork(start.program).outputs
         augmentation = distillation_augmentation(teacher, validation, count / len(setup.training_set))
         probe = setup.calibration[: setup.defaults.probe_samples].to(setup.device)

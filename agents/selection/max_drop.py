@@ -15,7 +15,6 @@ from torch import Tensor
 from agents.selection.candidates import Candidates
 from agents.selection.distilling import Distiller
 from agents.selection.leakage import find_leakage
-from amc_env.base.copying import working_copy
 from amc_env.errors import InputError, NotPromisedWarning
 from amc_env.evaluation.evaluator import Evaluator
 from amc_env.problem.build_wall import Constraints
@@ -141,7 +140,7 @@ class AccuracyFloor:
 
     def _check(self, candidates: Candidates) -> Check:
         held_out = self._held_out
-        pruned = held_out.predict(working_copy(candidates.model, self._setup.device))[0]
+        pruned = held_out.predict(held_out.prepare(candidates.model, self._setup.device))[0]
         before, after = (scores.argmax(1).eq(held_out.samples.target) for scores in (held_out.reference[0], pruned))
         lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
         drop = 100 * (lost - gained) / len(held_out)

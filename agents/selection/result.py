@@ -5,19 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from agents.selection.candidates import Candidates
-from amc_env.base.copying import working_copy
 from amc_env.data.reading import Data
 from amc_env.deploy.weights import stored_bytes
-from amc_env.evaluation.metrics import measure_accuracy
 from amc_env.latency.profiler import Profiler
-from amc_env.problem.setup import Setup
+from amc_env.problem.setup import Setup, timed_part
 from amc_env.recovery.recovered import layers_not_refitted
 from amc_env.settings import LatencySettings
 from amc_env.sparsity.record import count_parameters, record_of
-from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.plan import Plan
 
 # With the default settings, latency is also timed at the largest of these batch sizes that takes at most `TIMED_MACS`.
@@ -31,7 +28,7 @@ class Result:
 
     `action_list` has a preserve ratio for each of `groups`. `groups`, `before`, `after`, `dropped` and `floor` are
     as in `best.json`, and `out` is the run folder if one was written. A sweep returns its last budget's result, with
-    all results in `sweep`.
+    all results in `sweep`. `parts` names the submodules that were pruned, and is empty if the whole network was.
     """
 
     model: nn.Module = field(repr=False)
@@ -43,12 +40,20 @@ class Result:
     dropped: list[str] = field(default_factory=list)
     floor: dict[str, Any] | None = None
     sweep: list["Result"] = field(default_factory=list, repr=False)
+    parts: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: nn.Module, best: Mapping[str, Any], out: Path) -> "Result":
         """From the content of a run's `best.json`."""
         stored = {key: best[key] for key in ("action_list", "groups", "before", "after")}
-        return cls(model, **stored, out=out, dropped=best.get("dropped", []), floor=best.get("floor"))
+        return cls(
+            model,
+            **stored,
+            out=out,
+            dropped=best.get("dropped", []),
+            floor=best.get("floor"),
+            parts=best.get("parts", []),
+        )
 
 
 def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | None) -> Result:
@@ -57,8 +62,9 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
     before: dict[str, Any] = {"macs": analysis.macs, "params": analysis.params}
     after: dict[str, Any] = {name: int(cost(best.levels)) for name, cost in analysis.costs.items()}
     if record_of(pruned):
+        outside = sum(map(Tensor.numel, setup.model.parameters())) - analysis.params
         before["bytes"] = stored_bytes(setup.model)
-        after |= {"params": count_parameters(pruned), "bytes": stored_bytes(pruned)}
+        after |= {"params": count_parameters(pruned) - outside, "bytes": stored_bytes(pruned)}
 
     original, score = validation.score_predictions(validation.reference), validation.score_module(pruned, setup.device)
     accuracy = setup.original_metric if setup.user_metric else original.accuracy
@@ -69,8 +75,8 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
     if setup.settings.recovery != "none" and (skipped := layers_not_refitted(candidates.recovered.network)):
         after["not_refitted"] = skipped
     if test is not None and validation.classes:
-        before["test_accuracy"] = measure_accuracy(FoldedNetwork(analysis.program), test)
-        after["test_accuracy"] = measure_accuracy(working_copy(pruned, setup.device), test)
+        before["test_accuracy"] = validation.accuracy_on(test, setup.original_network())
+        after["test_accuracy"] = validation.accuracy_on(test, validation.prepare(pruned, setup.device))
 
     before["latencies"], after["latencies"] = [], []
     for profiler in _profilers(setup):
@@ -78,7 +84,9 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
         before["latencies"].append({**profiler.conditions, "ms": timing.reference_ms})
         after["latencies"].append({**profiler.conditions, "ms": timing.ms, "spread": timing.spread})
     groups, dropped = analysis.describe(best.levels, plan), [block.name for block in plan.dropped]
-    return Result(pruned, analysis.action_list(best.levels), groups, before, after, dropped=dropped)
+    return Result(
+        pruned, analysis.action_list(best.levels), groups, before, after, dropped=dropped, parts=list(analysis.parts)
+    )
 
 
 def _profilers(setup: Setup) -> list[Profiler]:
@@ -87,4 +95,5 @@ def _profilers(setup: Setup) -> list[Profiler]:
         return [setup.profiler]
     larger = [size for size in LARGER_BATCHES if size * setup.analysis.macs <= TIMED_MACS][:1]
     settings = [LatencySettings(latency_batch=size) for size in larger]
-    return [setup.profiler, *(Profiler(setup.model, setup.calibration, each, setup.device) for each in settings)]
+    timed, inputs = timed_part(setup.analysis, setup.example, setup.calibration)
+    return [setup.profiler, *(Profiler(setup.model, inputs, each, setup.device, timed) for each in settings)]

@@ -1,11 +1,32 @@
 """Checking a user's preserve ratios and converting them to levels."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from amc_env.analysis.analyze import Analysis
+from amc_env.base.versions import FIRST_ANALYSIS, NEWEST_ANALYSIS
 from amc_env.errors import InputError, suggest
+
+Found = TypeVar("Found")
+
+
+def in_newest_version(attempt: Callable[[int], tuple[Found, Callable[[], list[int]]]]) -> tuple[Found, list[int]]:
+    """Read an action list with the newest version of the analysis whose groups it fits.
+
+    `attempt(version)` analyses the network, and returns its result and a function that reads the list's levels. If the
+    list fits no version, the newest one's error is raised.
+    """
+    found, levels = attempt(NEWEST_ANALYSIS)
+    try:
+        return found, levels()
+    except InputError:
+        for version in reversed(range(FIRST_ANALYSIS, NEWEST_ANALYSIS)):
+            with contextlib.suppress(InputError):
+                found, levels = attempt(version)
+                return found, levels()
+        raise
 
 
 def levels_for(analysis: Analysis, keep: Any) -> list[int]:

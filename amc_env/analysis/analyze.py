@@ -2,22 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from amc_env.analysis.costs import build_costs
-from amc_env.analysis.counting import Counts, count
+from amc_env.analysis.counting import Counts, count, warn_of_uncounted
 from amc_env.analysis.decisions import Decision, SparsityDecision, WidthDecision
 from amc_env.base.copying import without_masks, working_copy
 from amc_env.base.formatting import short_count, table
-from amc_env.errors import InputError, first_line
-from amc_env.graph.blocks import Block, find_blocks
-from amc_env.graph.export import Example, example_batch, failing_line
+from amc_env.base.versions import FIRST_ANALYSIS
+from amc_env.constraints.bounds import as_patterns
+from amc_env.data.batch import Batch
+from amc_env.data.reading import read_example
+from amc_env.data.sizes import resized
+from amc_env.errors import InputError
+from amc_env.graph.blocks import Block, find_blocks, is_within
+from amc_env.graph.export import Example, example_batch
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
-from amc_env.graph.trace import trace_network
+from amc_env.parts.choosing import Traced, trace_whole_or_parts
+from amc_env.parts.scope import Scope
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.dry_run import DryRun
 from amc_env.surgery.plan import Plan
@@ -33,18 +40,27 @@ class Analysis:
 
     Public: `groups` can be cut, and are in the order of an action list. `locked` are the groups that cannot, each with
     its reason in `lock`. `blocks` can be dropped whole. `macs` and `params` are those of the unpruned network.
+    `parts` names the submodules that are pruned, and is empty if the whole network is.
 
     Internal: `decisions` are the steps of an episode, and `sizes` their levels in the unpruned network. `costs` maps
     "macs" and "params" to functions of the levels. `gates` is as in `Wall`.
     """
 
     def __init__(
-        self, decisions: Sequence[Decision], blocks: Sequence[Block], counts: Counts, program: Program, dry_run: DryRun
+        self,
+        decisions: Sequence[Decision],
+        blocks: Sequence[Block],
+        counts: Counts,
+        program: Program,
+        dry_run: DryRun,
+        not_droppable: Mapping[str, str] | None = None,
     ) -> None:
         self.decisions = tuple(decision for decision in decisions if decision.lock is None)
         self.locked_decisions = tuple(decision for decision in decisions if decision.lock is not None)
         self.groups = tuple(decision.group for decision in self.decisions if decision.group)
-        self.locked = tuple(decision.group for decision in self.locked_decisions if decision.group)
+        locked = (decision.group for decision in self.locked_decisions if decision.group)
+        self.locked = tuple(replace(group, width=program.channels.layer_width(group)) for group in locked)
+        self.scope, self.parts, self._not_droppable = dry_run.scope, tuple(dry_run.scope.parts), not_droppable
         self.blocks, self.counts, self.program, self.dry_run = tuple(blocks), counts, program, dry_run
         self.macs, self.params = counts.macs[""], counts.params[""]
         self.costs = build_costs(counts, program, self.decisions, blocks)
@@ -64,7 +80,8 @@ class Analysis:
         """The same analysis for a copy of the program, such as one on another device."""
         if program is self.program:
             return self
-        return Analysis(self.decisions + self.locked_decisions, self.blocks, self.counts, program, self.dry_run)
+        decisions = self.decisions + self.locked_decisions
+        return Analysis(decisions, self.blocks, self.counts, program, self.dry_run, self._not_droppable)
 
     def with_granularity(self, pattern: Pattern | None) -> "Analysis":
         """With a `pattern`, one sparsity decision for each layer takes the place of the width decisions."""
@@ -120,7 +137,26 @@ class Analysis:
 
     def require_dynamic_batch(self) -> None:
         if not self.program.trace.batched:
-            raise InputError("the network fixes its batch size: let forward read it as x.shape[0], not len(x)")
+            where = f" at {source}" if (source := self.program.trace.fixed_batch_source) else ""
+            raise InputError(
+                f"the network fixes its batch size{where}: let forward read it as x.shape[0], not len(x), and not loop "
+                "over the samples; or prune a part of it, with --submodule"
+            )
+
+    def traced_inputs(self, model: nn.Module, samples: Batch) -> Batch:
+        """Samples of the user's data as the trace takes them."""
+        return resized(self.scope.inputs(model, samples), self.dry_run.example.sample_shapes)
+
+    def locks(self) -> list[dict[str, Any]]:
+        """The "locked" entry of `best.json`."""
+        widths = {group.name: group.width for group in self.locked}
+        return [{"name": d.name, "width": widths.get(d.name, d.size), "reason": d.lock} for d in self.locked_decisions]
+
+    def describe_parts(self) -> str | None:
+        names, reason = ", ".join(self.parts), self.scope.reason
+        if not names:
+            return None
+        return f"{names}, because {reason}" if reason else f"{names}; the costs and the budget leave out the rest"
 
     def _group_widths(self, levels: Sequence[int]) -> dict[Group, int]:
         return {d.group: level for d, level in zip(self.decisions, levels, strict=True) if d.group}
@@ -135,42 +171,82 @@ class Analysis:
             f"{short_count(self.macs)} MACs, {short_count(self.params)} parameters; "
             f"groups: {len(self.decisions)} to cut, {len(self.locked_decisions)} locked"
         ]
+        if self.parts:
+            parts.append(f"Parts: {self.describe_parts()}")
         if rows:
             parts.append(table([["group", "width", "MACs", "parameters", "layers"], *rows], "<>>><"))
         if self.blocks:
             blocks = [[block.name, block.groups[0]] for block in self.blocks]
             parts.append(table([["block", "dropped by a preserve ratio of 0 for"], *blocks], "<<"))
+        if self._not_droppable:
+            parts.append(table([["cannot be dropped", "reason"], *map(list, self._not_droppable.items())], "<<"))
         if self.locked_decisions:
-            locks = [[decision.name, str(decision.size), str(decision.lock)] for decision in self.locked_decisions]
+            locks = [list(map(str, lock.values())) for lock in self.locks()]
             parts.append(table([["locked", "width", "reason"], *locks], "<><"))
         return "\n\n".join(parts)
 
 
-def analyze(model: nn.Module, example: Example) -> Analysis:
-    """Find the groups and blocks of `model`. `example` is an input batch, or a tuple of forward's arguments."""
+def analyze(model: nn.Module, example: Example, *, submodule: str | Sequence[str] = ()) -> Analysis:
+    """Find the groups and blocks of `model`, or only of its parts `submodule`.
+
+    `example` is an input batch, a tuple of forward's arguments, or a mapping.
+    """
+    return analyze_within(Scope(), model, read_example(model, example), as_patterns(submodule))
+
+
+def analyze_within(scope: Scope, model: nn.Module, example: Example, submodules: Sequence[str] = ()) -> Analysis:
+    """`analyze`, with the version and the output of `scope`."""
     layers = sum(parameter.ndim > 1 for parameter in without_masks(model).parameters())
     if layers > MAX_LAYERS:
         raise InputError(f"the network has {layers:,} layers, and at most {MAX_LAYERS:,} are traced: prune it in parts")
-    model, batch = working_copy(model), example_batch(example)
-    try:
-        counts = count(model, batch)
-    except Exception as error:  # the user's forward can raise anything
-        raise InputError(
-            f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
-            "give a batch with the shape and type that it was trained on"
-        ) from error
-    trace = trace_network(model, batch)
-    groups, channels = find_groups(follow_channels(trace))
+    working = working_copy(model)
+    samples = example if isinstance(example, Batch) and example.sizes is None else example_batch(example)
+    traced = trace_whole_or_parts(working, samples, scope, submodules)
+    counts = count(working, traced.example)
+    trace = replace(traced.trace, repeats=_repeats(traced, working, counts), frozen=_frozen(model, scope))
+    warn_of_uncounted(trace)
+    tracker = (
+        follow_channels(trace, "code outside the parts reads it") if traced.scope.wiring else follow_channels(trace)
+    )
+    groups, channels = find_groups(tracker)
     if len(groups) > MAX_GROUPS:
         raise InputError(
             f"the network has {len(groups):,} groups, and at most {MAX_GROUPS:,} can be searched: prune it in parts"
         )
-    program = Program(trace, groups, channels)
-    dry_run = DryRun(model, batch, program)
+    dry_run = DryRun(working, traced, Program(trace, groups, channels))
     failures = dry_run.locks()
+    if failures and scope.version > FIRST_ANALYSIS and (repaired := dry_run.repaired(failures)) is not dry_run:
+        dry_run, failures = repaired, repaired.locks()
     groups = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in groups)
-    blocks = dry_run.droppable(find_blocks(trace, [group for group in groups if group.lock is None]))
-    return Analysis([WidthDecision.of(group) for group in groups], blocks, counts, program, dry_run)
+    if traced.failure and all(group.lock for group in groups):
+        raise traced.failure
+    blocks, reasons = find_blocks(trace, [group for group in groups if group.lock is None])
+    reasons |= dry_run.undroppable(blocks)
+    return Analysis(
+        [WidthDecision.of(group) for group in groups],
+        [block for block in blocks if block.name not in reasons],
+        counts.of_parts(traced.scope.parts) if traced.scope.costs_parts_only else counts,
+        dry_run.program,
+        dry_run,
+        reasons,
+    )
+
+
+def _repeats(traced: Traced, working: nn.Module, counts: Counts) -> dict[str, Fraction]:
+    """A part is traced on a few of its rows, so its MACs are scaled up to those that it has in the whole network."""
+    trace, scope = traced.trace, traced.scope
+    in_trace = count(scope.only_parts(working), traced.inputs).macs if scope.wiring else {}
+    scales = {name: Fraction(counts.macs.get(name, 0), in_trace[name]) for name in scope.parts if in_trace.get(name)}
+    scaled = {
+        op.output: scale for op in trace.operations for part, scale in scales.items() if is_within(op.module, part)
+    }
+    return scaled | dict(trace.repeats)
+
+
+def _frozen(model: nn.Module, scope: Scope) -> frozenset[str]:
+    names = frozenset(name for name, weight in without_masks(model).named_parameters() if not weight.requires_grad)
+    is_mixed = any(weight.requires_grad for weight in model.parameters())
+    return names if is_mixed and scope.version > FIRST_ANALYSIS else frozenset()
 
 
 def _abbreviate(names: tuple[str, ...], shown: int = 4) -> str:

@@ -137,5 +137,6 @@ def _macs_per_weight(program: Program) -> Counter[str]:
         if (weight := operation.argument("weight").name) in program.channels.cuts:
             is_transposed = operation.kind in TRANSPOSED_CONVOLUTIONS
             value, ids = (operation.inputs[0], channels.inputs) if is_transposed else (name, channels.outputs)
-            positions[weight] += math.prod(program.trace.shapes[value]) // (TRACED_BATCH * len(ids))
+            count = math.prod(program.trace.shapes[value]) // (TRACED_BATCH * len(ids))
+            positions[weight] += round(count * program.trace.repeats.get(name, 1))
     return positions

@@ -133,6 +133,8 @@ class SparsityDecision(Decision):
         lock = None
         if layer.window and layer.window.transposed:
             lock = "a transposed convolution"
+        elif layer.operation.kind == "linear_in_out":
+            lock = "its weight is stored as inputs x outputs"
         elif layer.groups > 1 and weight_shape[1] == 1:
             lock = "a depthwise convolution, which has too few weights to spare any"
         elif nonzero[1] == nonzero[-1]:

@@ -1,17 +1,19 @@
 """Copies of the user's network, so that the original is never modified."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from amc_env.base.closures import detach_closures_
 from amc_env.base.devices import CPU, to_device
+from amc_env.base.outputs import plain_output
+from amc_env.base.quantisation import freeze_quantisers_
 from amc_env.errors import InputError, first_line
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -40,6 +42,7 @@ def working_copy(model: Module, device: torch.device = CPU) -> Module:
     On an accelerator, it moves its inputs there itself.
     """
     working = move_to_device_(copy_module(model), CPU).float().eval().requires_grad_(False)
+    freeze_quantisers_(working)
     if device != CPU:
         move_to_device_(working, device).register_forward_pre_hook(
             lambda module, args, kwargs: to_device((args, kwargs), device), with_kwargs=True
@@ -62,6 +65,14 @@ def check_module(model: object) -> None:
         raise InputError(f"the model is a {type(model).__name__}: give a torch.nn.Module with its weights loaded")
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise InputError("the network has lazy layers that were never run: load its weights first")
+    for name, module in model.named_modules():
+        what = f"the network's {name}" if name else "the network"
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise InputError(f"{what} is TorchScript, whose layers cannot be resized: give the float, eager module")
+        if isinstance(module, WeightedQuantizedModule):
+            raise InputError(
+                f"{what} has been converted to int8: give the float, eager module, and quantise it after pruning"
+            )
 
 
 def without_masks(model: Module) -> Module:
@@ -92,14 +103,3 @@ def _deep_copy(model: Module, replacements: Mapping[int, Any]) -> Module:
         ) from error
     point_closures_at_copy()
     return copied
-
-
-def plain_output(output: Any) -> Any:
-    """Convert named tuples to tuples, and dataclasses and mappings to dicts: `torch.export` rejects custom classes."""
-    if isinstance(output, Mapping):
-        return {key: plain_output(value) for key, value in output.items()}
-    if dataclasses.is_dataclass(output):
-        return {field.name: plain_output(getattr(output, field.name)) for field in dataclasses.fields(output)}
-    if isinstance(output, tuple | list):
-        return (list if isinstance(output, list) else tuple)(map(plain_output, output))
-    return output

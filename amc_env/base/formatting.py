@@ -18,3 +18,7 @@ def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)).rstrip()
         for row in rows
     )
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "1"

@@ -6,7 +6,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only, tree_structure
+
+from amc_env.data.padding import PaddingMask
 
 Output = TypeVar("Output")
 
@@ -17,11 +19,21 @@ class Batch:
 
     All three fields are pytrees (nested tuples, lists and dicts) whose tensors have the samples along axis 0. The data
     readers set `target` to a tensor of class indices, or to None where the data has no such labels.
+
+    `parameters` names the first of `args`. `masks` are the inputs that mark padding. With `is_listed`, the network
+    takes its first argument as a list of samples.
+
+    If the samples differ in size, `sizes` has a row for each: the shapes of all its tensors, one after another. Each
+    sample then fills only a corner of its place in the tensors, and must be taken out by sizes.py before it is run.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     target: Any = None
+    parameters: tuple[str, ...] = ()
+    masks: tuple[PaddingMask, ...] = ()
+    is_listed: bool = False
+    sizes: Tensor | None = None
 
     @property
     def leaves(self) -> list[Any]:
@@ -31,6 +43,22 @@ class Batch:
     @property
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    @property
+    def names(self) -> list[str]:
+        """Each tensor's innermost key, or else the name of its parameter, or else ""."""
+        named = [*zip((*self.parameters, *[""] * len(self.args)), self.args, strict=False), *self.kwargs.items()]
+        return [
+            next((str(entry.key) for entry in reversed(path) if hasattr(entry, "key")), name)
+            for name, value in named
+            for path, leaf in tree_leaves_with_path(value)
+            if isinstance(leaf, Tensor)
+        ]
+
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """What two batches must share to be joined. Their sizes may differ."""
+        return tree_structure((self.args, self.kwargs)), [tensor.ndim for tensor in self.tensors]
 
     @property
     def sample_shapes(self) -> list[tuple[int, ...]]:
@@ -45,8 +73,12 @@ class Batch:
 
     def __getitem__(self, index: slice | Tensor) -> Self:
         """The selected samples with their targets. A slice gives views, and a tensor of indices gives copies."""
-        parts = tree_map_only(Tensor, lambda tensor: tensor[index], (self.args, self.kwargs, self.target))
-        return type(self)(*parts)
+        parts = {"args": self.args, "kwargs": self.kwargs, "target": self.target, "sizes": self.sizes}
+        return replace(self, **tree_map_only(Tensor, lambda tensor: tensor[index], parts))
+
+    def valid(self) -> list[Tensor]:
+        """For each of `masks`, which positions are not padding."""
+        return [mask.valid(self.tensors) for mask in self.masks]
 
     def split(self, size: int) -> list[Self]:
         return [self[start : start + size] for start in range(0, len(self), size)]
@@ -75,4 +107,6 @@ class Batch:
         return self.map(lambda tensor: torch.cat([tensor] * (2 if len(tensor) == 1 else 1)))
 
     def feed(self, model: Callable[..., Output]) -> Output:
-        return model(*self.args, **self.kwargs)
+        assert self.sizes is None, "samples of different sizes cannot be run together"
+        args = (list(self.args[0]), *self.args[1:]) if self.is_listed else self.args
+        return model(*args, **self.kwargs)

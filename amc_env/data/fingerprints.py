@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from amc_env.data.batch import Batch
+from amc_env.data.sizes import by_size
 
 TOLERANCE = 0.01
 
@@ -26,7 +27,8 @@ def digest_weights(model: nn.Module) -> str:
 
 
 def digest_samples(*batches: Batch) -> str:
-    leaves = tree_leaves([(batch.args, batch.kwargs, batch.target) for batch in batches])
+    parts = (part for batch in batches for _, part in by_size(batch, len(batch)))
+    leaves = tree_leaves([(part.args, part.kwargs, part.target) for part in parts])
     return digest_tensors(filter(torch.is_tensor, leaves))
 
 

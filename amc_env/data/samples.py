@@ -1,15 +1,19 @@
 """Drawing the few thousand samples that a search holds in memory from the user's data."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amc_env.data.batch import Batch
-from amc_env.data.reading import ACCEPTED, Data, as_batch, batches, indexable_dataset, is_batch, known_labels
-from amc_env.errors import InputError, first_line
+from amc_env.data.call_format import ACCEPTED
+from amc_env.data.reading import Data, Reader
+from amc_env.data.sizes import Shapes, concatenate
+from amc_env.errors import InputError
 
 # At most this many bytes of samples are read from a Dataset or DataLoader. If that limit cuts a draw to fewer than
 # `MIN_DRAWN` samples, the data is refused.
@@ -56,87 +60,57 @@ def draw_split(
     return samples[held_out:], samples[:held_out], None if indices is None else indices[:held_out]
 
 
-def read_samples(dataset: Any, indices: Tensor, collate: Any) -> Batch:
-    return _concatenate(_read(dataset, indices, collate), len(indices))
+def read_samples(reader: Reader, dataset: Any, indices: Tensor) -> Batch:
+    # The first sample is read alone, so that oversized samples are refused before a whole batch is loaded.
+    parts = filter(len, [indices[:1], *indices[1:].split(READ_BATCH)])
+    return first_samples((reader.collate([dataset[index] for index in some.tolist()]) for some in parts), len(indices))
 
 
-def check_shapes(samples: Batch, others: Batch, name: str) -> None:
-    found, expected = samples.sample_shapes, others.sample_shapes
-    if found != expected:
-        raise InputError(
-            f"the {name} inputs have the shape {found} and the others {expected}: resize all splits to one size"
-        )
+def first_samples(batches: Iterable[Batch], count: int) -> Batch:
+    """Up to `count` samples, and no more than fit in `MAX_DRAWN_BYTES`."""
+
+    def capped(like: Batch, shapes: Shapes) -> int:
+        limit = max_drawn(like, shapes)
+        if limit < min(count, MIN_DRAWN):
+            raise InputError(
+                f"only {limit} samples of shape {shapes[0]} fit in {MAX_DRAWN_BYTES / 2**30:g} GiB: "
+                "resize them to what the network was trained on (--input-size)"
+            )
+        return min(count, limit)
+
+    stream = iter(batches)
+    if (first := next(stream, None)) is None:
+        raise InputError(f"the data is empty: {ACCEPTED}")
+    return concatenate(chain([first], stream), partial(capped, first)) or first
 
 
-def max_drawn(like: Batch) -> int:
-    """How many samples of this size fit in `MAX_DRAWN_BYTES`."""
-    return MAX_DRAWN_BYTES // like.sample_bytes
+def max_drawn(like: Batch, shapes: Shapes) -> int:
+    """How many samples of these shapes, and of the types of `like`, fit in `MAX_DRAWN_BYTES`."""
+    sizes = (math.prod(shape) * tensor.element_size() for shape, tensor in zip(shapes, like.tensors, strict=True))
+    return MAX_DRAWN_BYTES // max(sum(sizes), 1)
 
 
 def _draw(data: Data, count: int, seed: int, balanced: bool) -> tuple[Batch, Tensor | None]:
     """The samples, and their indices in `data` if it can be indexed."""
-    generator = torch.Generator().manual_seed(seed)
+    generator, reader = torch.Generator().manual_seed(seed), Reader.of(data)
 
     def order(labels: Tensor | None, size: int) -> Tensor:
         return class_order(torch.zeros(size) if labels is None else labels, generator, balanced)[:count]
 
-    if is_batch(data):
-        samples = as_batch(data)
+    if reader.form == "memory":
+        samples = reader.convert(reader.data)
         drawn = order(samples.target, len(samples))
         return samples[drawn], drawn
     # A loader's shuffling and a data set's random transforms use the global generator.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if found := indexable_dataset(data):
-            dataset, collate = found
-            labels = known_labels(dataset)
+        if (dataset := reader.dataset) is not None:
+            labels = reader.labels()
             indices = order(labels, len(dataset))
-            samples = read_samples(dataset, indices, collate)
+            samples = read_samples(reader, dataset, indices)
         else:
-            labels, indices, samples = None, None, _concatenate(batches(data), count)
+            labels, indices, samples = None, None, first_samples(reader, count)
     if labels is not None:
         return samples, indices
     by_class = order(samples.target, len(samples))
     return samples[by_class], None if indices is None else indices[by_class]
-
-
-def _read(dataset: Any, indices: Tensor, collate: Any) -> Iterator[Batch]:
-    # The first sample is read alone, so that oversized samples are refused before a whole batch is loaded.
-    for some in filter(len, [indices[:1], *indices[1:].split(READ_BATCH)]):
-        items = [dataset[index] for index in some.tolist()]
-        try:
-            batch = collate(items)
-        except (TypeError, RuntimeError) as error:
-            raise InputError(
-                f"the samples cannot be stacked ({first_line(error)[:80]}): make each a tensor of one size"
-            ) from error
-        yield as_batch(batch)
-
-
-def _concatenate(stream: Iterator[Batch], count: int) -> Batch:
-    """The first `count` samples, copied into preallocated tensors: `torch.cat` would need twice the memory."""
-    if (batch := next(stream, None)) is None:
-        raise InputError(f"the data is empty: {ACCEPTED}")
-    count = _capped(count, batch)
-    drawn = batch.without_target().map(lambda tensor: tensor.new_empty(count, *tensor.shape[1:]))
-    labels, filled = [], 0
-    while batch is not None:
-        batch = batch[: count - filled]
-        if batch.sample_shapes != drawn.sample_shapes:
-            raise InputError("the samples have different sizes: resize or crop them to one")
-        for destination, values in zip(drawn.tensors, batch.tensors, strict=True):
-            destination[filled : filled + len(batch)] = values
-        labels.append(batch.target)
-        filled += len(batch)
-        batch = next(stream, None) if filled < count else None
-    return replace(drawn[:filled], target=None if any(y is None for y in labels) else torch.cat(labels))
-
-
-def _capped(count: int, like: Batch) -> int:
-    limit = max_drawn(like)
-    if limit < min(count, MIN_DRAWN):
-        raise InputError(
-            f"only {limit} samples of shape {like.sample_shapes[0]} fit in {MAX_DRAWN_BYTES / 2**30:g} GiB: "
-            "resize them to what the network was trained on (--input-size)"
-        )
-    return min(count, limit)

@@ -1,10 +1,10 @@
 """ONNX files for deployment: checked against the module, with preprocessing metadata, and optionally in int8."""
 
+import contextlib
 import copy
 import json
 import tempfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from amc_env.base.files import FORMAT
+from amc_env.base.outputs import output_tensors
 from amc_env.data.batch import Batch
-from amc_env.deploy.onnx_file import io_names, session, to_onnx
+from amc_env.deploy.free_axes import NamedAxes, at_other_size
+from amc_env.deploy.onnx_file import input_names, session, to_onnx
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import TRACED_BATCH, example_batch, output_tensors, run_example, suppress_output
+from amc_env.graph.export import TRACED_BATCH, example_batch, run_example, suppress_output
 from amc_env.surgery.dry_run import outputs_match
 
 METADATA_KEY = "amc_prune"
@@ -25,34 +27,43 @@ QUANTISING_BATCH = 16
 QUANTISING_SAMPLES = 512
 
 
-def checked_onnx(model: nn.Module, example: Batch, opset: int | None, batch: int | None) -> Any:
-    """Export `model` as a `ModelProto`, and check that ONNX Runtime reproduces its outputs.
+def checked_onnx(model: nn.Module, samples: Batch, opset: int | None, batch: int | None, axes: NamedAxes = ()) -> Any:
+    """Export `model` as a `ModelProto`, and check on `samples` that ONNX Runtime reproduces its outputs.
 
-    `batch` fixes the batch size. With None, the batch axis is dynamic.
+    `batch` fixes the batch size and every other size. With None, the batch axis is dynamic, and so are `axes`, unless
+    the file is wrong at another size.
     """
-    proto = to_onnx(model, example_batch(example, batch or TRACED_BATCH), opset, free_batch=batch is None)
-    run, generator = session(proto.SerializeToString()), torch.Generator().manual_seed(0)
-    for size in [batch] if batch else [1, TRACED_BATCH + 1]:
-        for noise in (torch.randn, torch.rand):  # retry with positive inputs if negative ones give NaN, as in a log
-            inputs = example_batch(example, size).map(partial(_random_like, noise=noise, generator=generator))
-            expected = output_tensors(run_example(model, inputs))
-            if outputs_match(expected, expected):
-                break
+    if any(axes) and not batch:
+        with contextlib.suppress(InputError):
+            proto = to_onnx(model, example_batch(samples), opset, axes)
+            _check(proto, model, [*_probes(samples, None), at_other_size(model, example_batch(samples), axes)])
+            return proto
+    fixed = None if batch else [dict[int, str]() for _ in samples.tensors]
+    proto = to_onnx(model, example_batch(samples, batch or TRACED_BATCH), opset, fixed)
+    _check(proto, model, _probes(samples, batch))
+    return proto
+
+
+def _probes(samples: Batch, batch: int | None) -> list[Batch]:
+    return [samples[torch.arange(size) % len(samples)] for size in ([batch] if batch else [1, TRACED_BATCH + 1])]
+
+
+def _check(proto: Any, model: nn.Module, probes: Sequence[Batch]) -> None:
+    run = session(proto.SerializeToString(), names=input_names(probes[0]))
+    for inputs in probes:
+        expected = output_tensors(run_example(model, inputs))
         try:
-            outputs = [torch.from_numpy(output) for output in run(*(x.numpy() for x in inputs.tensors))]
+            outputs = [torch.from_numpy(output) for output in run(*(x.contiguous().numpy() for x in inputs.tensors))]
+            if len(inputs) == 1:  # a `squeeze()` in `forward` removes the batch axis, and the file keeps it
+                expected, outputs = ([tensor.squeeze() for tensor in each] for each in (expected, outputs))
             cause = None if outputs_match(expected, outputs) else "its outputs differ"
         except Exception as error:  # the runtime's errors share no base class
             cause = first_line(error)[:120]
         if cause:
             raise InputError(
-                f"the ONNX file fails its check at batch {size} ({cause}), and is not written: "
+                f"the ONNX file fails its check at batch {len(inputs)} ({cause}), and is not written: "
                 "try --batch N or another --opset, or use the pt2 format"
             )
-    return proto
-
-
-def _random_like(x: Tensor, noise: Callable[..., Tensor], generator: torch.Generator) -> Tensor:
-    return noise(x.shape, generator=generator) if x.is_floating_point() else x
 
 
 def with_description(proto: Any, description: Mapping[str, Any]) -> bytes:
@@ -68,16 +79,16 @@ def with_description(proto: Any, description: Mapping[str, Any]) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def as_function(content: bytes, batch: int | None) -> Callable[..., list[Tensor]]:
-    """Wrap an ONNX file as a function of tensors. With a fixed `batch`, inputs are split and the last part padded."""
-    run = session(content, torch.get_num_threads())
+def as_function(content: bytes, batch: int | None, like: Batch) -> Callable[..., list[Tensor]]:
+    """An ONNX file as a function of inputs like `like`. With a fixed `batch`, they are split and padded to it."""
+    run = session(content, torch.get_num_threads(), input_names(like))
 
-    def function(*arguments: Tensor) -> list[Tensor]:
-        parts = [
-            run(*(x.numpy() for x in part.tensors))
-            for part in _full_batches(Batch(arguments), batch or len(arguments[0]))
-        ]
-        return [torch.from_numpy(np.concatenate(pieces))[: len(arguments[0])] for pieces in zip(*parts, strict=True)]
+    def function(*args: Any, **kwargs: Any) -> list[Tensor]:
+        inputs = Batch(args, kwargs)
+        if batch is None:
+            return [torch.from_numpy(output) for output in run(*(x.numpy() for x in inputs.tensors))]
+        parts = [run(*(x.numpy() for x in part.tensors)) for part in _full_batches(inputs, batch)]
+        return [torch.from_numpy(np.concatenate(pieces))[: len(inputs)] for pieces in zip(*parts, strict=True)]
 
     return function
 
@@ -88,7 +99,7 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
     from onnxruntime import quantization
 
     wanted = {value.name for value in proto.graph.input}
-    inputs = io_names("input", len(samples.tensors))
+    inputs = input_names(samples)
     feeds = (
         {name: x.numpy() for name, x in zip(inputs, part.tensors, strict=True) if name in wanted}
         for part in _full_batches(samples[:QUANTISING_SAMPLES], batch or QUANTISING_BATCH)

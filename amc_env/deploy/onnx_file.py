@@ -5,8 +5,10 @@ import copy
 import importlib.util
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from amc_env.base.outputs import output_tensors
 from amc_env.data.batch import Batch
+from amc_env.deploy.free_axes import NamedAxes
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import TRACED_BATCH, export_program, output_tensors, run_example, suppress_output
+from amc_env.graph.export import TRACED_BATCH, dynamic_sizes, export_program, run_example, suppress_output
 
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # PyTorch's dynamo exporter writes no opset below this. The older TorchScript exporter does, and is 20 times faster.
@@ -40,19 +44,25 @@ def io_names(kind: str, count: int) -> list[str]:
     return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]
 
 
-def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: bool) -> Any:
-    """Export `model` as a `ModelProto`. For a dynamic batch axis (`free_batch`), give `TRACED_BATCH` samples."""
+def input_names(example: Batch) -> list[str]:
+    """Inputs that the network takes by keyword or in a dict keep their names, if those differ. Others are numbered."""
+    names = replace(example, parameters=()).names
+    return names if all(names) and len(set(names)) == len(names) else io_names("input", len(names))
+
+
+def to_onnx(model: nn.Module, example: Batch, opset: int | None, axes: NamedAxes | None) -> Any:
+    """Export a `ModelProto`. With `axes`, those and the batch axis are dynamic: give `TRACED_BATCH` samples."""
     try:
         if opset is not None and opset < MIN_DYNAMO_OPSET:
-            proto = _torchscript_export(model, example, opset, free_batch)
+            proto = _torchscript_export(model, example, opset, axes)
         else:
             with suppress_output():
                 program = (
-                    export_program(model, example)
-                    if free_batch
+                    export_program(model, example, axes=[list(each) for each in axes])
+                    if axes is not None
                     else torch.export.export(model, example.args, example.kwargs)
                 )
-            proto = _dynamo_export(program, _io_names(model, example), opset, free_batch)
+            proto = _dynamo_export(program, _io_names(model, example), opset, axes)
     except InputError:
         raise
     except Exception as error:  # each exporter has many errors of its own
@@ -69,38 +79,48 @@ def to_onnx(model: nn.Module, example: Batch, opset: int | None, free_batch: boo
 def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
     """An ONNX file with the fixed shapes of `example`. The faster TorchScript exporter is tried first."""
     with contextlib.suppress(Exception):
-        return bytes(_torchscript_export(model, example, MIN_DYNAMO_OPSET - 1, False).SerializeToString())
-    return bytes(to_onnx(model, example, None, False).SerializeToString())
+        return bytes(_torchscript_export(model, example, MIN_DYNAMO_OPSET - 1, None).SerializeToString())
+    return bytes(to_onnx(model, example, None, None).SerializeToString())
 
 
 def _io_names(model: nn.Module, example: Batch) -> dict[str, Any]:
     outputs = output_tensors(run_example(model, example))
-    return {"input_names": io_names("input", len(example.tensors)), "output_names": io_names("output", len(outputs))}
+    return {"input_names": input_names(example), "output_names": io_names("output", len(outputs))}
 
 
-def _dynamo_export(program: ExportedProgram, io_names: dict[str, Any], opset: int | None, free_batch: bool) -> Any:
-    with suppress_output():
+def _dynamo_export(
+    program: ExportedProgram, io_names: dict[str, Any], opset: int | None, axes: NamedAxes | None
+) -> Any:
+    with suppress_output(), dynamic_sizes() if any(axes or ()) else contextlib.nullcontext():
         exported = torch.onnx.export(program, opset_version=opset, external_data=False, verbose=False, **io_names)
     assert exported is not None
     proto = exported.model_proto
     graph = proto.graph
-    batch = graph.input[0].type.tensor_type.shape.dim[0].dim_param if free_batch else ""
+    dims = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
+    names = {
+        dims[name][axis].dim_param: axis_name
+        for name, named in zip(io_names["input_names"], axes or (), strict=False)
+        for axis, axis_name in {0: BATCH_AXIS, **named}.items()
+        if name in dims and dims[name][axis].dim_param
+    }
     for value in (*graph.input, *graph.output, *graph.value_info):
         for axis in value.type.tensor_type.shape.dim:
-            if batch and axis.dim_param == batch:
-                axis.dim_param = BATCH_AXIS
+            if axis.dim_param:
+                axis.dim_param = re.sub(r"\w+", lambda symbol: names.get(symbol[0], symbol[0]), axis.dim_param)
     for node in graph.node:  # remove stack traces, which would reveal the user's paths
         del node.metadata_props[:]
     return proto
 
 
-def _torchscript_export(model: nn.Module, example: Batch, opset: int, free_batch: bool) -> Any:
+def _torchscript_export(model: nn.Module, example: Batch, opset: int, axes: NamedAxes | None) -> Any:
     import onnx
 
     io_names, buffer = _io_names(model, example), io.BytesIO()
     values = (*example.tensors, *output_tensors(run_example(model, example)))
     named = zip((*io_names["input_names"], *io_names["output_names"]), values, strict=True)
-    axes = {name: {0: BATCH_AXIS} for name, value in named if free_batch and value.shape[:1] == (TRACED_BATCH,)}
+    dynamic = {name: {0: BATCH_AXIS} for name, value in named if axes and value.shape[:1] == (TRACED_BATCH,)}
+    for name, named_axes in zip(io_names["input_names"], axes or (), strict=False):
+        dynamic[name] = {**dynamic.get(name, {}), **named_axes}
     export: Any = torch.onnx.export
     with suppress_output(), _suppress_native_stdout(), torch.random.fork_rng(devices=[]):
         copies = example.map(Tensor.clone)
@@ -111,7 +131,7 @@ def _torchscript_export(model: nn.Module, example: Batch, opset: int, free_batch
             kwargs=copies.kwargs,
             dynamo=False,
             opset_version=opset,
-            dynamic_axes=axes,
+            dynamic_axes=dynamic,
             **io_names,
         )
     return onnx.load_from_string(buffer.getvalue())
@@ -158,8 +178,11 @@ def _suppress_native_stdout() -> Iterator[None]:
         os.close(devnull)
 
 
-def session(content: bytes, threads: int = 0) -> Callable[..., Sequence[np.ndarray]]:
-    """An ONNX Runtime session, as a function from input to output arrays. With 0 `threads`, the runtime chooses."""
+def session(content: bytes, threads: int = 0, names: Sequence[str] = ()) -> Callable[..., Sequence[np.ndarray]]:
+    """An ONNX Runtime session, as a function from input to output arrays. With 0 `threads`, the runtime chooses.
+
+    `names` are the `input_names`. Without them, the inputs are taken to be numbered.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -172,7 +195,10 @@ def session(content: bytes, threads: int = 0) -> Callable[..., Sequence[np.ndarr
         raise InputError(
             f"ONNX Runtime cannot load the network ({first_line(error)[:160]}): try another --opset, or PyTorch"
         ) from error
-    inputs = [value.name for value in inference.get_inputs()]
-    # Exporters omit unused inputs, so each input's position is read from its name.
-    indices = {name: int(name.partition("_")[2] or 0) for name in inputs}
-    return lambda *arrays: inference.run(None, {name: arrays[index] for name, index in indices.items()})
+    used = {value.name for value in inference.get_inputs()}  # exporters omit unused inputs
+
+    def run(*arrays: np.ndarray) -> Any:
+        named = zip(names or io_names("input", len(arrays)), arrays, strict=True)
+        return inference.run(None, {name: array for name, array in named if name in used})
+
+    return run

@@ -13,8 +13,9 @@ from torch import fx, nn
 from amc_env.base.copying import working_copy
 from amc_env.base.files import FORMAT, check_format
 from amc_env.data.batch import Batch
+from amc_env.deploy.free_axes import export_resizable
 from amc_env.errors import InputError, first_line
-from amc_env.graph.export import example_batch, export_program, suppress_output
+from amc_env.graph.export import Example, example_batch, export_program, suppress_output
 
 DESCRIPTION = "amc_prune.json"
 EXAMPLE = "data/sample_inputs/model.pt"
@@ -25,9 +26,12 @@ PLAIN_ENTRY = re.compile(
 )
 
 
-def program_bytes(model: nn.Module, example: Batch, description: dict[str, Any]) -> bytes:
-    # The file stores the example input, so zeros replace the user's data.
-    program = export_program(working_copy(model), example_batch(example).map(torch.zeros_like))
+def program_bytes(model: nn.Module, example: Example, description: dict[str, Any], is_resizable: bool = True) -> bytes:
+    """The description gains "axes": for each input, the names of its dynamic axes other than the batch's."""
+    working, example = working_copy(model), example_batch(example)
+    blank = example.map(torch.zeros_like)  # the file stores its example, which must not be the user's data
+    program, axes = export_resizable(working, example, blank) if is_resizable else (export_program(working, blank), [])
+    description = description | {"axes": axes}
     buffer = io.BytesIO()
     with suppress_output():
         torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})

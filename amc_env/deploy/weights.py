@@ -13,6 +13,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from amc_env.base.copying import Module, without_masks
 from amc_env.base.files import FORMAT, SPARSE_FORMAT, atomic_write, check_format, read_tensors
+from amc_env.base.quantisation import quantiser_state
 from amc_env.errors import InputError
 from amc_env.sparsity import record
 from amc_env.sparsity.storage import pack, unpack
@@ -63,6 +64,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
     origin = metadata["origin"]
     model, stored = without_masks(model), {name: list(tensor.shape) for name, tensor in tensors.items()}
     found, expected = state_shapes(model), stored | origin["shapes"]
+    found |= {name: expected[name] for name in quantiser_state(model) if name in expected}
     if found != stored | metadata["original_shapes"]:  # not the run's input, so it must be the unpruned network
         for name in found | expected:
             if found.get(name) != expected.get(name):
@@ -70,7 +72,8 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                     f"{file} was pruned from another network ({name} is {found.get(name, 'absent')} in this one and "
                     f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
                 )
-    pruned = with_state(model, tensors, metadata["norms"], metadata.get("convolution_groups"), origin["dropped"])
+    sizes = metadata["norms"], metadata.get("convolution_groups"), origin["dropped"], origin.get("attributes")
+    pruned = with_state(model, tensors, *sizes)
     record.set_record_(pruned, metadata.get("sparsity"))
     return pruned
 

@@ -35,10 +35,10 @@ class ChannelScale:
     unit: Tensor
 
     @classmethod
-    def for_output(cls, output: Tensor, samples: int) -> Self | None:
+    def for_output(cls, output: Tensor, samples: int, axis: int | None = None) -> Self | None:
         """An unfitted scale, or None if the output has too many channels, or too few values in `samples` samples."""
         output = output[:, None] if output.ndim == 1 else output
-        axis = _channel_axis(output.float())
+        axis = axis or _channel_axis(output.float())
         channels = output.shape[axis]
         if not 0 < channels <= MAX_CHANNELS or samples * output[0].numel() < MIN_VALUES * channels:
             return None

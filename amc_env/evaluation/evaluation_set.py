@@ -7,15 +7,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from amc_env.base.copying import copy_module, plain_output, working_copy
-from amc_env.base.devices import retry_on_oom
+from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.devices import CPU, retry_on_oom
+from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.data.batch import Batch
-from amc_env.data.reading import Data, batches, known_labels
-from amc_env.data.samples import check_shapes
+from amc_env.data.reading import Data, Reader
+from amc_env.data.sizes import by_size, check_structure, resized
 from amc_env.errors import InputError
-from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels
-from amc_env.evaluation.task import Classification, Task, infer_task
-from amc_env.graph.export import output_tensors
+from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels, measure_accuracy
+from amc_env.evaluation.output_layout import Output
+from amc_env.evaluation.task import NO_FLOATS, Classification, Task, infer_task
+from amc_env.graph.export import example_batch, run_checked
 
 Network = Callable[..., Any]
 
@@ -24,13 +26,17 @@ Network = Callable[..., Any]
 class EvaluationSet:
     """`reference` holds the original's `Task.predictions` for `samples`, on the CPU.
 
-    The samples keep their labels only if the task is a `Classification`.
+    The samples keep their labels only if the task is a `Classification`. `prepare` makes a module into a network that
+    takes them. With `needs_module`, a `FoldedNetwork` cannot be scored in a module's place.
     """
 
     task: Task
     samples: Batch
     reference: list[Tensor]
     batch_size: int
+    prepare: Callable[[nn.Module, torch.device], nn.Module] = working_copy
+    needs_module: bool = False
+    device: torch.device = CPU
 
     @classmethod
     def build(
@@ -41,15 +47,26 @@ class EvaluationSet:
         user_metric: Metric | None = None,
         needs_accuracy: bool = False,
         by_channel: bool = True,
+        layout: tuple[Output, ...] | None = None,
     ) -> Self:
         """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale."""
-        pair = samples[:2].at_least_two().feed(original)
-        task = infer_task(pair, samples.target, user_metric, needs_accuracy)
+        first = next(by_size(samples[:1], 1))[1]
+        probe = resized(samples[:2], first.sample_shapes).at_least_two()
+        pair = run_checked(original, probe)
+        if layout is None:
+            task = infer_task(pair, samples.target, user_metric, needs_accuracy)
+        elif outputs := Task(layout=layout).outputs(pair, 2):
+            labels = None if layout[0].varying and not needs_accuracy else samples.target
+            task = replace(infer_task(outputs, labels, user_metric, needs_accuracy), layout=layout)
+        else:
+            raise InputError(NO_FLOATS)
         if by_channel and len(samples) > 2:
-            # A second batch size tells the batched outputs from those whose first axis happens to have that length.
-            both = zip(*(output_tensors(plain_output(o)) for o in (pair, samples[:3].feed(original))), strict=False)
-            batched = [three for two, three in both if two.shape[:1] == (2,)]
-            task = task.by_channel(task.outputs(batched, 3), len(samples))
+            three = run_checked(original, resized(samples[:3], first.sample_shapes))
+            if layout is None:
+                # A second batch size tells the batched outputs from those whose first axis happens to have that length.
+                both = zip(*(output_tensors(plain_output(output)) for output in (pair, three)), strict=False)
+                three = [tensor for two, tensor in both if two.shape[:1] == (2,)]
+            task = task.by_channel(task.outputs(three, 3), len(samples))
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)
@@ -69,7 +86,7 @@ class EvaluationSet:
 
     def to(self, device: torch.device) -> Self:
         """Move the inputs only. A network's predictions then come back to the CPU in one transfer."""
-        return replace(self, samples=self.samples.to(device))
+        return replace(self, samples=self.samples.to(device), device=device)
 
     def clone(self) -> Self:
         """A compact copy, as `Batch.clone`."""
@@ -87,30 +104,44 @@ class EvaluationSet:
         return Score(metric, self.task.divergence(predictions, self.reference))
 
     def score(self, network: Network, as_module: Callable[[], nn.Module]) -> Score:
-        """`as_module` builds a new module equal to `network`. It is called only for the user's metric."""
+        """`as_module` builds a new module equal to `network`, for the user's metric and for `needs_module`."""
+        return self._score(self.prepare(as_module(), self.device) if self.needs_module else network, as_module)
+
+    def score_module(self, model: nn.Module, device: torch.device) -> Score:
+        return self._score(self.prepare(model, device), lambda: copy_module(model))
+
+    def accuracy_on(self, data: Data, network: Network) -> float:
+        return measure_accuracy(network, data, self.task.layout[0].index if self.task.layout else 0, self.batch_size)
+
+    def check_test(self, test: Data, model: nn.Module) -> None:
+        """Refuse test data that would fail after the search. This reads only its shapes and its range of labels."""
+        reader = Reader.of(test)
+        with torch.random.fork_rng(devices=[]):
+            batch = next(iter(reader), None)
+        if batch is None or (batch.target is None and self.classes):
+            raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
+        if self.classes:
+            check_structure(batch, self.samples, "the test data's")
+            if batch.sample_shapes != self.samples.sample_shapes:
+                run_checked(working_copy(model), example_batch(batch))
+            labels = reader.labels()
+            check_labels(batch.target if labels is None else labels, self.classes)
+
+    def _score(self, network: Network, as_module: Callable[[], nn.Module]) -> Score:
         score = self.score_predictions(self.predict(network))
         if self.task.user_metric is None:
             return score
         return replace(score, accuracy=call_user_metric_(self.task.user_metric, as_module()))
 
-    def score_module(self, model: nn.Module, device: torch.device) -> Score:
-        return self.score(working_copy(model, device), lambda: copy_module(model))
-
-    def check_test(self, test: Data) -> None:
-        """Refuse test data that would fail after the search. This reads only its shapes and its range of labels."""
-        with torch.random.fork_rng(devices=[]):
-            batch = next(batches(test), None)
-        if batch is None or (batch.target is None and self.classes):
-            raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
-        check_shapes(batch, self.samples, "test")
-        if self.classes:
-            labels = known_labels(test)
-            check_labels(batch.target if labels is None else labels, self.classes)
-
     @torch.no_grad()
     def _predict(self, network: Network, batch_size: int) -> list[Tensor]:
-        parts = []
-        for batch in self.samples.without_target().split(batch_size):
+        parts, order = [], []
+        for indices, batch in by_size(self.samples.without_target(), batch_size):
             padded = batch.at_least_two()
-            parts.append([rows[: len(batch)] for rows in self.task.predictions(padded.feed(network), len(padded))])
-        return [torch.cat(rows).cpu() for rows in zip(*parts, strict=True)]
+            masks = padded.valid()
+            parts.append(
+                [rows[: len(batch)] for rows in self.task.predictions(padded.feed(network), len(padded), masks)]
+            )
+            order.append(indices)
+        predictions = [torch.cat(rows).cpu() for rows in zip(*parts, strict=True)]
+        return predictions if self.samples.sizes is None else [rows[torch.cat(order).argsort()] for rows in predictions]

@@ -29,7 +29,7 @@ class Evaluation:
 class ProxyScorer:
     """Scores a plan after the proxy refit. It holds only what that takes, because it is sent to the workers.
 
-    `original` is the module that pruned copies are made from. It is needed only for the user's metric.
+    `original` is the module that pruned copies are made from. It is None if only the trace is run.
     """
 
     proxy_refit: Callable[[Plan], Recovered]
@@ -70,7 +70,8 @@ class Evaluator:
         keys = [(split, plan.digest()) for plan in plans]
         if missing := {key: plan for key, plan in zip(keys, plans, strict=True) if key not in self._scores}:
             recover = self._cut_only or self.pruner.proxy_refit
-            scorer = ProxyScorer(recover, samples, self.original if samples.task.user_metric else None)
+            needs_original = samples.task.user_metric or samples.needs_module
+            scorer = ProxyScorer(recover, samples, self.original if needs_original else None)
             new = list(missing.values())
             scores = self._pool.map(scorer, new) if self._pool and split == "episode" else map(scorer, new)
             self._scores.update(zip(missing, scores, strict=True))

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc_env.data.reading import Data, batches
+from amc_env.base.outputs import output_tensors
+from amc_env.data.reading import BATCH_SIZE, Data, Reader
+from amc_env.data.sizes import by_size
 from amc_env.errors import InputError, MetricError
-from amc_env.graph.export import output_tensors
 
 Metric = Callable[[nn.Module], float]
 # Large samples are run in batches of at most this size, since activations take many times the input's memory.
@@ -39,14 +40,16 @@ def call_user_metric_(metric: Metric, model: nn.Module) -> float:
 
 
 @torch.no_grad()
-def measure_accuracy(classifier: Callable[..., Any], data: Data) -> float:
-    """Top-1 accuracy over all of `data`, which is streamed and may be larger than memory."""
+def measure_accuracy(
+    classifier: Callable[..., Any], data: Data, output: int = 0, batch_size: int = BATCH_SIZE
+) -> float:
+    """Top-1 accuracy of the tensor number `output`, over all of `data`. It is streamed, and may exceed the memory."""
     correct = total = 0
     with torch.random.fork_rng(devices=[]):
-        for batch in batches(data):
-            parts = batch.split(max(BATCH_BYTES // batch.sample_bytes, 1))
-            scores = [output_tensors(part.at_least_two().feed(classifier))[0][: len(part)] for part in parts]
-            correct += int(torch.cat(scores).argmax(1).cpu().eq(batch.target).sum())
+        for batch in Reader.of(data):
+            for _, part in by_size(batch, max(min(BATCH_BYTES // batch.sample_bytes, batch_size), 1)):
+                scores = output_tensors(part.at_least_two().feed(classifier))[output][: len(part)]
+                correct += int(scores.argmax(1).cpu().eq(part.target).sum())
             total += len(batch)
     return correct / total
 

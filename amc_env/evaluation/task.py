@@ -8,17 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.base.copying import plain_output
 from amc_env.base.devices import to_device_of
+from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.errors import InputError
-from amc_env.evaluation.channel_scale import ChannelScale, fixed_sample
+from amc_env.evaluation.channel_scale import MAX_VALUES, ChannelScale, fixed_sample
 from amc_env.evaluation.metrics import Metric, check_labels
-from amc_env.graph.export import output_tensors
+from amc_env.evaluation.output_layout import Output
 
 # Of a larger output without a `ChannelScale`, only this many values of each sample are compared.
 COMPARED_VALUES = 4096
 # In the loss, a variance is at least this share of the mean square. A nearly constant output would otherwise dominate.
 MIN_VARIANCE = 1e-4
+# An output whose size varies is compared at this many positions of each sample or more, with repeats if it has fewer.
+MIN_POSITIONS = 64
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+NO_FLOATS = "no output of the network is a batch of floats: return scores, not only class indices"
 NO_LABELS = "use --reward divergence, which needs none, or a metric of your own (--metric, evaluate=)"
 
 
@@ -28,14 +32,21 @@ class Task:
 
     A subclass gives particular outputs a meaning. `user_metric`, if given, is reported in place of `metric`.
     `scales` has a `ChannelScale` for some outputs, by their index. Any other output is compared as a whole tensor.
+    `layout` lists the outputs that count. Without one, they are the floats that have a row for each sample.
     """
 
     user_metric: Metric | None = field(default=None, kw_only=True)
     scales: Mapping[int, ChannelScale] = field(default_factory=dict, kw_only=True)
+    layout: tuple[Output, ...] | None = field(default=None, kw_only=True)
 
     def by_channel(self, outputs: Sequence[Tensor], samples: int) -> Self:
         """With an unfitted `ChannelScale` for each of these `outputs` that can have one on `samples` samples."""
-        scales = {index: ChannelScale.for_output(output, samples) for index, output in enumerate(outputs)}
+        scales = {
+            index: ChannelScale.for_output(varying.by_position(output, ())[0], samples, axis=2)
+            if (varying := self._varying(index))
+            else ChannelScale.for_output(output, samples)
+            for index, output in enumerate(outputs)
+        }
         return replace(self, scales={index: scale for index, scale in scales.items() if scale})
 
     def fitted(self, reference: Sequence[Tensor]) -> Self:
@@ -43,18 +54,17 @@ class Task:
         return replace(self, scales={index: scale.fitted(reference[index]) for index, scale in self.scales.items()})
 
     def outputs(self, output: Any, batch_size: int) -> list[Tensor]:
-        """The tensors in `forward`'s result that count: those of floats, with a row for each sample."""
+        """The tensors in `forward`'s result that count, each with the samples along axis 0."""
         tensors = output_tensors(plain_output(output))
+        if self.layout is not None:
+            return [each.batch_first(tensors[each.index], batch_size) for each in self.layout]
         return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.shape[:1] == (batch_size,)]
 
-    def predictions(self, output: Any, batch_size: int) -> list[Tensor]:
-        """The values that are compared, as one samples x values matrix for each output."""
+    def predictions(self, output: Any, batch_size: int, masks: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The values that are compared, as one samples x values matrix for each output. `masks` is `Batch.valid()`."""
         if not (outputs := self.outputs(output, batch_size)):
-            raise InputError("no output of the network is a batch of floats: return scores, not only class indices")
-        return [
-            scale.rows(tensor) if (scale := self.scales.get(i)) else self._positions(i, tensor.reshape(batch_size, -1))
-            for i, tensor in enumerate(outputs)
-        ]
+            raise InputError(NO_FLOATS)
+        return [self._rows(index, tensor, masks) for index, tensor in enumerate(outputs)]
 
     def divergence(self, predictions: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
         """The mean over the outputs of `ChannelScale.error`, or else of |p - r|^2 / |r - mean(r)|^2.
@@ -71,10 +81,15 @@ class Task:
             ratios.append(float(ratio.nan_to_num(1e30, 1e30)))
         return sum(ratios) / len(ratios)
 
-    def distillation_loss(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+    def distillation_loss(
+        self, student: Sequence[Tensor], teacher: Sequence[Tensor], masks: Sequence[Tensor] = ()
+    ) -> Tensor:
         """The counterpart of the divergence for training, on the whole `outputs` of one batch."""
         terms = []
         for index, pair in enumerate(zip(student, teacher, strict=True)):
+            if varying := self._varying(index):
+                (ours, valid), (theirs, _) = (varying.by_position(tensor, masks) for tensor in pair)
+                pair = ours[valid][None], theirs[valid][None]
             if scale := self.scales.get(index):
                 terms.append(scale.loss(*map(scale.by_channel, pair)))
             else:
@@ -83,6 +98,22 @@ class Task:
 
     def metric(self, predictions: Sequence[Tensor], target: Any) -> float | None:
         return None
+
+    def _varying(self, index: int) -> Output | None:
+        return self.layout[index] if self.layout and self.layout[index].varying else None
+
+    def _rows(self, index: int, output: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        """If the output's size varies, every sample still gives equally many values, all from its real positions."""
+        scale, varying = self.scales.get(index), self._varying(index)
+        if varying is None:
+            return scale.rows(output) if scale else self._positions(index, output.reshape(len(output), -1))
+        values, valid = varying.by_position(output, masks)
+        samples, channels = to_device_of(torch.arange(len(values))[:, None], values), values.shape[2]
+        if scale:
+            count = min(max(varying.positions, MIN_POSITIONS), MAX_VALUES // channels)
+            return scale.rows(values[samples, _spread_over(valid, count)])
+        some = torch.randint(channels, (COMPARED_VALUES,), generator=torch.Generator().manual_seed(0))
+        return values[samples, _spread_over(valid, COMPARED_VALUES), to_device_of(some, values)]
 
     def _positions(self, index: int, rows: Tensor) -> Tensor:
         if rows.shape[1] <= COMPARED_VALUES:
@@ -123,6 +154,14 @@ class Classification(Task):
 
     def _normalise(self, index: int, output: Tensor) -> Tensor:
         return output if index else output - output.mean(1, keepdim=True)
+
+
+def _spread_over(valid: Tensor, count: int) -> Tensor:
+    """For each sample, `count` of its `valid` positions: one from each of `count` equal stretches of them."""
+    steps = torch.arange(count, dtype=torch.float64)
+    shares = (steps + steps * GOLDEN_RATIO % 1) / count  # the jitter avoids hitting one column of an image
+    ranks = (shares * valid.sum(1, keepdim=True).cpu()).long()
+    return (~valid).byte().argsort(dim=1, stable=True).gather(1, to_device_of(ranks, valid))
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -44,8 +44,11 @@ def is_within(name: str, module: str) -> bool:
     return name == module or name.startswith(f"{module}.")
 
 
-def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
-    """The innermost blocks that contain at least one of `groups`, in the order of execution."""
+def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[tuple[Block, ...], dict[str, str]]:
+    """The innermost blocks that contain at least one of `groups`, in the order of execution.
+
+    The second result says, for each other module that adds two branches, why it is not a block.
+    """
     members: dict[str, list[Operation]] = defaultdict(list)
     for operation in trace.operations:
         path = operation.module
@@ -53,16 +56,26 @@ def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[Block, ...]:
             members[path].append(operation)
             path = path.rpartition(".")[0]
     blocks: dict[str, Block] = {}
+    reasons: dict[str, str] = {}
     for name in sorted(members, key=lambda path: -path.count(".")):
-        if not any(is_within(inner, name) for inner in blocks) and (
-            block := _as_block(name, members[name], trace, groups)
-        ):
-            blocks[name] = block
-    return tuple(blocks[name] for name in members if name in blocks)
+        if not any(is_within(inner, name) for inner in blocks):
+            found = _as_block(name, members[name], trace, groups)
+            if isinstance(found, Block):
+                blocks[name] = found
+            else:
+                reasons[name] = found
+    residual = [
+        op.module
+        for op in trace.operations
+        if op.kind in SUMS and len(set(op.inputs) - trace.static) == 2 and op.module in reasons
+        if any(is_within(tensor, op.module) for tensor in trace.parameters)
+        if not any(is_within(op.module, block) for block in blocks)
+    ]
+    return tuple(blocks[name] for name in members if name in blocks), {name: reasons[name] for name in residual}
 
 
-def _as_block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | None:
-    """The submodule `name` as a block, or None if it is not one.
+def _as_block(name: str, operations: list[Operation], trace: Trace, groups: Sequence[Group]) -> Block | str:
+    """The submodule `name` as a block, or the reason why it is not one.
 
     A block has one input and one output of the same shape, a skip path between them, and at least one inner group. It
     shares no parameter or buffer with the rest of the network.
@@ -80,13 +93,17 @@ def _as_block(name: str, operations: list[Operation], trace: Trace, groups: Sequ
         return value in trace.outputs or any(consumer.output not in values for consumer in trace.consumers[value])
 
     inputs, outputs = list(read - trace.static), list(filter(is_read_outside, values))
-    if len(inputs) != 1 or len(outputs) != 1 or trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):
-        return None
+    if len(inputs) != 1 or len(outputs) != 1:
+        return f"it takes {len(inputs)} tensor(s) and gives {len(outputs)}, and an identity has one of each"
+    if trace.shapes.get(inputs[0]) != trace.shapes.get(outputs[0], ()):
+        return "its output's shape differs from its input's"
     if not _has_skip_path(inputs[0], outputs[0], operations, trace):
-        return None
+        return "no skip connection without a layer leads from its input to its output"
     shares_state = any(is_read_outside(tensor) if is_within(tensor, name) else tensor in read for tensor in trace.state)
     inner = tuple(group.name for group in groups if all(is_within(layer, name) for layer in group.layers))
-    return Block(name, inner, inputs[0], outputs[0], values) if inner and not shares_state else None
+    if shares_state:
+        return "it shares weights with the rest of the network"
+    return Block(name, inner, inputs[0], outputs[0], values) if inner else "it has no group of its own that can be cut"
 
 
 def _has_skip_path(start: str, end: str, operations: list[Operation], trace: Trace) -> bool:

@@ -5,7 +5,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,13 +13,17 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from torch.fx import config as fx_config
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amc_env.data.batch import Batch
-from amc_env.errors import InputError, first_line
+from amc_env.data.sizes import by_size
+from amc_env.errors import InputError, TraceError, first_line
 
-Example = Tensor | tuple[Any, ...] | Batch
+Example = Tensor | tuple[Any, ...] | Mapping[str, Any] | Batch
+Axes = Sequence[Sequence[int]]
 # A batch of 1 would be traced as a constant.
 TRACED_BATCH = 2
 LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__, "<")
@@ -30,8 +34,12 @@ def example_batch(example: Example, size: int = TRACED_BATCH) -> Batch:
 
     A tensor whose first axis is not the batch's, such as a mask shared by all samples, is copied whole.
     """
-    if not isinstance(example, Batch):
-        example = Batch(tuple(example) if isinstance(example, tuple | list) else (example,))
+    example = (
+        example
+        if isinstance(example, Batch)
+        else Batch(tuple(example) if isinstance(example, tuple | list) else (example,))
+    )
+    example = example if example.sizes is None else next(by_size(example[:1], 1))[1]
     sizes = [len(tensor) for tensor in example.tensors if tensor.ndim]
     if not sizes or not sizes[0]:
         raise InputError("the example contains no samples: give an input tensor, or a tuple of forward's arguments")
@@ -51,24 +59,80 @@ def run_example(model: Callable[..., Any], example: Batch) -> Any:
         return example.map(Tensor.clone).feed(model)
 
 
-def output_tensors(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+def export_program(
+    model: nn.Module, example: Batch, sources: bool = False, axes: Axes | None = None
+) -> ExportedProgram:
+    """Export `model`, which must be a copy. `axes` lists, for each input tensor, the dynamic axes beside the batch's.
 
-
-def export_program(model: nn.Module, example: Batch, sources: bool = False) -> ExportedProgram:
-    """Export `model`. With `sources`, each node records its file and line, which a saved model should not reveal."""
+    With `sources`, each node records its file and line, which a saved model should not reveal.
+    """
+    _expire_cached_state_(model, example)
     shapes = torch.export.ShapesCollection()
-    for value in example.tensors:
+    for value, others in zip(example.tensors, axes or [()] * len(example.tensors), strict=True):
         if value.ndim and len(value) == TRACED_BATCH:
-            shapes[value] = {0: Dim.AUTO}
+            shapes[value] = {0: Dim.AUTO(min=TRACED_BATCH)} | dict.fromkeys(others, Dim.AUTO)
     try:
-        with suppress_output(), mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources):
+        with (
+            suppress_output(),
+            mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources),
+            dynamic_sizes() if any(axes or ()) else contextlib.nullcontext(),
+        ):
             call = model, example.args, example.kwargs
             return torch.export.export(*call, dynamic_shapes=shapes.dynamic_shapes(*call))
     except Exception as error:  # the user's forward can raise anything
+        raise TraceError(f"torch.export cannot trace the network{failing_line(error)}{_explain(error)}") from error
+
+
+@contextlib.contextmanager
+def dynamic_sizes() -> Iterator[None]:
+    """Keep the exporter from fixing an RNN's number of steps, or a feature map's size if it is 1 in the example."""
+    try:
+        with (
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            register_lstm_while_loop_decomposition(),
+            register_gru_while_loop_decomposition(),
+        ):
+            _forget_recurrent_kernels()
+            yield
+    finally:
+        _forget_recurrent_kernels()
+
+
+def _forget_recurrent_kernels() -> None:
+    """An operator caches the decomposition that an earlier export used."""
+    for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        operator._dispatch_cache.clear()
+
+
+def _expire_cached_state_(model: nn.Module, example: Batch) -> None:
+    """Run a single sample, so that whatever `forward` caches by its input's shape is computed again in the trace.
+
+    The comparison with a cached batch size of 1 is false for every dynamic size, and so constrains none.
+    """
+    with contextlib.suppress(Exception):  # a `squeeze()` in `forward` may break a batch of 1
+        run_example(model, example_batch(example, 1))
+
+
+def _explain(error: Exception) -> str:
+    """The cause of a failed export, and a way round it."""
+    text, elsewhere = first_line(error), "or prune a part that can be traced, with --submodule"
+    if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in text:
+        return f", where its control flow or a size depends on the values in a tensor: use torch.where, {elsewhere}"
+    if "numpy" in text.lower() or "data pointer" in text:
+        return f", which reads a tensor's memory outside PyTorch: use torch's functions there, {elsewhere}"
+    return f" ({text[:160]}): rewrite that line with plain tensor operations, {elsewhere}"
+
+
+def run_checked(model: Callable[..., Any], example: Batch) -> Any:
+    """`run_example`, with a failure reported as bad input."""
+    try:
+        return run_example(model, example)
+    except InputError:
+        raise
+    except Exception as error:  # the user's forward can raise anything
         raise InputError(
-            f"torch.export cannot trace the network{failing_line(error)} ({first_line(error)[:160]}): "
-            "make forward's control flow depend on shapes alone, never on the values in a tensor"
+            f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
+            "give a batch with the shape and type that it was trained on"
         ) from error
 
 

@@ -8,7 +8,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class ChannelMap:
 
     `starts` has each group's first id, by the group's name. `parts` and `mixed` are indexed by id: the label of the
     channel's part, and whether it shares a statistic with other channels. The other fields are as in `Tracker`.
+    `attributes` has the channels whose number a module holds in an attribute, by (module, attribute).
     """
 
     starts: dict[str, int]
@@ -49,6 +50,7 @@ class ChannelMap:
     layer_channels: dict[str, LayerChannels]
     producers: dict[str, Producer]
     balances: dict[str, list[np.ndarray]]
+    attributes: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -57,6 +59,11 @@ class ChannelMap:
     def span(self, group: Group) -> slice:
         """The range of the group's channel ids."""
         return slice(self.starts[group.name], self.starts[group.name] + group.width)
+
+    def layer_width(self, group: Group) -> int:
+        """How many outputs of its first layer the group holds. Tied channels count once in `group.width`."""
+        ids, span = self.producers[group.producers[0]].ids, self.span(group)
+        return int(((ids >= span.start) & (ids < span.stop)).sum())
 
 
 def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from amc_env.graph.export import TRACED_BATCH
-from amc_env.graph.operators import CONVOLUTIONS, NORM_STATE, TRANSPOSED_CONVOLUTIONS
+from amc_env.graph.operators import CONVOLUTIONS, LINEARS, NORM_STATE, RESHAPES, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.weight_rules import layer_name
 from amc_env.graph.weight_sources import Source, find_source
@@ -47,7 +47,8 @@ class Layer:
     """output = norm(weight * input + bias) + shortcut. The operands are given by their names in the trace.
 
     `operation` is the convolution or Linear operation itself. A Linear has no `window`. `positions` is the number of
-    outputs for one channel and one sample, such as height x width.
+    outputs for one channel and one sample, such as height x width. `before_batch` is the product of the lengths of the
+    axes before the batch axis: the number of time steps in a time-first layer, and otherwise 1.
 
     `weight` and `bias` name stored tensors. `computed` lists those of them that `forward` scales or shifts before it
     uses them. A layer that `is_shared` has the same weight and bias as other layers, and no norm or shortcut.
@@ -66,6 +67,7 @@ class Layer:
     shortcut: str | None = None
     computed: tuple[Source, ...] = ()
     is_shared: bool = False
+    before_batch: int = 1
 
     @property
     def is_plain(self) -> bool:
@@ -119,10 +121,10 @@ def _bare_layers(trace: Trace) -> list[Layer]:
 
 def _is_fitted_by_sample(operation: Operation, trace: Trace) -> bool:
     """Whether the operation is a convolution or Linear with a batch axis."""
-    if operation.kind not in (*CONVOLUTIONS, "linear"):
+    if operation.kind not in (*CONVOLUTIONS, *LINEARS):
         return False
     rank, weight_rank = len(trace.shapes[operation.output]), len(trace.shapes[operation.argument("weight").name])
-    batched = weight_rank == 2 and rank >= 2 if operation.kind == "linear" else rank == weight_rank
+    batched = weight_rank == 2 and rank >= 2 if operation.kind in LINEARS else rank == weight_rank
     # There is nothing to fit per sample if the input is a positional table, a batch mean, or rows selected by value.
     has_samples = operation.output in trace.batched if trace.batched else operation.output not in trace.static
     return batched and has_samples and 0 not in trace.shapes[operation.output]
@@ -136,7 +138,7 @@ def _bare_layer(operation: Operation, trace: Trace) -> Layer | None:
 
     values = [ref.name for ref in map(operation.argument, ("weight", "bias")) if ref]
     sources = [source for value in values if (source := find_source(value, trace))]
-    uses = [use for value in values for use in trace.consumers[value]]
+    uses = [use for value in values for use in trace.consumers[value] if use.kind != "recurrence"]
     if len(sources) < len(values) or any(value in trace.outputs for value in values):
         return None
     if not all(_is_fitted_by_sample(use, trace) and signature(use) == signature(operation) for use in uses):
@@ -155,7 +157,16 @@ def _bare_layer(operation: Operation, trace: Trace) -> Layer | None:
         math.prod(trace.shapes[operation.output]) // (TRACED_BATCH * outputs),
         computed=tuple(source for source in sources if source.operations),
         is_shared=len(uses) > len(values),
+        before_batch=1 if kernel else _before_batch(operation.args[0].name, trace),
     )
+
+
+def _before_batch(value: str, trace: Trace) -> int:
+    """If the batch axis has been merged with another, their order is read from the tensor before the reshape."""
+    producer, shape = trace.producers.get(value), trace.shapes[value]
+    if len(shape) == 2 and shape[0] > TRACED_BATCH and producer and producer.kind in RESHAPES:
+        value = producer.inputs[0]
+    return math.prod(trace.shapes[value][: trace.batched.get(value, 0)])
 
 
 def _window(operation: Operation, kernel: list[int]) -> Window:

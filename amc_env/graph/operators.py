@@ -7,6 +7,10 @@ def _names(text: str) -> tuple[str, ...]:
 
 TRANSPOSED_CONVOLUTIONS = _names("conv_transpose1d conv_transpose2d conv_transpose3d")
 CONVOLUTIONS = (*_names("conv1d conv2d conv3d"), *TRANSPOSED_CONVOLUTIONS)
+LINEARS = _names("linear linear_in_out")
+# The weights of these have the inputs along axis 0 and the outputs along axis 1.
+INPUT_MAJOR = (*TRANSPOSED_CONVOLUTIONS, "linear_in_out")
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 CHANNEL_NORMS = _names("batch_norm instance_norm")
 NORM_STATE = _names("weight bias running_mean running_var")
 ACTIVATIONS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish softplus")
@@ -27,6 +31,9 @@ RESAMPLING = _names("""
 # Reshapes whose second argument is the new shape.
 SIZED_RESHAPES = _names("view reshape _unsafe_view")
 RESHAPES = (*SIZED_RESHAPES, *_names("flatten unflatten squeeze unsqueeze"))
+PERMUTATIONS = _names("permute transpose swapaxes movedim t")
+# These make a constant tensor of a given size.
+FACTORIES = _names("zeros ones full new_zeros new_ones new_full")
 SPLITS = _names("chunk split split_with_sizes")
 # These reductions do not lock the channels that they reduce over, because their result stays similar when some
 # channels are removed. Other reductions, such as `sum`, lock them.

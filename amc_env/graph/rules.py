@@ -20,7 +20,9 @@ For example, this rule would suit an operator that scales each channel along axi
 
 from collections.abc import Callable
 
+from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.graph import operators, shape_rules, weight_rules
+from amc_env.graph.static_rules import cut_static
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Channels, Tracker, Unsupported
 
@@ -54,7 +56,7 @@ def no_channels(operation: Operation, tracker: Tracker) -> Channels | None:
     return None
 
 
-RULES: dict[str, Rule] = {
+FIRST_RULES: dict[str, Rule] = {
     **dict.fromkeys((*operators.CONVOLUTIONS, "linear"), weight_rules.dense),
     "embedding": weight_rules.embedding,
     **dict.fromkeys(operators.CHANNEL_NORMS, weight_rules.channel_norm),
@@ -69,7 +71,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         (*operators.STATISTICS, "sum", "logsumexp", "max", "min", "select", "unbind"), shape_rules.reduction
     ),
-    **dict.fromkeys(("permute", "transpose", "swapaxes", "movedim", "t"), shape_rules.permutation),
+    **dict.fromkeys(operators.PERMUTATIONS, shape_rules.permutation),
     **dict.fromkeys((*operators.RESHAPES, "view_as", "reshape_as"), shape_rules.reshaping),
     **dict.fromkeys(("expand", "repeat"), shape_rules.expansion),
     **dict.fromkeys(("cat", "concat", "concatenate", "stack"), shape_rules.concatenation),
@@ -80,11 +82,21 @@ RULES: dict[str, Rule] = {
     "type_as": unchanged,
     **dict.fromkeys(("sym_size", "new_zeros", "new_ones", "new_full"), no_channels),
 }
+# A new rule goes here, and needs a new version of the analysis once this one is released: see base/versions.py.
+RULES = FIRST_RULES | {
+    "linear_in_out": weight_rules.dense,
+    "deform_conv2d": weight_rules.deformable,
+    **dict.fromkeys(("cell", "recurrence"), weight_rules.recurrent),
+    **{f"max_pool{rank}d_with_indices": shape_rules.pooling for rank in (1, 2, 3)},
+    **{f"max_unpool{rank}d": shape_rules.unpooling for rank in (2, 3)},
+    "mT": shape_rules.permutation,
+    "channel_shuffle": shape_rules.channel_shuffling,
+}
 
 
-def follow_channels(trace: Trace) -> Tracker:
+def follow_channels(trace: Trace, output_lock: str = "it is an output of the network") -> Tracker:
     """Apply every operation's rule, in the order of execution."""
-    tracker = Tracker(trace)
+    tracker = Tracker(trace, cut_static)
     sources = tracker.untracked_sources
     for operation in trace.operations:
         source = f"the result of {operation}"
@@ -101,7 +113,7 @@ def follow_channels(trace: Trace) -> Tracker:
             tracker.values[operation.output] = channels
         else:
             sources[operation.output] = source
-    tracker.lock(trace.outputs, "it is an output of the network")
+    tracker.lock(trace.outputs, output_lock)
     _lock_shared_tensors(tracker)
     return tracker
 
@@ -109,10 +121,13 @@ def follow_channels(trace: Trace) -> Tracker:
 def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
     # `max(a, b)` and `min(a, b)` are elementwise, although the one-tensor overloads are reductions.
     is_pairwise = operation.kind in ("max", "min") and len(operation.inputs) > 1
-    rule = elementwise if is_pairwise else RULES.get(operation.kind)
+    rules = FIRST_RULES if tracker.trace.version == FIRST_ANALYSIS else RULES
+    rule = elementwise if is_pairwise else rules.get(operation.kind)
     if rule is None:
         raise Unsupported("has no pruning rule")
-    if any(0 in tracker.trace.shapes.get(name, ()) for name in (operation.output, *operation.inputs[:1])):
+    # `cat` skips an empty operand, such as a new key-value cache.
+    operands = () if operation.kind == "cat" and tracker.trace.version > FIRST_ANALYSIS else operation.inputs[:1]
+    if any(0 in tracker.trace.shapes.get(name, ()) for name in (operation.output, *operands)):
         raise Unsupported("has a size that depends on the data")
     return rule(operation, tracker)
 
@@ -124,5 +139,13 @@ def _lock_shared_tensors(tracker: Tracker) -> None:
             if name in tracker.trace.outputs:
                 tracker.locks.append((cut.ids, f"{name} is an output of the network"))
             for consumer in tracker.trace.consumers[name]:
-                if (name, axis) not in tracker.prunable_axes[consumer.output]:
+                if _is_statistic_over(axis, consumer, tracker):
+                    tracker.mixed.append(cut.ids)
+                elif (name, axis) not in tracker.prunable_axes[consumer.output]:
                     tracker.locks.append((cut.ids, f"{consumer} needs {name.lstrip('%')} at its full size"))
+
+
+def _is_statistic_over(axis: int, operation: Operation, tracker: Tracker) -> bool:
+    """Whether the operation is a mean or a variance over `axis`, as in weight standardisation."""
+    is_statistic = operation.kind in operators.STATISTICS and operation.argument("keepdim")
+    return is_statistic and tracker.trace.version > FIRST_ANALYSIS and axis in shape_rules.axes_of(operation, tracker)

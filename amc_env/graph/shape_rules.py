@@ -9,6 +9,8 @@ from amc_env.graph.operators import SIZED_RESHAPES, STATISTICS
 from amc_env.graph.trace import Operation
 from amc_env.graph.tracker import Channels, Tracker, Unsupported
 
+REDUCING = ("softmax", "sum", "mean", "max", "amax")
+
 
 def pooling(operation: Operation, tracker: Tracker) -> Channels | None:
     spatial = next(count for count in (1, 2, 3) if f"{count}d" in operation.kind)
@@ -28,12 +30,12 @@ def slicing(operation: Operation, tracker: Tracker) -> Channels | None:
 
 def along_axes(operation: Operation, tracker: Tracker) -> Channels | None:
     """Operators such as `softmax` and `flip`, which keep the rank and work along their `dim` or `dims`."""
-    return _pass_through(operation, tracker, _axes(operation, tracker))
+    return _pass_through(operation, tracker, axes_of(operation, tracker))
 
 
 def reduction(operation: Operation, tracker: Tracker) -> Channels | None:
     """Operators that collapse axes. Only the `STATISTICS` may collapse the channel axis."""
-    channels, axes = tracker.channels_of(operation.args[0]), _axes(operation, tracker)
+    channels, axes = tracker.channels_of(operation.args[0]), axes_of(operation, tracker)
     if channels is None:
         return None
     if channels.axis in axes and operation.kind in STATISTICS:
@@ -46,13 +48,16 @@ def reduction(operation: Operation, tracker: Tracker) -> Channels | None:
 
 def permutation(operation: Operation, tracker: Tracker) -> Channels | None:
     channels = tracker.channels_of(operation.args[0])
-    if channels is None:
-        return None
+    return channels and Channels(axis_order(operation, tracker).index(channels.axis), channels.ids)
+
+
+def axis_order(operation: Operation, tracker: Tracker) -> list[int]:
+    """For each axis of a permutation's result, the axis of its input."""
     # Permute a dummy array whose axis i has length i + 1. Its new shape shows where each axis went.
     probe = np.broadcast_to(0, range(1, len(tracker.shape(operation)) + 1))
     move = {"permute": np.transpose, "movedim": np.moveaxis}.get(operation.kind, np.swapaxes)
-    moved = move(probe, *(operation.args[1:] or (0, -1)))  # type: ignore[operator]
-    return Channels(moved.shape.index(channels.axis + 1), channels.ids)
+    arguments = operation.args[1:] or (max(probe.ndim - 2, 0), -1)  # `t` and `mT` take none
+    return [length - 1 for length in move(probe, *arguments).shape]  # type: ignore[operator]
 
 
 def reshaping(operation: Operation, tracker: Tracker) -> Channels | None:
@@ -104,7 +109,7 @@ def splitting(operation: Operation, tracker: Tracker) -> Channels | None:
     The trace cannot show whether `forward` hard-codes the sizes of the pieces. The dry run checks that.
     """
     channels = tracker.channels_of(operation.args[0])
-    if channels is None or channels.axis not in _axes(operation, tracker):
+    if channels is None or channels.axis not in axes_of(operation, tracker):
         return channels
     count, requested = len(channels.ids), operation.args[1]
     if operation.kind == "split_with_sizes":
@@ -137,7 +142,7 @@ def item(operation: Operation, tracker: Tracker) -> Channels | None:
 def gating(operation: Operation, tracker: Tracker) -> Channels | None:
     """GLU multiplies the first half of the channels by the sigmoid of the second, so the halves are tied."""
     channels = tracker.channels_of(operation.args[0])
-    if channels is None or channels.axis not in _axes(operation, tracker):
+    if channels is None or channels.axis not in axes_of(operation, tracker):
         return channels
     first, second = np.split(channels.ids, 2)
     tracker.tie(first, second)
@@ -152,6 +157,30 @@ def pixel_shuffling(operation: Operation, tracker: Tracker) -> Channels | None:
     area = operation.args[1] ** 2
     shuffles = operation.kind == "pixel_shuffle"
     return Channels(channels.axis, tracker.tie_runs(channels.ids, area) if shuffles else channels.ids.repeat(area))
+
+
+def channel_shuffling(operation: Operation, tracker: Tracker) -> Channels | None:
+    """A shuffle interleaves its groups. It moves the kept channels as before if all groups keep the same indices."""
+    channels, groups = tracker.channels_of(operation.args[0]), operation.argument("groups")
+    if channels is None or channels.axis != 1:
+        return channels
+    return Channels(1, _tie_rows(tracker, channels.ids, groups).repeat(groups))
+
+
+def unpooling(operation: Operation, tracker: Tracker) -> Channels | None:
+    """`max_unpool` has the pooling's indices for each channel."""
+    if channels := pooling(operation, tracker):
+        tracker.tie_operands(operation, channels.ids, operation.args[1:2], channels.axis)
+    else:
+        tracker.lock(operation.inputs, f"{operation} combines it with a tensor whose width is fixed")
+    return channels
+
+
+def _tie_rows(tracker: Tracker, ids: np.ndarray, rows: int) -> np.ndarray:
+    """Divide `ids` into equal, consecutive rows, tie them index by index, and return the first."""
+    first = ids[: len(ids) // rows]
+    tracker.tie(ids, np.tile(first, rows))
+    return first
 
 
 def _reshaped_into_one_axis(operation: Operation, tracker: Tracker, channels: Channels) -> Channels | None:
@@ -169,9 +198,10 @@ def _reshaped_into_one_axis(operation: Operation, tracker: Tracker, channels: Ch
 
 
 def _reshaped_into_several_axes(operation: Operation, tracker: Tracker, channels: Channels) -> Channels:
-    """The result's channels if the reshape splits the channel axis. They lie along the first of the new axes.
+    """The result's channels if the reshape splits the channel axis. The other new axes keep their sizes.
 
-    This is supported only if it undoes a flatten, or if that axis is given as -1, so that its size follows the width.
+    The channels lie along the first new axis if the reshape undoes a flatten. Otherwise they lie along the one that is
+    given as -1, or along the one of two that the next operation does not reduce, as in a choice between branches.
     """
     leading, after = math.prod(tracker.shape(operation.args[0])[: channels.axis]), tracker.shape(operation)
     for axis, size in enumerate(after):
@@ -179,10 +209,18 @@ def _reshaped_into_several_axes(operation: Operation, tracker: Tracker, channels
             runs = channels.ids.reshape(size, -1)
             if (runs == runs[:, :1]).all() or (operation.kind in SIZED_RESHAPES and operation.args[1][axis] == -1):
                 return Channels(axis, tracker.tie_runs(channels.ids, runs.shape[1]))
+            if size * math.prod(after[axis + 1 : axis + 2]) == len(channels.ids) and tracker.trace.version > 1:
+                consumers = tracker.trace.consumers[operation.output]
+                reduced = {each for use in consumers if use.kind in REDUCING for each in axes_of(use, tracker)}
+                is_free = operation.kind in SIZED_RESHAPES and operation.args[1][axis + 1] == -1
+                if is_free or reduced == {axis}:
+                    return Channels(axis + 1, _tie_rows(tracker, channels.ids, size))
+                if reduced == {axis + 1}:
+                    return Channels(axis, tracker.tie_runs(channels.ids, runs.shape[1]))
     raise Unsupported("divides the channels among several axes, or merges them into the batch")
 
 
-def _axes(operation: Operation, tracker: Tracker) -> list[int]:
+def axes_of(operation: Operation, tracker: Tracker) -> list[int]:
     """The operation's `dim` or `dims` as non-negative axes, or all axes if it has neither."""
     rank, named = len(tracker.shape(operation.args[0])), operation.argument("dim", operation.argument("dims"))
     return [axis % max(rank, 1) for axis in ([named] if isinstance(named, int) else named or range(rank))]

@@ -1,24 +1,34 @@
 """`Trace`: the network as a flat list of ATen operations, the intermediate form that every pass reads."""
 
+import inspect
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.graph.export import LIBRARY_FOLDERS, export_program
+from amc_env.graph.nested import inline_nested_graphs_
+from amc_env.graph.operators import FACTORIES
+from amc_env.graph.products import rewrite_products_
 from amc_env.graph.purity import functionalize_
+from amc_env.graph.recurrent import UNCOUNTED, rewrite_recurrent_
+from amc_env.graph.shuffles import rewrite_shuffles_
 
 aten = torch.ops.aten
 FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -54,7 +64,7 @@ class Operation:
 
     def argument_index(self, name: str) -> int:
         """The index of the named argument in the operator's schema, or -1 if it has no such argument."""
-        names = [declared.name for declared in self._schema_arguments]
+        names = list(_defaults(self.target))
         return names.index(name) if name in names else -1
 
     def argument(self, name: str, default: Any = None) -> Any:
@@ -63,11 +73,7 @@ class Operation:
         if index < 0:
             return default
         is_positional = index < len(self.args)
-        return self.args[index] if is_positional else self.kwargs.get(name, self._schema_arguments[index].default_value)
-
-    @property
-    def _schema_arguments(self) -> Any:
-        return self.target._schema.arguments  # type: ignore[attr-defined]
+        return self.args[index] if is_positional else self.kwargs.get(name, _defaults(self.target)[name])
 
     def __str__(self) -> str:
         return f"{self.kind} at {self.source}" if self.source else self.kind
@@ -78,8 +84,12 @@ class Trace:
     """The operations in the order of execution, and the values that they use, all by name.
 
     `state` has the parameters and buffers under their `state_dict` names. All other names start with "%". `shapes` are
-    those for the traced example. `batched` names the values whose size depends on the batch size, and is empty if the
-    network fixes its batch size. `parameters` names the tensors of `state` that are not buffers.
+    those for the traced example. `batched` has the batch axis of each value whose size depends on the batch size. It is
+    empty if the network fixes its batch size, and `fixed_batch_source` is then the line that does, if it is known.
+    `parameters` names the tensors of `state` that are not buffers, and `frozen` those of them that the user does not
+    train, although others are. `version` is that of the analysis.
+
+    `repeats` says, for some operations, how many times their MACs count. See recurrent.py, and parts/wiring.py.
     """
 
     operations: tuple[Operation, ...]
@@ -88,8 +98,12 @@ class Trace:
     state: dict[str, Tensor]
     constants: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
-    batched: frozenset[str]
+    batched: Mapping[str, int]
     parameters: frozenset[str]
+    version: int
+    repeats: Mapping[str, Fraction] = field(default_factory=dict)
+    fixed_batch_source: str = ""
+    frozen: frozenset[str] = frozenset()
 
     @cached_property
     def consumers(self) -> dict[str, list[Operation]]:
@@ -108,7 +122,8 @@ class Trace:
         """The values that do not depend on the network's inputs, except through the batch size."""
         static = {*self.state, *self.constants}
         for operation in self.operations:
-            if operation.kind == "sym_size" or static.issuperset(operation.inputs):
+            is_factory = operation.kind in FACTORIES and self.version > FIRST_ANALYSIS
+            if operation.kind == "sym_size" or is_factory or static.issuperset(operation.inputs):
                 static.add(operation.output)
         return static
 
@@ -123,8 +138,11 @@ class Trace:
         return all(ref.name in self.state and self.sole_consumer(ref.name) is operation for ref in given)
 
 
-def trace_network(model: nn.Module, example: Batch) -> Trace:
-    program = functionalize_(export_program(model, example, sources=True))
+def trace_network(model: nn.Module, example: Batch, version: int = FIRST_ANALYSIS) -> Trace:
+    """In the first version, the operations are those that the network runs. A later one rewrites some of them."""
+    program = export_program(model, example, sources=True)
+    fixed_batch_source = _fixed_batch_source(program)
+    program = functionalize_(program) if version == FIRST_ANALYSIS else _simplify_(program)
     graph = program.graph
     stored = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     # A shared tensor has several names in the `state_dict`. The trace uses the first.
@@ -156,9 +174,41 @@ def trace_network(model: nn.Module, example: Batch) -> Trace:
         {name: stored[name].detach() for name in reversed(first_name.values())},
         constants,
         {names[node]: shape for node in graph.nodes if (shape := _shape(node)) is not None},
-        frozenset(names[node] for node in graph.nodes if _is_batched(node)),
+        {names[node]: axis for node in graph.nodes if (axis := _batch_axis(node)) is not None},
         frozenset(name for name in first_name.values() if isinstance(stored[name], nn.Parameter)),
+        version,
+        {names[node]: Fraction(0) for node in graph.nodes if node.meta.get(UNCOUNTED)},
+        fixed_batch_source,
     )
+
+
+def _simplify_(program: ExportedProgram) -> ExportedProgram:
+    inline_nested_graphs_(program)
+    program = functionalize_(program)
+    nodes = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+    kinds = InputKind.PARAMETER, InputKind.USER_INPUT
+    rewrite_products_(program.graph, *([node for node, spec in nodes if spec.kind is kind] for kind in kinds))
+    rewrite_shuffles_(program.graph)
+    rewrite_recurrent_(program.graph)
+    return program
+
+
+@cache
+def _defaults(target: Any) -> dict[str, Any]:
+    """The names of an operator's or a function's arguments, in order, with their default values."""
+    if hasattr(target, "_schema"):
+        return {argument.name: argument.default_value for argument in target._schema.arguments}
+    return {name: parameter.default for name, parameter in inspect.signature(target).parameters.items()}
+
+
+def _fixed_batch_source(program: ExportedProgram) -> str:
+    """The "file:line" at which the exporter found that a dynamic size must equal a number."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
+        frame: Any = guard.sloc.framework_loc
+        if guard.expr.is_Equality and guard.expr.args[1].is_number and hasattr(frame, "filename"):
+            return f"{Path(frame.filename).name}:{frame.lineno}"
+    return ""
 
 
 def _operations(node: Any, names: dict[Node, str]) -> list[Operation]:
@@ -200,6 +250,6 @@ def _shape(node: Node) -> tuple[int, ...] | None:
     return tuple((size.node.hint or 0) if isinstance(size, torch.SymInt) else size for size in tensors[0].shape)
 
 
-def _is_batched(node: Node) -> bool:
-    sizes = getattr(node.meta.get("val"), "shape", ())
-    return any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in sizes)
+def _batch_axis(node: Node) -> int | None:
+    sizes = enumerate(getattr(node.meta.get("val"), "shape", ()))
+    return next((axis for axis, size in sizes if isinstance(size, torch.SymInt) and not size.node.expr.is_number), None)

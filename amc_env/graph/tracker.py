@@ -1,15 +1,13 @@
 """`Tracker`: the state in which the operator rules record how channels flow through a trace."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from amc_env.graph.operators import ELEMENTWISE, RESHAPES, SIZED_RESHAPES
 from amc_env.graph.trace import Operation, Ref, Trace
 
 
@@ -86,8 +84,8 @@ class Tracker:
     across the channels, the rule appends their ids to `mixed`.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, cut_static: Callable[["Tracker", Ref, int], Channels | None]) -> None:
+        self.trace, self._cut_static = trace, cut_static
         # The channels of each tracked value, by its name.
         self.values: dict[str, Channels] = {}
         # The channels of each piece, for an operation that splits the channel axis. Like the other dicts "by
@@ -135,7 +133,7 @@ class Tracker:
                 return channels.ids
             self.lock([value.name], f"{consumer} expects its channels on another axis")
         elif value.name in self.trace.static:
-            cut = self.cuts[value.name].get(axis) or self._cut_static(value, axis)
+            cut = self.cuts[value.name].get(axis) or self._cut_static(self, value, axis)
             if cut and cut.blocks == 1:
                 self.cuts[value.name][axis] = cut
                 self.prunable_axes[consumer.output].add((value.name, axis))
@@ -189,28 +187,3 @@ class Tracker:
         ties = coo_array((np.ones(len(first)), (first, second)), shape=(self._count, self._count))
         components = connected_components(ties, directed=False)[1]
         return np.unique(components, return_index=True)[1][components]
-
-    def _cut_static(self, value: Ref, axis: int) -> Channels | None:
-        """New channels along `axis` of a static tensor, or None if that axis cannot be narrowed.
-
-        For a computed tensor such as `scale.view(1, -1, 1, 1)`, they are tied back to the tensors that it is made from.
-        """
-        shape = self.shape(value)
-        if value.name in self.trace.state:
-            return Channels(axis, self.new_ids(shape[axis]))
-        producer = self.trace.producers.get(value.name)
-        if producer is None or producer.kind not in (*ELEMENTWISE, *RESHAPES, "expand") or producer.kind == "unflatten":
-            return None
-        ids = self.new_ids(shape[axis])
-        if producer.kind in RESHAPES:
-            source = self.shape(producer.args[0])
-            same_size = (a for a, size in enumerate(source) if size == shape[axis])
-            source_axis = next((a for a in same_size if math.prod(source[:a]) == math.prod(shape[:axis])), None)
-            if source_axis is None:
-                return None
-            self.tie_operands(producer, ids, producer.args[:1], source_axis)
-        else:
-            self.tie_broadcast(producer, ids, axis)
-        if producer.kind in (*SIZED_RESHAPES, "expand"):
-            self.record_size(producer, 1, axis, ids)
-        return Channels(axis, ids)

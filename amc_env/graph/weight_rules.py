@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amc_env.graph.operators import NORM_STATE, TRANSPOSED_CONVOLUTIONS
+from amc_env.graph.operators import INPUT_MAJOR, NORM_STATE
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Channels, LayerChannels, Producer, Tracker, Unsupported
 
@@ -22,7 +22,7 @@ def dense(operation: Operation, tracker: Tracker) -> Channels | None:
     if len(tracker.shape(weight)) < 2:
         raise Unsupported("has a weight that is not a matrix")
     axis = len(tracker.shape(operation)) - len(tracker.shape(weight)) + 1
-    in_axis, out_axis = (0, 1) if operation.kind in TRANSPOSED_CONVOLUTIONS else (1, 0)
+    in_axis, out_axis = (0, 1) if operation.kind in INPUT_MAJOR else (1, 0)
     inputs, count = tracker.ids_along(operation, operation.args[0], axis), tracker.shape(operation)[axis]
 
     if groups > 1 and groups == len(inputs):  # depthwise: each output is kept or removed with its input
@@ -41,6 +41,34 @@ def dense(operation: Operation, tracker: Tracker) -> Channels | None:
     tracker.tie_operands(operation, outputs, [operation.argument("bias")], 0)
     tracker.layer_channels[operation.output] = LayerChannels(inputs, outputs, groups)
     return Channels(axis, outputs)
+
+
+def deformable(operation: Operation, tracker: Tracker) -> Channels | None:
+    if operation.argument("groups") > 1:
+        raise Unsupported("is a grouped deformable convolution")
+    tracker.lock([operation.argument(name).name for name in ("offset", "mask")], f"{operation} uses it as offsets")
+    channels = dense(operation, tracker)
+    tracker.balance(operation, tracker.layer_channels[operation.output].inputs, operation.argument("offset_groups"))
+    return channels
+
+
+def recurrent(operation: Operation, tracker: Tracker) -> Channels | None:
+    """`cell` and `recurrence` of recurrent.py. A hidden unit has one row in each gate of both weights."""
+    from_input, from_state, *states = operation.args[:4]
+    rank, width = len(tracker.shape(from_input)), tracker.shape(states[0])[-1]
+    gates = tracker.ids_along(operation, from_input, rank - 1)
+    ids = gates[:width]
+    tracker.tie(gates, np.tile(ids, len(gates) // width))
+    tracker.tie_operands(operation, gates, [from_state], 1)
+    tracker.tie_operands(operation, ids, states, 1)
+    tracker.mixed.append(ids)  # a unit's state changes over time even if its weights are zero
+    if operation.kind == "recurrence":
+        tracker.tie_operands(operation, gates, map(operation.argument, ("weight", "bias")), 0)
+        tracker.tie_operands(operation, ids, [operation.argument("weight")], 1)
+        if other := operation.argument("as_wide_as"):
+            tracker.balance(operation, np.concatenate([tracker.ids_along(operation, other, 2), ids]), 2)
+        tracker.pieces[operation.output] = [Channels(axis, ids) for axis in (2, 2, 1, 1)]
+    return Channels(rank - 1, ids)
 
 
 def embedding(operation: Operation, tracker: Tracker) -> Channels | None:

@@ -16,7 +16,7 @@ from torch import nn
 from amc_env.base.copying import move_to_device_, working_copy
 from amc_env.base.devices import CPU, num_threads
 from amc_env.data.batch import Batch
-from amc_env.deploy.onnx_file import onnx_for_timing, require_onnx, session
+from amc_env.deploy.onnx_file import input_names, onnx_for_timing, require_onnx, session
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import example_batch, failing_line, run_example
 from amc_env.latency import kernels
@@ -25,6 +25,7 @@ from amc_env.latency.timing import Timed, Timing, compare, time_interleaved, tim
 from amc_env.settings import LatencySettings
 
 Timer = Callable[[str], float]
+Prepare = Callable[[nn.Module], nn.Module]
 SECONDS_PER_COMPARISON = 1.0
 SECONDS_PER_KERNEL = 0.01
 # Beyond this spread, a measurement cannot tell whether a budget is met.
@@ -50,12 +51,20 @@ def describe_conditions(conditions: Mapping[str, Any]) -> str:
 
 
 class Profiler:
-    """Times networks on this machine. `conditions` are stored with each latency in a run's files."""
+    """Times networks on this machine. `conditions` are stored with each latency in a run's files.
+
+    `timed_part` makes the working copy of a network, or of some of its parts, that is timed.
+    """
 
     def __init__(
-        self, original: nn.Module, example: Batch, settings: LatencySettings, device: torch.device = CPU
+        self,
+        original: nn.Module,
+        example: Batch,
+        settings: LatencySettings,
+        device: torch.device = CPU,
+        timed_part: Prepare = working_copy,
     ) -> None:
-        self._original, self._threads = working_copy(original), settings.latency_threads
+        self._timed_part, self._original, self._threads = timed_part, timed_part(original), settings.latency_threads
         self._runtime, self._device = settings.runtime, device if settings.runtime == "torch" else CPU
         self.batch = settings.latency_batch
         try:
@@ -88,7 +97,9 @@ class Profiler:
     def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
         """Time `model` against the original. With `until_stable`, a noisy measurement is extended: see `compare`."""
         with num_threads(self._threads):
-            return compare(self._reference(), self._prepare_(working_copy(model)), SECONDS_PER_COMPARISON, until_stable)
+            return compare(
+                self._reference(), self._prepare_(self._timed_part(model)), SECONDS_PER_COMPARISON, until_stable
+            )
 
     def time_checked(self, model: nn.Module) -> Timing:
         """`time`, for a measurement that a budget depends on. Raises InputError if it is too noisy twice."""
@@ -120,7 +131,7 @@ class Profiler:
     def _prepare_(self, model: nn.Module) -> Timed:
         if self._runtime == "torch":
             return timed_on(self._device, move_to_device_(model, self._device), self._example)
-        run = session(onnx_for_timing(model, self._example), self._threads)
+        run = session(onnx_for_timing(model, self._example), self._threads, input_names(self._example))
         return timed(run, *(tensor.numpy() for tensor in self._example.tensors))
 
 
@@ -130,12 +141,19 @@ class UserTimerProfiler(Profiler):
     One call may take minutes, so it is called as few times as possible.
     """
 
-    def __init__(self, original: nn.Module, example: Batch, settings: LatencySettings, timer: Timer) -> None:
+    def __init__(
+        self,
+        original: nn.Module,
+        example: Batch,
+        settings: LatencySettings,
+        timer: Timer,
+        timed_part: Prepare = working_copy,
+    ) -> None:
         if not callable(timer):
             raise InputError(f"the timer is {timer!r:.60}: give a function from an ONNX file's path to milliseconds")
         require_onnx("your timer")
         self._timer = timer
-        super().__init__(original, example, LatencySettings(latency_batch=settings.latency_batch))
+        super().__init__(original, example, LatencySettings(latency_batch=settings.latency_batch), CPU, timed_part)
         self._reference()  # fail early if the network cannot be exported to ONNX
         self._first_times: list[float] = []
 
@@ -167,12 +185,12 @@ class UserTimerProfiler(Profiler):
 
     def time(self, model: nn.Module, until_stable: bool = True) -> Timing:
         time_original = self._reference()
-        reference, subject = time_original(), self._prepare_(working_copy(model))()
+        reference, subject = time_original(), self._prepare_(self._timed_part(model))()
         return Timing(subject / reference, reference, 0.0)
 
     def time_anchor(self, model: nn.Module) -> Timing:
         reference = self._original_ms()
-        return Timing(self._prepare_(working_copy(model))() / reference, reference, 0.0)
+        return Timing(self._prepare_(self._timed_part(model))() / reference, reference, 0.0)
 
     def _prepare_(self, model: nn.Module) -> Timed:
         content = onnx_for_timing(model, self._example)

@@ -1,14 +1,17 @@
 """`prune`: cut a network to given preserve ratios, with no search."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from amc_env.analysis.action_list import levels_for
-from amc_env.analysis.analyze import analyze
-from amc_env.base.copying import Module
-from amc_env.data.reading import Data
+from amc_env.analysis.action_list import in_newest_version, levels_for
+from amc_env.analysis.analyze import Analysis, analyze_within
+from amc_env.base.copying import Module, working_copy
+from amc_env.constraints.bounds import as_patterns
+from amc_env.data.reading import Data, read, read_example
 from amc_env.data.samples import draw
+from amc_env.data.sizes import check_structure
 from amc_env.errors import InputError, check_choice
-from amc_env.graph.export import Example
+from amc_env.graph.export import Example, example_batch, run_checked
+from amc_env.parts.scope import Scope
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.ranking import rank_by_magnitude
 from amc_env.settings import CRITERIA, RecoverySettings
@@ -29,6 +32,7 @@ def prune(
     seed: int = 0,
     granularity: str = "channel",
     pooling: str = "fit",
+    submodule: str | Sequence[str] = (),
 ) -> Module:
     """A narrower copy of `model`.
 
@@ -37,7 +41,7 @@ def prune(
 
     With `data`, channels are ranked by backward elimination, and the remaining weights are refitted. Without it,
     channels are ranked by their filters' L1 norm. `criterion` overrides the ranking. With a `granularity` other than
-    "channel", the ratios are each layer's share of non-zero weights.
+    "channel", the ratios are each layer's share of non-zero weights. With `submodule`, only those parts are cut.
     """
     criterion = criterion or ("l1" if data is None else "elimination")
     check_choice("criterion", criterion, CRITERIA)
@@ -46,14 +50,21 @@ def prune(
     pattern = Pattern.parse(granularity, pooling)
     if pattern and data is None:
         raise InputError("sparse weights are chosen and refitted on samples: give data=")
-    analysis = analyze(model, example).with_granularity(pattern)
-    levels, program = analysis.widen_failing(levels_for(analysis, keep)), analysis.program
+    example = read_example(model, example)
+
+    def levels_in(version: int) -> tuple[Analysis, Callable[[], list[int]]]:
+        analysis = analyze_within(Scope(version), model, example, as_patterns(submodule)).with_granularity(pattern)
+        return analysis, lambda: levels_for(analysis, keep)
+
+    analysis, levels = in_newest_version(levels_in)
+    levels, program = analysis.widen_failing(levels), analysis.program
     if data is not None:
         analysis.require_dynamic_batch()
-        samples = draw(data, calibration_images, seed)
-        if samples.sample_shapes != [program.trace.shapes.get(name, ())[1:] for name in program.trace.inputs]:
-            raise InputError("the data's inputs and the example have different shapes: give both at the same size")
-        pruner = Pruner(analysis, samples, criterion)
+        samples = draw(read(data, model, analysis.scope.version), calibration_images, seed)
+        if not analysis.parts:
+            check_structure(samples, example_batch(example), "the data's")
+        run_checked(working_copy(model), example_batch(samples))
+        pruner = Pruner(analysis, analysis.traced_inputs(model, samples), criterion)
         return pruner.refit(pruner.plan(levels)).as_module(model)
     orders = {group.name: rank_by_magnitude(program, group, criterion).order for group in analysis.groups}
     return cut_module(model, program, program.select(analysis.plan(levels, orders)))

@@ -11,13 +11,15 @@ from torch.optim import Optimizer
 
 from amc_env.analysis.analyze import analyze
 from amc_env.base.copying import Module, copy_module, without_masks, working_copy
-from amc_env.graph.export import Example, output_tensors, run_example
+from amc_env.base.outputs import output_tensors
+from amc_env.graph.export import Example, run_example
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Trace
 from amc_env.surgery.dead_channels import Connectivity, find_connectivity
 from amc_env.surgery.dry_run import find_failing, outputs_match
 from amc_env.surgery.explicit_masks import masked_state
+from amc_env.surgery.folding import swap_layout
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.optimizer import check_optimizer, move_optimizer_
 from amc_env.surgery.plan import Selection
@@ -50,8 +52,12 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
         model = copy_module(model, masked_state(model, masks, program.layers), share=True)
         program = Program(_with_weights(program.trace, working_copy(model)), program.groups, program.channels)
     batch, channels = analysis.dry_run.example, program.channels
+
+    def outputs(network: Module) -> list[Tensor]:
+        return output_tensors(run_example(analysis.scope.traced_(working_copy(network)), batch))
+
     layers = find_connectivity(program, batch, _fixed_channels(channels, analysis.groups))
-    expected = output_tensors(run_example(working_copy(model), batch))
+    expected = outputs(model)
 
     def cut(groups: Sequence[Group], drop_conv_groups: bool) -> tuple[Module, Selection]:
         keeps = _channels_to_keep(layers, channels, _fixed_channels(channels, groups), drop_conv_groups)
@@ -61,7 +67,7 @@ def _shrink(model: Module, example: Example, masks: Mapping[str, Any] | None) ->
 
     def failure(smaller: Module) -> str | None:
         try:
-            is_same = outputs_match(expected, output_tensors(run_example(working_copy(smaller), batch)))
+            is_same = outputs_match(expected, outputs(smaller))
         except Exception:  # the user's forward can raise anything
             is_same = False
         return None if is_same else "its outputs change"
@@ -148,7 +154,7 @@ def _absorb_constants(state: Mapping[str, Tensor], layers: list[Connectivity], k
             np.nan_to_num(connectivity.constants) * ~keeps[connectivity.layer_channels.inputs],
         )
         if isinstance(layer, Layer) and removed.any():
-            weight = state[layer.weight]
+            weight = swap_layout(layer, state[layer.weight], 1)
             offset = weight.reshape(*weight.shape[:2], -1).sum(2) @ torch.from_numpy(removed).to(weight)
             if layer.bias:
                 changed[layer.bias] = state[layer.bias] + offset

@@ -49,8 +49,9 @@ def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget
     limits = []
     for cost, maximum in (budget.limits(original) or {"macs": analysis.macs}).items():
         if analysis.costs[cost]([options[0] for options in choices]) > maximum:
+            parts = f" (only these parts are pruned: {analysis.describe_parts()})" if analysis.scope.reason else ""
             raise InputError(
-                f"the budget of {maximum:,} {cost} is out of reach: the smallest reachable is "
+                f"the budget of {maximum:,} {cost} is out of reach{parts}: the smallest reachable is "
                 f"{min_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
         limits.append(Limit(analysis.costs[cost], maximum, original[cost]))

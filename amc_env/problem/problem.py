@@ -30,7 +30,7 @@ class Problem:
 
     @classmethod
     def of(cls, setup: Setup, constraints: Constraints, prior: Prior, evaluator: Evaluator) -> Self:
-        reward = Reward(setup.settings.reward, is_user_metric=setup.user_metric is not None)
+        reward = Reward(str(setup.settings.reward), is_user_metric=setup.user_metric is not None)
         return cls(setup.analysis, setup.splits, constraints, prior, evaluator, reward)
 
     def plan(self, levels: Sequence[int]) -> Plan:

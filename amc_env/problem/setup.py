@@ -1,26 +1,32 @@
 """`Setup`: a search's inputs once they are checked, before calibration and the search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from amc_env.analysis.analyze import Analysis, analyze
-from amc_env.base.copying import check_module, copy_module
+from amc_env.analysis.analyze import Analysis, analyze_within
+from amc_env.base.copying import check_module, copy_module, working_copy
 from amc_env.base.devices import CPU, find_device
+from amc_env.base.formatting import format_shape
+from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.data.fingerprints import digest_samples
-from amc_env.data.reading import Data
-from amc_env.data.samples import check_shapes, draw_split
+from amc_env.data.reading import Data, Reader, read
+from amc_env.data.samples import draw_split
+from amc_env.data.sizes import at_usual_size, check_structure
 from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
-from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.evaluation_set import EvaluationSet, Network
 from amc_env.evaluation.label_checks import warn_if_classes_are_missing, warn_if_near_chance
 from amc_env.evaluation.metrics import Metric, call_user_metric_
 from amc_env.evaluation.splits import Splits
-from amc_env.latency.profiler import Profiler, Timer, UserTimerProfiler
+from amc_env.latency.profiler import Prepare, Profiler, Timer, UserTimerProfiler
+from amc_env.parts.scope import Scope
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.defaults import Defaults
+from amc_env.problem.scoring import build_validation
 from amc_env.settings import ProblemSettings
 from amc_env.sparsity.record import record_of
 from amc_env.surgery.dry_run import check_runs_on
@@ -31,8 +37,11 @@ from amc_env.surgery.folded import FoldedNetwork
 class Setup:
     """`model` is the user's own module, which is never changed.
 
+    `example` is the calibration samples at the one size for which costs are stated. `calibration` is the same samples
+    as the trace takes them, which differs if only parts are traced.
+
     `training_set` is what a distillation draws from: `data` without the validation samples, or only the calibration
-    samples if `data` cannot be read by index.
+    samples if `data` cannot be read by index, or if only parts are traced.
 
     `constraints` are those of `settings.budget`, without the latency limit. `has_validation_data` is false if the
     validation samples were drawn from the training data. `original_metric` is the user's metric of `model`.
@@ -42,6 +51,7 @@ class Setup:
     settings: ProblemSettings
     device: torch.device
     analysis: Analysis
+    example: Batch
     calibration: Batch
     training_set: TrainingSet
     splits: Splits
@@ -50,11 +60,37 @@ class Setup:
     defaults: Defaults
     data_digest: str
     has_validation_data: bool
+    sizes_vary: bool
     original_metric: float | None
 
     @property
     def user_metric(self) -> Metric | None:
         return self.splits.validation.task.user_metric
+
+    def checked_test(self, test: Data | None) -> Reader | None:
+        """The test data, ready to be read. Raises InputError if it would fail after the search."""
+        if test is None:
+            return None
+        reader = read(test, self.model, self.analysis.scope.version)
+        self.splits.validation.check_test(reader, self.model)
+        return reader
+
+    def original_network(self) -> Network:
+        """The unpruned network for the user's data. Where it can, it runs the trace, whose folded norms are faster."""
+        validation = self.splits.validation
+        module, folded = validation.prepare(self.model, self.device), FoldedNetwork(self.analysis.program)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_traced = Batch(args, kwargs).sample_shapes == self.example.sample_shapes and not validation.needs_module
+            return (folded.outputs if is_traced else module)(*args, **kwargs)
+
+        return run
+
+    def notices(self) -> list[tuple[str, str]]:
+        """A label and a line for each choice that the user should know of before the search."""
+        shapes = " and ".join(map(format_shape, dict.fromkeys(self.example.sample_shapes)))
+        size = f"the samples differ in size, so costs are stated for {shapes}" if self.sizes_vary else None
+        return [(label, line) for label, line in (("Size", size), ("Parts", self.analysis.describe_parts())) if line]
 
 
 def check_inputs(
@@ -64,66 +100,77 @@ def check_inputs(
     validation: Data | None = None,
     evaluate: Metric | None = None,
     timer: Timer | None = None,
+    version: int = NEWEST_ANALYSIS,
 ) -> Setup:
     """Draw the samples, analyse the network and run it once on the validation samples. Bad input raises InputError."""
     check_module(model)
     if settings.pattern and record_of(model):
         raise InputError("the network has sparse weights already: search its original, at the smaller budget")
     device, counts = find_device(settings.device), (settings.calibration_images, settings.validation_images)
-    calibration, samples, validation_indices = draw_split(
-        data, validation, *counts, settings.seed, settings.is_balanced
+    reader, validation_reader = (each if each is None else read(each, model, version) for each in (data, validation))
+    assert reader is not None
+    drawn, samples, validation_indices = draw_split(
+        reader, validation_reader, *counts, settings.seed, settings.is_balanced
     )
+    check_structure(samples, drawn, "the validation data's")
+    example = at_usual_size(drawn)
 
-    analysis = analyze(model, calibration).with_granularity(settings.pattern)
+    analysis = analyze_within(Scope(version, settings.output), model, example, settings.submodule)
+    analysis = analysis.with_granularity(settings.pattern)
     analysis = analysis.with_program(analysis.program.on(device))
     analysis.require_dynamic_batch()
     constraints = Constraints.of(analysis, settings, settings.budget)
+    calibration = analysis.traced_inputs(model, example)
+    timed, timed_inputs = timed_part(analysis, example, calibration)
     if timer is None:
-        profiler = Profiler(model, calibration, settings, device)
+        profiler = Profiler(model, timed_inputs, settings, device, timed)
     else:
-        profiler = UserTimerProfiler(model, calibration, settings, timer)
+        profiler = UserTimerProfiler(model, timed_inputs, settings, timer, timed)
 
-    check_shapes(samples, calibration, "validation")
     if device != CPU:
-        check_runs_on(device, model, calibration)
+        check_runs_on(device, model, example)
     defaults = Defaults.for_network(analysis.macs, len(analysis.decisions))
-    splits = _build_splits(analysis, samples, settings, defaults, evaluate)
+    whole = build_validation(model, analysis, samples, example, settings, evaluate)
+    settings = replace(settings, reward=settings.reward or ("accuracy" if whole.classes or evaluate else "divergence"))
     return Setup(
         model=model,
         settings=settings,
         device=device,
         analysis=analysis,
+        example=example,
         calibration=calibration,
         training_set=TrainingSet(calibration, torch.arange(len(calibration)))
-        if validation_indices is None
-        else TrainingSet.without(data, validation_indices),
-        splits=splits,
+        if validation_indices is None or analysis.parts
+        else TrainingSet.without(reader, validation_indices),
+        splits=_build_splits(whole.to(device), settings, defaults),
         constraints=constraints,
         profiler=profiler,
         defaults=defaults,
-        data_digest=digest_samples(calibration, samples),
+        data_digest=digest_samples(drawn, samples),
         has_validation_data=validation is not None,
+        sizes_vary=drawn.sizes is not None or samples.sample_shapes != example.sample_shapes,
         original_metric=None if evaluate is None else _check_metric(evaluate, model, settings.reward),
     )
 
 
-def _build_splits(
-    analysis: Analysis, samples: Batch, settings: ProblemSettings, defaults: Defaults, evaluate: Metric | None
-) -> Splits:
-    program, needs_accuracy = analysis.program, evaluate is None and settings.reward != "divergence"
-    original, by_channel = FoldedNetwork(program).outputs, settings.divergence == "channel"
-    whole = EvaluationSet.build(original, samples, program.chunk, evaluate, needs_accuracy, by_channel)
+def timed_part(analysis: Analysis, example: Batch, calibration: Batch) -> tuple[Prepare, Batch]:
+    """What a latency is measured on, and its inputs: the whole network, or the parts that the user named."""
+    scope = analysis.scope
+    return (scope.only_parts, calibration) if scope.costs_parts_only else (working_copy, example)
+
+
+def _build_splits(whole: EvaluationSet, settings: ProblemSettings, defaults: Defaults) -> Splits:
     size = settings.search_samples(len(whole))
     episode_size = max(min(settings.episode_images or min(defaults.episode_samples, size // 2), size), 1)
-    splits = Splits.of(whole.to(program.device), size, episode_size, defaults.probe_samples)
-    if needs_accuracy:
-        warn_if_classes_are_missing(splits.validation)
-    if evaluate is None:
+    splits = Splits.of(whole, size, episode_size, defaults.probe_samples)
+    if whole.task.user_metric is None:
+        if settings.reward != "divergence":
+            warn_if_classes_are_missing(splits.validation)
         warn_if_near_chance(splits.validation)
     return splits
 
 
-def _check_metric(evaluate: Metric, model: nn.Module, reward: str) -> float:
+def _check_metric(evaluate: Metric, model: nn.Module, reward: str | None) -> float:
     value = call_user_metric_(evaluate, copy_module(model))
     if reward == "flops" and not 0 <= value <= 1:
         raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from amc_env.graph.layers import Layer
 from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
-from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions
+from amc_env.recovery.patches import by_group, patches_at, rows_at
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
 from amc_env.surgery.program import Program
@@ -65,7 +66,7 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
     for layer in forward.layers():
         if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN:
             sums = sums_by_weight.setdefault(layer.weight, RunningSums(layer.has_offset))
-            positions = sample_positions(layer, fan_in(layer, original), len(samples), generator)
+            positions = forward.positions(layer, fan_in(layer, original), generator)
             if layer.name not in affected:
                 needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
                 positions = positions[: needed * program.chunk]
@@ -81,11 +82,13 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
     forward = LayerwisePass(original, proxy_samples)
     for layer in forward.layers():
         if layer.name in affected:
-            input_variances[layer.name] = measure_moments(layer, [c[layer.input] for c in forward.chunks]).variance
+            values = [chunk[layer.input] for chunk in forward.chunks]
+            input_variances[layer.name] = measure_moments(forward, layer, values).variance
         branches = [chunk.branch(layer) for chunk in forward.chunks]
-        moments[layer.name] = measure_moments(layer, branches)
+        moments[layer.name] = measure_moments(forward, layer, branches)
         outputs = [chunk.finish_(layer, branch) for chunk, branch in zip(forward.chunks, branches, strict=True)]
         if fan_in(layer, original) <= MAX_FAN_IN:
-            positions = sample_positions(layer, fan_in(layer, original) // 4, len(proxy_samples), generator)
-            targets[layer.name] = positions, rows_at(layer, torch.cat(outputs), positions)
+            positions = forward.positions(layer, fan_in(layer, original) // 4, generator)
+            rows = map(partial(rows_at, layer), outputs, positions.split(program.chunk))
+            targets[layer.name] = positions, torch.cat(list(rows))
     return Calibration(proxy_samples, inputs, input_variances, moments, targets)

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 
+import torch
+from torch import Tensor
+
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
+from amc_env.recovery.patches import sample_positions, valid_positions
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 
 
@@ -11,7 +15,7 @@ class LayerwisePass:
     """Holds the live activations of all samples, in `chunks` that fit the processor's cache."""
 
     def __init__(self, network: FoldedNetwork, samples: Batch) -> None:
-        self.network = network
+        self.network, self._samples = network, samples
         self.chunks = [ForwardPass(network, chunk) for chunk in samples.split(network.program.chunk)]
 
     def layers(self) -> Iterator[Layer]:
@@ -22,6 +26,13 @@ class LayerwisePass:
             else:
                 for chunk in self.chunks:
                     chunk.advance(step)
+
+    def valid(self, layer: Layer) -> Tensor | None:
+        return valid_positions(layer, self.network.program, self._samples)
+
+    def positions(self, layer: Layer, fan_in: int, generator: torch.Generator) -> Tensor:
+        """`sample_positions` for these samples, without their padding."""
+        return sample_positions(layer, fan_in, len(self._samples), generator, self.valid(layer))
 
     def advance(self, layer: Layer) -> None:
         for chunk in self.chunks:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from amc_env.base.devices import to_device_of
 from amc_env.graph.layers import Layer
 from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.patches import all_rows
@@ -12,9 +13,12 @@ from amc_env.surgery.folding import Affine, Moments, per_output
 MAX_GAIN = 4.0
 
 
-def measure_moments(layer: Layer, outputs: list[Tensor]) -> Moments:
-    """Each channel's mean and variance over all samples and positions."""
-    rows = [all_rows(layer, output) for output in outputs]
+def measure_moments(forward: LayerwisePass, layer: Layer, values: list[Tensor]) -> Moments:
+    """Each channel's mean and variance over all samples and real positions. `values` has a tensor for each chunk."""
+    rows, valid = [all_rows(layer, each) for each in values], forward.valid(layer)
+    if valid is not None and valid.numel() == sum(map(len, rows)):  # a strided layer's input has other positions
+        masks = to_device_of(valid.flatten(), rows[0]).split(list(map(len, rows)))
+        rows = [part[mask] for part, mask in zip(rows, masks, strict=True)]
     count = sum(map(len, rows))
     mean = torch.stack([part.sum(0) for part in rows]).sum(0) / count
     return Moments(mean, torch.stack([(part - mean).square_().sum(0) for part in rows]).sum(0) / count)
@@ -23,7 +27,7 @@ def measure_moments(layer: Layer, outputs: list[Tensor]) -> Moments:
 def advance_and_measure_(forward: LayerwisePass, layer: Layer) -> Moments:
     """Advance `forward` past the layer, and return the moments of its outputs before the residual sum."""
     branches = [chunk.branch(layer) for chunk in forward.chunks]
-    moments = measure_moments(layer, branches)
+    moments = measure_moments(forward, layer, branches)
     for chunk, branch in zip(forward.chunks, branches, strict=True):
         chunk.finish_(layer, branch)
     return moments
@@ -38,7 +42,7 @@ def match_moments_(forward: LayerwisePass, layer: Layer, original: Moments) -> M
     network = forward.network
     network.mask_by_magnitude(layer)
     branches = [chunk.branch(layer) for chunk in forward.chunks]
-    now, outputs = measure_moments(layer, branches), network.program.layer_channels(layer).outputs
+    now, outputs = measure_moments(forward, layer, branches), network.program.layer_channels(layer).outputs
     mean, variance = (network.selection.take(outputs, values) for values in (original.mean, original.variance))
     gain = ((variance + 1e-12) / (now.variance + 1e-12)).sqrt().clamp(max=MAX_GAIN)
     shift = mean - gain * now.mean

@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amc_env.base.devices import to_device_of
+from amc_env.data.batch import Batch
+from amc_env.data.padding import valid_on
 from amc_env.graph.layers import Layer
+from amc_env.surgery.program import Program
 
 # Neighbouring positions are strongly correlated, so a few dozen for each sample are enough.
 POSITIONS_PER_SAMPLE = 48
@@ -18,32 +21,64 @@ POSITIONS_PER_SAMPLE = 48
 ROWS_PER_WEIGHT = 16
 # A grouped layer has a small fit for each group, and gathering its patches is slow. So rows / fan-in stops at this.
 GROUPED_ROWS_PER_WEIGHT = 256
+NO_POSITION = -1
 
 
-def sample_positions(layer: Layer, fan_in: int, samples: int, generator: torch.Generator) -> Tensor:
-    """Random output positions, as samples x count. Each sample reads one shared permutation from a random start."""
+def valid_positions(layer: Layer, program: Program, samples: Batch) -> Tensor | None:
+    """Which of the layer's positions are not padding, as samples x positions. None if all are."""
+    masks = [mask.cpu() for mask in samples.valid()]
+    if not masks or layer.positions == 1:
+        return None
+    valid = None if layer.window else valid_on(masks, (layer.positions,), may_resample=False)
+    # A Linear may work on the flattened output of a convolution.
+    for other in [layer] if layer.window else program.layers:
+        if valid is None and other.window and other.positions == layer.positions:
+            valid = valid_on(masks, program.trace.shapes[other.output][2:], may_resample=True)
+    return None if valid is None or valid.shape[1] != layer.positions or valid.all() or not valid.any() else valid
+
+
+def sample_positions(
+    layer: Layer, fan_in: int, samples: int, generator: torch.Generator, valid: Tensor | None = None
+) -> Tensor:
+    """Random output positions, as samples x count. Each sample reads one shared permutation from a random start.
+
+    With `valid`, padding is never chosen. The row of a sample with too few other positions ends in `NO_POSITION`.
+    """
     count = min(layer.positions, max(POSITIONS_PER_SAMPLE, math.ceil(ROWS_PER_WEIGHT * fan_in / samples)))
     if layer.groups > 1:
         count = min(count, math.ceil(GROUPED_ROWS_PER_WEIGHT * fan_in / samples))
+    if valid is not None:
+        chosen = (torch.rand(valid.shape, generator=generator) + valid).topk(count).indices
+        return chosen.masked_fill(~valid.gather(1, chosen), NO_POSITION)
     shuffled = torch.randperm(layer.positions, generator=generator)
     starts = torch.randint(layer.positions, (samples, 1), generator=generator)
     return shuffled[(starts + torch.arange(count)) % layer.positions]
 
 
+def row_count(positions: Tensor) -> int:
+    return int((positions != NO_POSITION).sum())
+
+
 def all_rows(layer: Layer, activation: Tensor) -> Tensor:
-    """One row for each sample and position, one column for each channel."""
+    """One row for each sample and position, sample by sample, and one column for each channel."""
     channels_last = activation.movedim(1, -1) if layer.window else activation
-    return channels_last.reshape(-1, channels_last.shape[-1])
+    rows = channels_last.reshape(-1, channels_last.shape[-1])
+    if layer.before_batch == 1:
+        return rows
+    return rows.unflatten(0, (layer.before_batch, len(rows) // layer.positions, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def rows_at(layer: Layer, activation: Tensor, positions: Tensor) -> Tensor:
     """The rows of a tensor shaped like the layer's output, at `positions`."""
     rows = all_rows(layer, activation)
-    if positions.shape[1] == layer.positions:
+    if _are_all(layer, positions):
         return rows.clone()
-    return rows.index_select(
-        0, to_device_of((positions + layer.positions * torch.arange(len(positions))[:, None]).flatten(), rows)
-    )
+    index = positions + layer.positions * torch.arange(len(positions))[:, None]
+    return rows.index_select(0, to_device_of(index[positions != NO_POSITION], rows))
+
+
+def _are_all(layer: Layer, positions: Tensor) -> bool:
+    return positions.shape[1] == layer.positions and row_count(positions) == positions.numel()
 
 
 def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
@@ -63,8 +98,8 @@ def patches_at(layer: Layer, x: Tensor, positions: Tensor) -> Tensor:
         corners = (corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)).flatten()
         taps = (taps[:, None] * size + dilation * torch.arange(kernel)).flatten()
     corners = corners + math.prod(x.shape[2:]) * torch.arange(len(x))[:, None]
-    if positions.shape[1] < layer.positions:
-        corners = corners.view(len(positions), -1).gather(1, positions)
+    if not _are_all(layer, positions):
+        corners = corners.view(len(positions), -1).gather(1, positions.clamp_min(0))[positions != NO_POSITION]
     index = (to_device_of(corners, x)[..., None] + to_device_of(taps, x)).flatten()
     return all_rows(layer, x).index_select(0, index).view(-1, len(taps), x.shape[1])
 

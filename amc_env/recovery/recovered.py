@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from amc_env.base.copying import Module
+from amc_env.base.quantisation import quantiser_state
 from amc_env.graph.layers import Layer
 from amc_env.graph.weight_rules import layer_name
 from amc_env.recovery.calibration import fan_in
@@ -12,7 +13,7 @@ from amc_env.sparsity import record
 from amc_env.surgery.computed import computed_weights, stored_weights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments, swap_layout, unfold
-from amc_env.surgery.module import narrow_state, stateless_norm_sizes, with_state
+from amc_env.surgery.module import attribute_sizes, narrow_state, stateless_norm_sizes, with_state
 from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
@@ -48,7 +49,9 @@ class Recovered:
                 state[layer.weight] = swap_layout(layer, state[layer.weight], network.groups(layer))
                 state |= stored_weights(layer, program.trace, state, selection)
         norms = stateless_norm_sizes(original, program, selection)
-        module = with_state(original, state, norms, dropped=[block.name for block in selection.dropped])
+        state = {name: state[name] for name in state.keys() - quantiser_state(original)}
+        dropped, attributes = [block.name for block in selection.dropped], attribute_sizes(program, selection)
+        module = with_state(original, state, norms, None, dropped, attributes)
         sparse = (layer.weight for layer in program.layers if layer.name in network.plan.nonzero)
         record.set_record_(module, record.make_record(network.plan.pattern, sparse))
         return module

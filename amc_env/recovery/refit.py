@@ -22,7 +22,7 @@ from amc_env.recovery.least_squares import (
     solve_factored,
 )
 from amc_env.recovery.moments import advance_and_measure_, match_moments_
-from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
+from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, row_count, rows_at
 from amc_env.recovery.recovered import Recovered, can_refit
 from amc_env.recovery.shared import fit_shared_
 from amc_env.recovery.sparse import masked_solver, sparsify
@@ -111,7 +111,7 @@ class _Refit:
 
     def _fit_wide(self, layer: Layer) -> Moments:
         pruned, weight = self._pruned, self._pruned.weights[layer.name].weight
-        positions = wide_positions(sample_positions(layer, fan_in(layer, pruned), len(self._samples), self._generator))
+        positions = wide_positions(self._student.positions(layer, fan_in(layer, pruned), self._generator))
         chunks, boost = self._rows_and_boost(layer, layer, positions)
         pairs = ((rows.x(), rows.branch_target) for rows in chunks)
         matrix, bias = solve_wide(pairs, as_matrix(weight, pruned.groups(layer)), layer.has_offset, boost)
@@ -122,8 +122,8 @@ class _Refit:
         """Fit `layer`, and advance the student past it and the teacher past `target_layer`."""
         pruned, program = self._pruned, self._program
         weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
-        positions = sample_positions(layer, fan_in(layer, pruned), len(self._samples), self._generator)
-        is_ample = positions.numel() >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
+        positions = self._student.positions(layer, fan_in(layer, pruned), self._generator)
+        is_ample = row_count(positions) >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
         activation = activation_after(layer, program.trace) if self._rounds and is_ample else None
 
         sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES

@@ -9,7 +9,15 @@ from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
 from amc_env.recovery.calibration import fan_in
 from amc_env.recovery.least_squares import RunningSums, damped_cholesky, solve
-from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, rows_at, sample_positions
+from amc_env.recovery.patches import (
+    as_matrix,
+    as_weight,
+    by_group,
+    patches_at,
+    rows_at,
+    sample_positions,
+    valid_positions,
+)
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.surgery.folding import Affine
 
@@ -25,7 +33,10 @@ def fit_shared_(pruned: FoldedNetwork, original: FoldedNetwork, uses: Sequence[L
     """
     program, first, samples = pruned.program, uses[0], samples[:MAX_SAMPLES]
     generator, groups, take = torch.Generator().manual_seed(0), pruned.groups(first), pruned.selection.take
-    positions = [sample_positions(use, fan_in(use, pruned), len(samples), generator) for use in uses]
+    positions = [
+        sample_positions(use, fan_in(use, pruned), len(samples), generator, valid_positions(use, program, samples))
+        for use in uses
+    ]
     chunks = list(zip(samples.split(program.chunk), *(each.split(program.chunk) for each in positions), strict=True))
     targets: list[Tensor] = []
     for network in (original, pruned):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from amc_env.base.copying import plain_output
+from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.data.batch import Batch
-from amc_env.graph.export import output_tensors, run_example
+from amc_env.graph.export import run_example
 from amc_env.surgery.dry_run import outputs_match
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer, Step
-from amc_env.graph.operators import CHANNEL_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from amc_env.graph.operators import CHANNEL_NORMS, CONVOLUTIONS, INPUT_MAJOR, TRANSPOSED_CONVOLUTIONS
 from amc_env.graph.trace import Operation
 from amc_env.graph.tracker import LayerChannels
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
@@ -22,6 +22,8 @@ from amc_env.surgery.program import Program
 # The accumulating ones keep an all-zero channel at zero, whatever the size. The normalising ones do not.
 NORMALISING = ("softmax", "log_softmax", "logsumexp")
 ACCUMULATING = ("sum", "cumsum", "linalg_vector_norm", "pad")
+# These read or write positions that another input chooses.
+SCATTERING = ("deform_conv2d", "max_unpool2d", "max_unpool3d")
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def find_connectivity(program: Program, example: Batch, fixed: np.ndarray) -> li
 def _depends_on_input_size(step: Step) -> bool:
     """Whether the step's result on a constant channel depends on the input's size, as it does with padding."""
     operation = step.operation if isinstance(step, Layer) else step
-    if operation.kind in (*NORMALISING, *ACCUMULATING, *TRANSPOSED_CONVOLUTIONS):
+    if operation.kind in (*NORMALISING, *ACCUMULATING, *TRANSPOSED_CONVOLUTIONS, *SCATTERING):
         return True
     if operation.kind not in CONVOLUTIONS and not operation.kind.startswith("avg_pool"):
         return False
@@ -105,7 +107,7 @@ def _layer_connectivity(
     if isinstance(step, Layer):
         weight, transposed = network.weights[step.name].weight, False
     else:
-        weight, transposed = values[step.argument("weight").name], step.kind in TRANSPOSED_CONVOLUTIONS
+        weight, transposed = values[step.argument("weight").name], step.kind in INPUT_MAJOR
     links = (
         (weight != 0).reshape(layer_channels.groups, len(weight) // layer_channels.groups, weight.shape[1], -1).any(3)
     )

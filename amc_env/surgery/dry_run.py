@@ -4,23 +4,29 @@ The trace is not enough. It cannot tell a hard-coded width, as in `view(-1, 512)
 omits code that runs only in training mode.
 """
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.outputs import output_tensors
 from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
 from amc_env.graph.blocks import Block
-from amc_env.graph.export import TRACED_BATCH, example_batch, failing_line, output_tensors, run_example
+from amc_env.graph.export import TRACED_BATCH, example_batch, failing_line, run_example
 from amc_env.graph.groups import Group
+from amc_env.parts.choosing import Traced
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.plan import Plan, interleave
 from amc_env.surgery.program import Program
+from amc_env.surgery.size_attributes import Attributes, find_attributes
 
 # The relative L2 error up to which two outputs match.
 TOLERANCE = 1e-3
@@ -29,17 +35,36 @@ Prunable = TypeVar("Prunable", bound=Group | Block)
 
 
 class DryRun:
-    """Checks that the pruned module runs, and gives the same outputs as the trace pruned by the same plan."""
+    """Checks that the pruned module runs, and gives the same outputs as the trace pruned by the same plan.
 
-    def __init__(self, model: nn.Module, example: Batch, program: Program) -> None:
-        self._model, self._program = model, program
-        self.example = _perturbed(example, program)
-        original = output_tensors(run_example(model, self.example))
+    `model` is a working copy of the whole network, and `example` is an input for its traced module.
+    """
+
+    def __init__(self, model: nn.Module, traced: Traced, program: Program) -> None:
+        self._model, self.scope, self.program = model, traced.scope, program
+        self.example = _perturbed(traced.inputs, program)
+        self._whole_example = traced.example if self.scope.wiring else self.example
+        original = output_tensors(run_example(self.scope.traced_(copy_module(model, share=True)), self.example))
         self._shapes = [output.shape for output in original]
         # A check that even the unpruned module fails is skipped.
         self._matches_trace = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
-        self._runs_in_training = _training_error_(copy_module(model), self.example) is None
+        self._runs_in_training = _training_error_(copy_module(model), self._whole_example) is None
         self._has_backward: bool | None = None
+
+    def with_attributes(self, attributes: Attributes) -> "DryRun":
+        """The dry run of a program that also changes these size attributes."""
+        other = copy.copy(self)
+        other.program = self.program.with_attributes(attributes)
+        return other
+
+    def repaired(self, failing: Collection[str]) -> "DryRun":
+        """With the size attributes that let some of the `failing` groups be cut."""
+        found: dict[tuple[str, str], np.ndarray] = {}
+        for group, width in self._probed_widths().items():
+            if group.name in failing:
+                works = partial(self._works_with, self._plan({group: width}, ()))
+                found |= find_attributes(self._model, self.program, group, works)
+        return self.with_attributes(found) if found else self
 
     def locks(self) -> dict[str, str]:
         """The groups that fail a dry run with about a third of every group removed, with the reasons.
@@ -47,22 +72,18 @@ class DryRun:
         The cut is deep so that any arithmetic with a width changes the outputs noticeably. It differs between groups to
         expose a `forward` that assumes two widths are equal.
         """
-        widths = {}
-        for index, group in enumerate(group for group in self._program.groups if group.lock is None):
-            units = group.width // group.step
-            widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
-        return self.failing_groups(widths)
+        return self.failing_groups(self._probed_widths())
 
-    def droppable(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
-        """Those of `blocks` that an identity can replace.
+    def undroppable(self, blocks: Sequence[Block]) -> dict[str, str]:
+        """Those of `blocks` that an identity cannot replace, with the reasons.
 
-        That rules out a module that is registered under two names, and one whose removal fails the dry run, for example
-        because `forward` passes it extra arguments or reads its attributes.
+        One may fail the dry run because `forward` passes it extra arguments, or reads its attributes.
         """
         names = Counter(id(module) for _, module in self._model.named_modules(remove_duplicate=False))
-        blocks = [block for block in blocks if names[id(self._model.get_submodule(block.name))] == 1]
-        failing = find_failing(blocks, lambda some: self._failure(Plan({}, tuple(some))))
-        return tuple(block for block in blocks if block.name not in failing)
+        shared = [block.name for block in blocks if names[id(self._model.get_submodule(block.name))] > 1]
+        others = [block for block in blocks if block.name not in shared]
+        failing = find_failing(others, lambda some: self._failure(Plan({}, tuple(some))))
+        return dict.fromkeys(shared, "it is registered under two names") | failing
 
     def failing_groups(self, widths: Mapping[Group, int], dropped: Sequence[Block] = ()) -> dict[str, str]:
         """The groups that make the dry run fail at these widths, with the reasons."""
@@ -71,7 +92,17 @@ class DryRun:
 
     def dummy_model(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> nn.Module:
         """A module with these widths. It keeps each group's first channels, and is not refitted."""
-        return cut_module(self._model, self._program, self._program.select(self._plan(widths, dropped)))
+        return cut_module(self._model, self.program, self.program.select(self._plan(widths, dropped)))
+
+    def _probed_widths(self) -> dict[Group, int]:
+        widths = {}
+        for index, group in enumerate(group for group in self.program.groups if group.lock is None):
+            units = group.width // group.step
+            widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
+        return widths
+
+    def _works_with(self, plan: Plan, attributes: Attributes) -> bool:
+        return self.with_attributes(attributes)._failure(plan) is None
 
     def _plan(self, widths: Mapping[Group, int], dropped: Sequence[Block]) -> Plan:
         kept = {group.name: self._first_channels(group, width) for group, width in widths.items()}
@@ -79,42 +110,45 @@ class DryRun:
 
     def _first_channels(self, group: Group, width: int) -> tuple[int, ...]:
         """The group's first `width` channels, with the same share taken from each of its parts."""
-        channels = self._program.channels
+        channels = self.program.channels
         parts = torch.from_numpy(channels.parts[channels.span(group)])
         return tuple(sorted(interleave(torch.arange(group.width), parts, group.width // group.step)[:width].tolist()))
 
     def _failure(self, plan: Plan) -> str | None:
         """The reason why the module fails under `plan`, or None if it works."""
-        narrower = cut_module(self._model, self._program, self._program.select(plan))
+        narrower = cut_module(self._model, self.program, self.program.select(plan))
+        what, hint = ("at a smaller width", f": {HARD_CODED_HINT}") if plan.kept else ("without it", "")
         try:
-            outputs = output_tensors(run_example(narrower, self.example))
-            expected = self.example.feed(FoldedNetwork(self._program, plan).outputs)
+            if self.scope.wiring:
+                run_example(narrower, example_batch(self._whole_example, 1))
+            outputs = output_tensors(run_example(self.scope.traced_(narrower), self.example))
+            expected = self.example.feed(FoldedNetwork(self.program, plan).outputs)
         except Exception as error:  # the user's forward can raise anything
-            return (
-                f"a dry run at a smaller width fails{failing_line(error)} ({first_line(error)[:80]}): {HARD_CODED_HINT}"
-            )
+            return f"a dry run {what} fails{failing_line(error)} ({first_line(error)[:80]}){hint}"
         if [output.shape for output in outputs] != self._shapes:
-            return f"a dry run at a smaller width changes the output's shape: {HARD_CODED_HINT}"
+            return f"a dry run {what} changes the output's shape{hint}"
         if self._matches_trace and not outputs_match(outputs, expected):
             return "a dry run gives wrong outputs: forward calculates with this width, or branches on it"
-        if self._runs_in_training and (failure := _training_error_(narrower, self.example)):
+        if self.scope.output is not None:  # in training mode, the chosen output may be absent
+            narrower = cut_module(self._model, self.program, self.program.select(plan))
+        if self._runs_in_training and (failure := _training_error_(narrower, self._whole_example)):
             return f"a dry run fails in training mode{failing_line(failure)} ({first_line(failure)[:80]})"
         # An identity returns its input itself. A later in-place operation may overwrite it, although backward needs it.
-        if plan.dropped and not _back_propagates(narrower, self.example) and self._original_back_propagates():
+        if plan.dropped and not _back_propagates(narrower, self._whole_example) and self._original_back_propagates():
             return "without this block, an in-place operation breaks the backward pass"
         return None
 
     def _original_back_propagates(self) -> bool:
         """The first call runs a backward pass, and later calls reuse its result."""
         if self._has_backward is None:
-            self._has_backward = _back_propagates(self._model, self.example)
+            self._has_backward = _back_propagates(self._model, self._whole_example)
         return self._has_backward
 
 
 @torch.no_grad()
 def check_runs_on(device: torch.device, model: nn.Module, samples: Batch) -> None:
     try:
-        samples[:2].at_least_two().feed(working_copy(model, device))
+        example_batch(samples).feed(working_copy(model, device))
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
             f"the network does not run on {device} ({first_line(error)[:160]}): let forward make its tensors on its "

@@ -35,18 +35,20 @@ class FoldedNetwork:
         self.steps = program.steps_without(self.selection.dropped)
         self.layers = [step for step in self.steps if isinstance(step, Layer)]
         self.released = program.releases(self.steps)
+        read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
+        self.stored = program.trace.constants | {name: state[name] for name in read if name in state}
         self.weights: dict[str, Affine] = {}
         for layer in self.layers:
             if layer.name not in self.weights:
                 computed = computed_weights(layer, program.trace, state, self.selection)
                 self.assign(layer, fold(layer, ChainMap(computed, state), self.groups(layer)))
-        read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
-        self.stored = program.trace.constants | {name: state[name] for name in read if name in state}
 
     def assign(self, layer: Layer, affine: Affine) -> None:
         affine = Affine(_channels_last(affine.weight), affine.bias)
         for use in self.uses(layer):
             self.weights[use.name] = affine
+        if layer.weight in self.stored and not layer.computed:  # a `recurrence` reads the layer's tensors too
+            self.stored |= {layer.weight: affine.weight} | ({layer.bias: affine.bias} if layer.bias else {})
 
     def uses(self, layer: Layer) -> list[Layer]:
         """The layers that have the weight of `layer`, in the order of execution. It is among them."""

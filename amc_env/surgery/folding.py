@@ -40,8 +40,10 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
 def swap_layout(layer: Layer, weight: Tensor, groups: int) -> Tensor:
     """Convert a transposed convolution's weight to that of the equivalent plain convolution, or back.
 
-    The weight of any other layer is returned unchanged.
+    A Linear's weight that is stored as inputs x outputs is transposed. Any other is returned unchanged.
     """
+    if layer.operation.kind == "linear_in_out":
+        return weight.T
     if not (layer.window and layer.window.transposed):
         return weight
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))

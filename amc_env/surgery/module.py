@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils import parametrize
 
 from amc_env.base.copying import Module, copy_module, without_masks
+from amc_env.base.quantisation import observe_weights_
 from amc_env.surgery.origin import record_origin_
 from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
@@ -29,7 +31,17 @@ def cut_module(model: Module, program: Program, selection: Selection) -> Module:
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
     norms, dropped = stateless_norm_sizes(model, program, selection), [block.name for block in selection.dropped]
-    return with_state(model, narrowed, norms, selection.convolution_groups(), dropped)
+    attributes = attribute_sizes(program, selection)
+    return with_state(model, narrowed, norms, selection.convolution_groups(), dropped, attributes)
+
+
+def attribute_sizes(program: Program, selection: Selection) -> dict[str, Sizes]:
+    """The new values of the size attributes that change, by module name."""
+    changed: dict[str, Sizes] = {}
+    for (module, key), ids in program.channels.attributes.items():
+        if selection.size(ids) < len(ids):
+            changed.setdefault(module, {})[key] = selection.size(ids)
+    return changed
 
 
 def stateless_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sizes]]:
@@ -58,11 +70,13 @@ def with_state(
     norms: Mapping[str, Sizes],
     groups: Mapping[str, int] | None = None,
     dropped: Sequence[str] = (),
+    attributes: Mapping[str, Sizes] | None = None,
 ) -> Module:
     """A copy of `model` with the tensors in `state`, which may be narrower, and size attributes that match them.
 
     `norms` has the new sizes of the `stateless_norms`. `groups` maps a grouped convolution's weight name to its new
     number of groups, and is needed if whole groups are removed. An identity replaces each `dropped` submodule.
+    `attributes` is as `attribute_sizes` returns it.
     """
     model = without_masks(model)
     narrower = copy_module(model, state)
@@ -74,9 +88,13 @@ def with_state(
     for name, module, sizes in stateless_norms(narrower):
         for key in sizes.keys() & norms.get(name, {}).keys():
             setattr(module, key, tuple(new) if isinstance(new := norms[name][key], list) else new)
+    for name, module in narrower.named_modules():
+        sizes = (attributes or {}).get(name, {})
+        vars(module).update({key: int(size) for key, size in sizes.items() if type(vars(module).get(key)) is int})
+    observe_weights_(narrower, state.keys())
     for name in dropped:
         narrower.set_submodule(name, nn.Identity().train(narrower.get_submodule(name).training))
-    record_origin_(model, narrower, dropped)
+    record_origin_(model, narrower, dropped, attributes or {})
     return narrower
 
 
@@ -90,7 +108,9 @@ def _resized(value: Any, from_end: int, old: int, kept: int) -> Any:
 def _main_shape(module: nn.Module) -> tuple[int, ...]:
     """The shape of the module's own weight or, if it has none, of its first parameter or buffer."""
     own = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
-    return tuple(own.get("weight", next(iter(own.values()))).shape) if own else ()
+    if parametrize.is_parametrized(module, "weight"):
+        return tuple(max(module.parametrizations.weight.parameters(), key=Tensor.numel).shape)  # type: ignore[union-attr]
+    return tuple(own.get("weight", own.get("weight_v", next(iter(own.values())))).shape) if own else ()
 
 
 def _update_sizes_(
@@ -106,6 +126,10 @@ def _update_sizes_(
         module.out_features, module.in_features = shape
     elif isinstance(module, nn.Embedding):
         module.embedding_dim = shape[1]
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        module.input_size, module.hidden_size = shape[1], module.hidden_size * shape[0] // old_shape[0]
+    elif len(shape) > 2 and (vars(module).get("out_channels"), vars(module).get("in_channels")) == old_shape[:2]:
+        module.out_channels, module.in_channels = shape[:2]
     for name in SIZE_ATTRIBUTES:
         value = vars(module).get(name)
         if isinstance(value, int) and (value,) == old_shape:

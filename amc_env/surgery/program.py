@@ -1,10 +1,12 @@
 """`Program`: the trace prepared for execution, which all pruned versions of one network share."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.node import map_aggregate
 
@@ -64,6 +66,11 @@ class Program:
         trace = replace(trace, operations=operations, state=state, constants=constants)
         return Program(trace, self.groups, self.channels, device)
 
+    def with_attributes(self, attributes: Mapping[tuple[str, str], np.ndarray]) -> "Program":
+        program = copy.copy(self)
+        program.channels = replace(self.channels, attributes=dict(attributes))
+        return program
+
     def folded(self, name: str) -> Affine:
         """The unpruned weight and bias of the layer `name`, with its BatchNorm folded in. The result is cached."""
         if name not in self._folded:
@@ -118,8 +125,15 @@ class Program:
 
     def _can_store(self, layer: Layer) -> bool:
         """False if `forward` multiplies any weight by zero, as a mask does. A refit could not change that weight."""
+        if layer.weight in self.trace.frozen and not self._has_free_channels(layer):
+            return False  # it is a fixed operator, such as the sum that turns a detector's bins into distances
         found = gains_and_shifts(layer, self.trace, self.trace.state, self._whole).values()
         return all(gain.dtype == torch.float32 and bool(gain.all()) for gain, _ in found)
+
+    def _has_free_channels(self, layer: Layer) -> bool:
+        ids = np.concatenate([self.layer_channels(layer).inputs, self.layer_channels(layer).outputs])
+        spans = (self.channels.span(group) for group in self.groups if group.lock is None)
+        return any(((ids >= span.start) & (ids < span.stop)).any() for span in spans)
 
     def _sample_bytes(self, name: str) -> int:
         return 4 * math.prod(self.trace.shapes[name]) // TRACED_BATCH if name in self.trace.batched else 0

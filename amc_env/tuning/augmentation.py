@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amc_env.base.devices import to_device_of
 from amc_env.data.batch import Batch
+from amc_env.data.sizes import at_usual_size
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet
 
@@ -87,6 +88,9 @@ def choose_augmentation(
     probe = validation[:PROBE_SAMPLES]
     if probe.classes is None:  # no classes to test, but the teacher sees the same image, so the targets stay right
         return Augmentation(SHIFT / 2, blend=may_blend)
+    if probe.samples.sizes is not None:
+        probe = replace(probe, samples=at_usual_size(probe.samples))
+        probe = replace(probe, reference=probe.predict(teacher))
 
     def keeps_predictions(change: Callable[[Batch], Batch]) -> bool:
         with torch.random.fork_rng(devices=[]):
@@ -110,5 +114,5 @@ def distillation_augmentation(teacher: Callable[..., Any], validation: Evaluatio
     if repeats <= SCARCE_REPEATS:
         return chosen
     if chosen == Augmentation():
-        return Augmentation(blend=all(tensor.is_floating_point() for tensor in inputs))
+        return Augmentation(blend=not validation.samples.masks and all(tensor.is_floating_point() for tensor in inputs))
     return replace(chosen, shift=0.0, zoom=ZOOM, blend=True) if min(inputs[0].shape[2:]) >= LARGE_SIDE else chosen

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from amc_env.base.event_file import EventFile
 from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
+from amc_env.base.versions import FIRST_ANALYSIS, NEWEST_ANALYSIS
 from amc_env.errors import InputError
 
 EPOCHS, STATE = "epochs.jsonl", "training.safetensors"
@@ -59,10 +60,12 @@ class TrainingCheckpoint:
         self._logged = len(epochs)
 
 
-def optimizer_of(folder: Path | None) -> str:
-    """The optimizer of the fine-tuning in `folder`: "adam" if its checkpoint names none, and "muon" for a new one."""
-    stored = folder and TrainingCheckpoint(folder, {}).read()
-    return str(stored[1].get("how", {}).get("optimizer", "adam")) if stored else "muon"
+def method_of(folder: Path | None) -> tuple[str, int]:
+    """The optimizer and the version of the analysis with which the fine-tuning in `folder` began, or a new one does."""
+    if not (stored := folder and TrainingCheckpoint(folder, {}).read()):
+        return "muon", NEWEST_ANALYSIS
+    conditions = stored[1].get("how", {})
+    return str(conditions.get("optimizer", "adam")), int(conditions.get("analysis", FIRST_ANALYSIS))
 
 
 def tensors_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from amc_env.base.files import FORMAT, atomic_write, check_format, read_tensors
 from amc_env.base.progress import Progress
 from amc_env.data.batch import Batch
+from amc_env.data.padding import real_rows
+from amc_env.data.sizes import resized
 from amc_env.data.training_set import TrainingSet
 from amc_env.evaluation.task import Task, relative_error
 from amc_env.recovery.recovered import Recovered
@@ -69,6 +71,7 @@ class Distillation(TrainingLoop):
         self._task, self._augmentation, self._must_stop = task, augmentation, must_stop
         self._teacher, self._features = FoldedNetwork(start.program), last_features(start)
         self._student, self._plan = StandardisedNetwork(start, probe), start.plan
+        self._shapes = probe.sample_shapes
         self._micro_batch = max(min(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), BATCH_SIZE), 1)
         self.warm_up = min(WARM_UP_STEPS / (epochs * self._steps), 0.3)
         with torch.no_grad():
@@ -94,6 +97,9 @@ class Distillation(TrainingLoop):
     def loss(self, batch: Batch) -> Tensor:
         return self._loss(self._augmentation(batch.to(self._teacher.program.device)))
 
+    def split(self, batch: Batch, max_count: int) -> list[Batch]:
+        return super().split(resized(batch, self._shapes), max_count)
+
     def after_step(self, progress: float) -> None:
         if self._must_stop():
             raise Stopped
@@ -103,11 +109,20 @@ class Distillation(TrainingLoop):
         with torch.no_grad():
             targets, target_features = _run(self._teacher, batch, self._features)
         outputs, features = _run(student, batch, self._features)
-        loss = self._task.distillation_loss(*(self._task.outputs(each, len(batch)) for each in (outputs, targets)))
-        for name, ours, theirs in zip(self._features, features, target_features, strict=True):
+        ours, theirs = (self._task.outputs(each, len(batch)) for each in (outputs, targets))
+        loss = self._task.distillation_loss(ours, theirs, masks := batch.valid())
+        return self._with_features(loss, student, zip(self._features, features, target_features, strict=True), masks)
+
+    def _with_features(
+        self, loss: Tensor, student: FoldedNetwork, features: Iterable[tuple[str, Tensor, Tensor]], masks: list[Tensor]
+    ) -> Tensor:
+        for name, ours, theirs in features:
             if channels := student.program.channels.values.get(name):
                 theirs = student.selection.take(channels.ids, theirs, channels.axis)
-            loss = loss + FEATURE_WEIGHT / len(features) * relative_error(ours.float(), theirs.float())
+            if masks:
+                batch_axis, axis = student.program.trace.batched[name], channels.axis if channels else -1
+                ours, theirs = (real_rows(each.transpose(0, batch_axis), axis, masks) for each in (ours, theirs))
+            loss = loss + FEATURE_WEIGHT / len(self._features) * relative_error(ours.float(), theirs.float())
         return loss
 
     @property

@@ -7,6 +7,7 @@ from torch import nn
 from amc_env.analysis.analyze import Analysis, analyze
 from amc_env.analysis.costs import ONE, DecisionIndex
 from amc_env.data.batch import Batch
+from amc_env.data.sizes import at_usual_size
 from amc_env.errors import InputError
 from amc_env.recovery.pruner import Pruner
 from amc_env.surgery.module import cut_module
@@ -22,7 +23,8 @@ class GradualPruning:
     """`cuts` is the number of cuts made so far. `kept` has each group's remaining channels, as original indices."""
 
     def __init__(self, original: nn.Module, pruned: nn.Module, samples: Batch) -> None:
-        self._original, self._samples = analyze(original, samples), samples
+        self._samples = at_usual_size(samples)
+        self._original = analyze(original, self._samples)
         self._original.require_dynamic_batch()
         self._final_widths = _infer_widths(self._original, state_shapes(pruned))
         self.cuts = 0
@@ -45,7 +47,11 @@ class GradualPruning:
             wanted[group.name] = max(width, min(2 * group.step, group.width)) if remaining else width
         analysis = analyze(model, self._samples)
         widths = analysis.widen_failing([wanted.get(group.name, group.width) for group in analysis.groups])
-        pruner = Pruner(analysis.with_program(analysis.program.on(device)), self._samples, "elimination")
+        pruner = Pruner(
+            analysis.with_program(analysis.program.on(device)),
+            analysis.traced_inputs(model, self._samples),
+            "elimination",
+        )
         plan = pruner.plan(widths)
         recovered, kept = pruner.refit(plan), plan.kept
         self.kept = {name: [old[i] for i in kept[name]] if name in kept else old for name, old in self.kept.items()}
@@ -53,7 +59,8 @@ class GradualPruning:
 
     def restore(self, original: nn.Module, cuts: int, kept: dict[str, list[int]]) -> tuple[nn.Module, Selection]:
         """For resuming: cut `original` to the channels `kept`, without a refit. The caller loads the weights."""
-        self.cuts, self.kept, analysis = cuts, kept, self._original
+        self.cuts, analysis = cuts, self._original
+        self.kept = kept = self.kept | kept  # a checkpoint of an older analysis has fewer groups
         dropped = analysis.dropped([len(kept[group.name]) for group in analysis.groups])
         selection = analysis.program.select(Plan({name: tuple(channels) for name, channels in kept.items()}, dropped))
         return cut_module(original, analysis.program, selection), selection

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from amc_env.base.devices import retry_on_oom
 from amc_env.base.progress import Progress
 from amc_env.data.batch import Batch
+from amc_env.data.sizes import by_size
 from amc_env.data.training_set import TrainingSet
 from amc_env.tuning.narrow_convolutions import SafeNarrowConvolutions
 
@@ -46,6 +47,14 @@ class TrainingLoop(ABC):
     def loss(self, batch: Batch) -> Tensor:
         """The mean loss over the batch."""
 
+    def split(self, batch: Batch, max_count: int) -> list[Batch]:
+        """The batch in parts of one size each, with at most `max_count` samples."""
+        return [
+            alike[indices]
+            for _, alike in by_size(batch, len(batch))
+            for indices in torch.arange(len(alike)).tensor_split(math.ceil(len(alike) / max_count))
+        ]
+
     def after_step(self, progress: float) -> None:  # noqa: B027
         """Called after each optimizer step. `progress` is the share of all steps that are done."""
 
@@ -79,8 +88,7 @@ class TrainingLoop(ABC):
         """Accumulate the batch's gradients in parts of at most `micro_batch` samples, and return its loss."""
         self._micro_batch, total = micro_batch, 0.0
         self.optimizer.zero_grad()
-        for indices in torch.arange(len(batch)).tensor_split(math.ceil(len(batch) / micro_batch)):
-            part = batch[indices]
+        for part in self.split(batch, micro_batch):
             with SafeNarrowConvolutions():
                 loss = self.loss(part) * (len(part) / len(batch))
             loss.backward()

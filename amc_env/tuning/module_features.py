@@ -1,6 +1,6 @@
 """The feature loss of `finetune`, which trains modules without tracing them, and whose teacher may be any network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amc_env.data.padding import real_rows
 from amc_env.evaluation.task import relative_error
 from amc_env.recovery.least_squares import MAX_FAN_IN, damped_cholesky, solve_factored
 
@@ -35,13 +36,13 @@ def recorded_outputs(model: nn.Module, name: str | None) -> Iterator[list[Tensor
         yield outputs
 
 
-def regression_error(ours: Tensor, theirs: Tensor) -> Tensor:
+def regression_error(ours: Tensor, theirs: Tensor, masks: Sequence[Tensor] = ()) -> Tensor:
     """The relative error with which a ridge regression on this batch predicts their channels from ours.
 
     Pruning changes the channels' number and order, so they cannot be compared one by one.
     """
     axis = _channel_axis(ours.shape, theirs.shape) or 1
-    x, y = (each.float().movedim(axis, -1).flatten(0, -2) for each in (ours, theirs))
+    x, y = (real_rows(each.float(), axis, masks) for each in (ours, theirs))
     x, y = x - x.mean(0), y - y.mean(0)
     with torch.no_grad():  # the error is at a minimum in `matrix`, so its gradient through `matrix` is nearly zero
         if not x.isfinite().all():

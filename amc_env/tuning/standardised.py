@@ -83,7 +83,7 @@ class StandardisedNetwork:
         self._others = {
             name: tensor.clone().requires_grad_()
             for name, tensor in start.stored.items()
-            if name in trace.parameters and tensor.is_floating_point() and tensor.numel()
+            if name in trace.parameters - trace.frozen and tensor.is_floating_point() and tensor.numel()
             if not any(use.kind.startswith("embedding") for use in trace.consumers[name])
         }
         self.parameters = self._others | {f"{name}/weight": layer.weight for name, layer in self._layers.items()}
@@ -117,6 +117,6 @@ def _measure(network: FoldedNetwork, samples: Batch) -> tuple[dict[str, Moments]
     """The moments of each layer's inputs, and of its outputs before the residual sum."""
     forward, inputs, outputs = LayerwisePass(network, samples), {}, {}
     for layer in forward.layers():
-        inputs[layer.name] = measure_moments(layer, [chunk[layer.input] for chunk in forward.chunks])
+        inputs[layer.name] = measure_moments(forward, layer, [chunk[layer.input] for chunk in forward.chunks])
         outputs[layer.name] = advance_and_measure_(forward, layer)
     return inputs, outputs

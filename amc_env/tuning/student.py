@@ -79,11 +79,12 @@ class Student(TrainingLoop):
         set_training_mode_(self.model, len(batch))
         if self._teacher is None:
             return F.cross_entropy(self._outputs(self.model, batch)[0][: len(batch)], batch.target.to(self._device))
+        masks = batch.at_least_two().valid()
         with torch.no_grad(), recorded_outputs(self._teacher, self._feature) as theirs:
             targets = self._outputs(self._teacher, batch)
         with recorded_outputs(self.model, self._feature) as ours:
-            loss = self._task.distillation_loss(self._outputs(self.model, batch), targets)
-        return loss + regression_error(ours[-1], theirs[-1]) if ours and theirs else loss
+            loss = self._task.distillation_loss(self._outputs(self.model, batch), targets, masks)
+        return loss + regression_error(ours[-1], theirs[-1], masks) if ours and theirs else loss
 
     def after_step(self, progress: float) -> None:
         self._masks.apply(progress)

@@ -18,8 +18,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
 from amc_env import prune, shrink
+from amc_env.base.outputs import output_tensors
 from amc_env.errors import first_line
-from amc_env.graph.export import output_tensors
 from experiments.benchmarks.peer import torch_pruning_copy
 
 TIMM_FAMILIES = """

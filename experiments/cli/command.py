@@ -11,7 +11,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from amc_env.errors import InputError, NearChanceWarning, NotDistilledWarning, NotPromisedWarning
+from amc_env.errors import InputError, NearChanceWarning, NotDistilledWarning, NotPromisedWarning, UncountedWarning
 from models.errors import LoadError, SkippedImageWarning
 
 BAD_INPUT = 2
@@ -69,6 +69,8 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
                 flag,
                 *(map(str, value) if isinstance(value, list) else str(value).replace(",", ".").split()),
             ]
+        elif name == "submodule":
+            flags += [f"{flag}={part}" for part in (value if isinstance(value, list) else str(value).split())]
         else:
             flags.append(f"{flag}={value}")
     return flags
@@ -113,7 +115,7 @@ def _show_warning_(
     default_handler: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *location: Any
 ) -> None:
     """Print each of this project's warnings once, and add it to `shown`. Pass any other to `default_handler`."""
-    if category not in (NotDistilledWarning, NotPromisedWarning, SkippedImageWarning):
+    if category not in (NotDistilledWarning, NotPromisedWarning, SkippedImageWarning, UncountedWarning):
         default_handler(message, category, *location)
     elif str(message) not in shown:
         shown.add(str(message))

@@ -13,6 +13,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.samples import draw
 from amc_env.deploy.weights import load_pruned, read_origin
 from amc_env.errors import InputError
+from amc_env.parts.choosing import EXAMPLES
 from experiments.cli.flags import Source
 from models.data.datasets import NormalisedImages, Splits, load_splits
 from models.data.image_folder import AllImages, SampledImages, common_size, find_folders
@@ -98,10 +99,10 @@ def absolute_reference(reference: str) -> str:
 
 
 def load_with_example(source: Source) -> tuple[nn.Module, Batch]:
-    """The network and one example input: a sample of the data or, without data, zeros of the network's input size."""
+    """The network and an example: a few samples of the data or, without data, zeros of the network's input size."""
     network = load_source_network(source)
     if source.data or network.data:
-        return network.model, draw(with_data(source, network, 1, 0).train, 1, 0)
+        return network.model, draw(with_data(source, network, EXAMPLES, 0).train, EXAMPLES, 0)
     if network.preprocessing.size is None:
         raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
     return network.model, Batch((torch.zeros(1, network.channels or 3, *network.preprocessing.size),))

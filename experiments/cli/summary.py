@@ -8,6 +8,7 @@ from agents.run.layout import REPORT
 from agents.run.metric_tables import before_and_after, curve_rows, remarks
 from agents.selection.result import Result
 from amc_env.base.formatting import table
+from amc_env.deploy.programs import PROGRAM
 
 
 def command(name: str) -> str:
@@ -32,9 +33,12 @@ def action_list(result: Result) -> str:
 def next_steps(run: Path) -> str:
     folder, beside = shlex.quote(str(run)), Path(sys.orig_argv[0]).with_name("tensorboard")
     tensorboard = shlex.quote(str(beside)) if beside.parent != Path() and beside.exists() else "tensorboard"
+    loading = f"torch.export.load({str(run / PROGRAM)!r}).module()"
+    if not (run / PROGRAM).exists():
+        loading = f"amc_env.load_pruned(your_network, {str(run)!r})"
     rows = [
         ["  read the report", str(run / REPORT)],
-        ["  use it in Python", f"model = torch.export.load({str(run / 'model.pt2')!r}).module()"],
+        ["  use it in Python", f"model = {loading}"],
         ["  recover accuracy", f"{command('finetune')} {folder} --epochs 10"],
         ["  export to ONNX", f"{command('export')} {folder} --format onnx"],
         ["  view the curves", f"{tensorboard} --logdir {folder}"],

@@ -116,7 +116,7 @@ def read_action_list(path: Path, rank: int | None = None) -> ActionList:
 
 
 def _stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: config[name] for name in STORED_SETTINGS if config.get(name) is not None}
+    return {name: config[name] for name in STORED_SETTINGS if config.get(name) not in (None, [], ())}
 
 
 def _decode(raw: bytes) -> str:

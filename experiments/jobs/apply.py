@@ -1,6 +1,7 @@
 """`amc apply`."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -9,16 +10,18 @@ from agents.loop.rollout import Episode
 from agents.run.folder import open_run
 from agents.searching import distiller_for, finish
 from agents.selection.candidates import Candidates
+from amc_env.analysis.action_list import in_newest_version
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
 from amc_env.errors import InputError
 from amc_env.prior.block_search import Prior
 from amc_env.problem.problem import Problem, build_evaluator
+from amc_env.problem.setup import Setup
 from amc_env.settings import WHEN_NOT_STORED, ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
 from experiments.cli.flags import Output, UserFunctions
-from experiments.cli.source import Source
+from experiments.cli.source import Loaded, Source
 from experiments.cli.summary import print_summary
 from experiments.formats.action_lists import read_action_list
 from experiments.jobs.common import announce, load_and_check, location_for
@@ -54,8 +57,13 @@ def run(given: dict[str, Any]) -> None:
     if output.out is not None:
         check_unused(output.out)
     functions = fill(UserFunctions, given)
-    loaded, setup = load_and_check(fill(Source, given), functions, settings, output)
-    levels = setup.analysis.widen_failing(action_list.levels(setup.analysis))
+
+    def levels_in(version: int) -> tuple[tuple[Loaded, Setup], Callable[[], list[int]]]:
+        found = load_and_check(fill(Source, given), functions, settings, output, version)
+        return found, lambda: action_list.levels(found[1].analysis)
+
+    (loaded, setup), levels = in_newest_version(levels_in)
+    levels = setup.analysis.widen_failing(levels)
     location = location_for(loaded, functions, output.out)
     announce(loaded, setup, location.path)
     with open_run(location, setup, 1) as folder:

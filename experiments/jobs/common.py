@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from agents.run.location import RunLocation
-from amc_env.base.formatting import short_count
+from amc_env.base.formatting import format_shape, short_count
 from amc_env.errors import InputError, NearChanceWarning
 from amc_env.evaluation.metrics import check_labels
 from amc_env.latency.constraint import describe_timing
@@ -22,16 +22,15 @@ from models.loading.user_code import load_function
 
 
 def load_and_check(
-    source: Source, functions: UserFunctions, settings: ProblemSettings, output: Output
+    source: Source, functions: UserFunctions, settings: ProblemSettings, output: Output, version: int
 ) -> tuple[Loaded, Setup]:
     """Load the network, the data and the user's functions, and validate them. Nothing is written to disk."""
     evaluate, timer = (load_function(name) if name else None for name in (functions.metric, functions.timer))
     max_samples = settings.calibration_images + settings.validation_images
     loaded = load(source, max_samples, settings.seed, settings.is_balanced)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
-        setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer)
-    if loaded.test is not None:
-        setup.splits.validation.check_test(loaded.test)
+        setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer, version)
+    setup.checked_test(loaded.test)
     if classes := setup.splits.validation.classes:
         for labels in loaded.label_ranges:
             check_labels(labels, classes)
@@ -70,7 +69,7 @@ def location_for(loaded: Loaded, functions: UserFunctions, out: Path | None, res
 
 
 def announce(loaded: Loaded, setup: Setup, run: Path, candidates: int = 1) -> None:
-    analysis, shape = setup.analysis, " x ".join(map(str, setup.calibration.sample_shapes[0]))
+    analysis, shape = setup.analysis, format_shape(setup.example.sample_shapes[0])
     timing = describe_timing(setup.profiler, setup.constraints.budget, candidates)
     print(
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
@@ -78,6 +77,7 @@ def announce(loaded: Loaded, setup: Setup, run: Path, candidates: int = 1) -> No
         f"Input    {shape}, {loaded.normalisation}\n"
         f"Images   {len(setup.calibration):,} for calibration, {len(setup.splits.validation):,} for validation"
         + (f", {len(setup.splits.held_out):,} held out to check --max-drop\n" if len(setup.splits.held_out) else "\n")
+        + "".join(f"{label:<9}{line}\n" for label, line in setup.notices())
         + (f"Latency  {timing}\n" if timing else "")
         + (f"Device   {setup.device}\n" if setup.settings.device != "cpu" else "")
         + f"Run      {run}",

@@ -4,11 +4,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from agents.run.layout import PROGRAM
 from agents.run.reading import Run, read_run
 from amc_env.base.files import atomic_write
 from amc_env.deploy.onnx_export import checked_onnx, quantise, with_description
 from amc_env.deploy.onnx_file import require_onnx
+from amc_env.deploy.programs import PROGRAM, made_up_samples, read_samples
 from amc_env.deploy.pt2 import load_program, program_bytes
 from amc_env.errors import InputError
 from amc_env.settings import LatencySettings
@@ -25,7 +25,22 @@ def run(given: dict[str, Any]) -> None:
     export = fill(Export, given)
     if export.kind == "onnx":
         require_onnx("--format onnx")
-    run, out = read_run(export.run), export.out or _default_out(export)
+    run = read_run(export.run)
+    programs = (run.best or {}).get("programs", [PROGRAM])
+    if export.kind not in ("onnx", "pt2") or programs == [PROGRAM]:
+        _write(export, run, PROGRAM)
+        return
+    if export.kind == "pt2" or export.out or export.int8 or export.schedule:
+        raise InputError(
+            f"{export.run} holds a program for each part ({', '.join(programs)}), because the whole network cannot be "
+            "exported: use those, or give --format onnx without --out, --int8 and --schedule"
+        )
+    for program in programs:
+        _write(export, run, Path(program).name)
+
+
+def _write(export: Export, run: Run, program: str) -> None:
+    out = export.out or _default_out(export, program)
     if out and out.exists():
         raise InputError(f"{out} exists and is never overwritten: remove it, or give another --out")
 
@@ -41,7 +56,10 @@ def run(given: dict[str, Any]) -> None:
     elif out is None:
         raise InputError(f"{export.run / PROGRAM} already holds this network: use it, or give --out for a copy")
     else:
-        content, note = _network(export, run), ", checked in ONNX Runtime" * (export.kind == "onnx")
+        content, note = (
+            _network(export, run, export.run / program),
+            ", checked in ONNX Runtime" * (export.kind == "onnx"),
+        )
     if out is None:
         print(content, end="", flush=True)
     else:
@@ -50,31 +68,34 @@ def run(given: dict[str, Any]) -> None:
         print(f"wrote {out}{note}")
 
 
-def _default_out(export: Export) -> Path | None:
+def _default_out(export: Export, program: str) -> Path | None:
     """None for action lists, which go to standard output, and for a plain pt2, which the run folder already has."""
-    name = f"model{'-scheduled' * export.schedule}{'-int8' * export.int8}.{export.kind}"
+    name = f"{Path(program).stem}{'-scheduled' * export.schedule}{'-int8' * export.int8}.{export.kind}"
     name += ".pt" * (export.kind in ("csr", "bsr"))
     return None if export.kind in WRITERS or name == PROGRAM else export.run / name
 
 
-def _network(export: Export, run: Run) -> bytes:
+def _network(export: Export, run: Run, program: Path) -> bytes:
     if export.kind in ("csr", "bsr"):
         return compressed(export.run, in_blocks=export.kind == "bsr")
     if export.kind == "pt2" and not export.schedule:
-        return (export.run / PROGRAM).read_bytes()
-    model, example, description = load_program(export.run / PROGRAM)
+        return program.read_bytes()
+    model, example, description = load_program(program)
+    samples = read_samples(export.run, example) or made_up_samples(example)
     data = RunData(run.config, example, export.data) if export.int8 else None
     runtime, batch = "onnx" if export.kind == "onnx" else "torch", export.batch or run.config.get("latency_batch", 1)
     timing = LatencySettings(runtime, batch, run.config.get("latency_threads", 1))
+    axes = [{int(axis): name for axis, name in named.items()} for named in description.pop("axes", ())]
     if export.schedule:
-        model, outcome = scheduled(model, example, timing)
+        model, outcome = scheduled(model, samples, timing)
+        axes = []  # a schedule is made for one size
         print(outcome, flush=True)
     if export.kind == "pt2":
-        return program_bytes(model, example, description)
-    proto = checked_onnx(model, example, export.opset, export.batch)
+        return program_bytes(model, samples, description, is_resizable=False)
+    proto = checked_onnx(model, samples, export.opset, export.batch, axes)
     float32_file = with_description(proto, description)
     if data is None:
         return float32_file
     int8_file = with_description(quantise(proto, data.calibration, export.batch), description)
-    print(data.compare(float32_file, int8_file, export.batch, timing))
+    print(data.compare(model, float32_file, int8_file, export.batch, timing))
     return int8_file

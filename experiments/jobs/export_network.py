@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -10,23 +11,27 @@ import numpy as np
 import torch
 from torch import nn
 
+from amc_env.base.copying import copy_module
 from amc_env.base.devices import num_threads
 from amc_env.base.files import FORMAT
 from amc_env.base.formatting import table
+from amc_env.base.outputs import output_tensors, put_first_
 from amc_env.data.batch import Batch
+from amc_env.data.call_format import CallFormat
+from amc_env.data.padding import find_masks
 from amc_env.data.reading import BATCH_SIZE, Data
 from amc_env.data.samples import draw_split
 from amc_env.deploy.onnx_export import as_function
-from amc_env.deploy.onnx_file import io_names, onnx_for_timing, session
+from amc_env.deploy.onnx_file import input_names, onnx_for_timing, session
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.evaluation.evaluation_set import EvaluationSet
-from amc_env.evaluation.metrics import measure_accuracy
-from amc_env.graph.export import example_batch
+from amc_env.evaluation.output_layout import Output, find_outputs
+from amc_env.graph.export import example_batch, run_example
 from amc_env.latency.profiler import SECONDS_PER_COMPARISON, describe_conditions
 from amc_env.latency.timing import Timing, compare, timed
 from amc_env.scheduling.scheduler import Scheduler
-from amc_env.settings import LatencySettings, RecoverySettings
+from amc_env.settings import A_FUNCTION, LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed
 from experiments.cli.source import reload_data
@@ -35,6 +40,8 @@ from experiments.cli.source import reload_data
 def scheduled(model: nn.Module, example: Batch, settings: LatencySettings) -> tuple[nn.Module, str]:
     """The fastest schedule of `model` in `settings.runtime`, and a message that says what changed."""
     inputs = example_batch(example, settings.latency_batch)
+    if inputs.kwargs:
+        raise InputError("a network that takes keyword inputs cannot be scheduled: leave --schedule out")
     with num_threads(settings.latency_threads):
         scheduler = Scheduler(model, inputs.args, for_export=True)
         found = scheduler.schedule()
@@ -83,6 +90,7 @@ class RunData:
             train, validation, self._test = loaded.train, loaded.validation, loaded.test
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
+        self._output = config.get("output")
         balanced = not config.get("max_drop")
         self.calibration, self._validation, _ = draw_split(train, validation, *counts, settings.seed, balanced)
         if self.calibration.sample_shapes != example.sample_shapes:
@@ -91,14 +99,16 @@ class RunData:
                 f"{example.sample_shapes}: give the run's data with --data"
             )
 
-    def compare(self, float32_file: bytes, int8_file: bytes, batch: int | None, settings: LatencySettings) -> str:
+    def compare(
+        self, model: nn.Module, float32_file: bytes, int8_file: bytes, batch: int | None, settings: LatencySettings
+    ) -> str:
         """A table of both ONNX files' size, accuracy, divergence and latency in ONNX Runtime."""
-        functions = [as_function(content, batch) for content in (float32_file, int8_file)]
-        validation = EvaluationSet.build(functions[0], self._validation, BATCH_SIZE)
+        functions = [as_function(content, batch, self.calibration) for content in (float32_file, int8_file)]
+        validation = EvaluationSet.build(functions[0], self._validation, BATCH_SIZE, layout=self._layout(model))
         before, after = map(validation.score_predictions, (validation.reference, validation.predict(functions[1])))
         accuracies = {"validation": [before.accuracy, after.accuracy]}
         if self._test is not None and after.accuracy is not None:
-            accuracies["test"] = [measure_accuracy(function, self._test) for function in functions]
+            accuracies["test"] = [validation.accuracy_on(self._test, function) for function in functions]
         rows = [
             ["", "float32", "int8", ""],
             ["file", *(f"{len(file) / 1e6:.2f} MB" for file in (float32_file, int8_file)), ""],
@@ -114,23 +124,37 @@ class RunData:
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
         return table(rows, "<>><")
 
+    def _layout(self, model: nn.Module) -> tuple[Output, ...]:
+        """The files' outputs have no keys, so the program says which of them holds the scores."""
+        layout = find_outputs(model, self._validation)
+        if self._output in (None, A_FUNCTION):
+            return layout
+        chosen, whole = run_example(put_first_(copy_module(model), self._output), example_batch(self._validation))
+        scores = output_tensors(chosen)[0]
+        return tuple(sorted(layout, key=lambda each: output_tensors(whole)[each.index] is not scores))
+
 
 def _read_inputs(path: str | None, example: Batch) -> Data:
     """Read an `.npz` without preprocessing, because a search from Python was given ready-made network inputs."""
-    keys = io_names("x", len(example.tensors))
+    keys = [
+        name.replace("input", "x") if name.rstrip("_0123456789") == "input" else name for name in input_names(example)
+    ]
     remedy = f"give --data an .npz with {', '.join(keys)} already preprocessed, and optionally labels y"
     if path is None:
         raise InputError(f"a search from Python does not record where its data is: {remedy}")
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            x = tuple(
-                torch.from_numpy(arrays[key]).to(like.dtype) for key, like in zip(keys, example.tensors, strict=True)
-            )
-            return (x, arrays["y"]) if "y" in arrays else (x,)
+            stored = (torch.from_numpy(arrays[key]) for key in keys)
+            inputs = example.map(lambda like: next(stored).to(like.dtype))
+            checked = CallFormat("unpacked")((inputs.tensors, arrays.get("y")))
+            return replace(inputs, target=checked.target, masks=find_masks(inputs.tensors, inputs.names))
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)[:80]}): {remedy}") from error
 
 
 def _compare_latency(*files: bytes, inputs: Batch, threads: int) -> Timing:
-    reference, subject = (timed(session(file, threads), *(x.numpy() for x in inputs.tensors)) for file in files)
+    arrays = [x.numpy() for x in inputs.tensors]
+    reference, subject = (timed(session(file, threads, input_names(inputs)), *arrays) for file in files)
     return compare(reference, subject, SECONDS_PER_COMPARISON)

@@ -18,8 +18,9 @@ from amc_env.data.samples import draw_split
 from amc_env.deploy.weights import load_pruned
 from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.metrics import check_labels
-from amc_env.settings import WHEN_NOT_STORED, TuningSettings
-from amc_env.tuning.checkpoint import optimizer_of
+from amc_env.parts.scope import Scope
+from amc_env.settings import WHEN_NOT_STORED, TuningSettings, check_output
+from amc_env.tuning.checkpoint import method_of
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source
@@ -76,12 +77,18 @@ def _finetune(
     pruned, evaluate = load_pruned(loaded.model, searched.path), load_function(metric) if metric else None
     is_classifier = searched.episodes[0].accuracy is not None and not config.get("metric")
     with warnings.catch_warnings(action="ignore", category=UnusedLabelsWarning):
-        method = optimizer_of(out), config.get("divergence", WHEN_NOT_STORED["divergence"])
+        optimizer, version = method_of(out)
+        check_output(config.get("output"))
+        method = (
+            optimizer,
+            Scope(version, config.get("output")),
+            config.get("divergence", WHEN_NOT_STORED["divergence"]),
+        )
         trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, *method)
     for labels in loaded.label_ranges if is_classifier else ():
         check_labels(labels, trainer.validation.reference[0].shape[1])
     if loaded.test is not None:
-        trainer.validation.check_test(loaded.test)
+        trainer.validation.check_test(loaded.test, loaded.model)
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]

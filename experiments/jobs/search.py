@@ -9,6 +9,7 @@ from agents.searching import Search, check_search
 from agents.settings import SearchSettings
 from amc_env.base.folders import is_unused
 from amc_env.base.progress import Progress
+from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.errors import InputError
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Output, Source, UserFunctions
@@ -24,8 +25,10 @@ def run(given: dict[str, Any]) -> None:
     elif resume and "model" not in given:
         raise InputError(f"{resume} holds no run to resume: repeat the original search command, with all its flags")
     functions, output = fill(UserFunctions, given), fill(Output, given)
-    with RunLocation(path, {}, bool(resume)).threads() if path else nullcontext():
-        loaded, setup = load_and_check(fill(Source, given), functions, settings, output)
+    stored = RunLocation(path, {}, bool(resume)) if path else None
+    with stored.threads() if stored else nullcontext():
+        version = stored.analysis_version() if stored else NEWEST_ANALYSIS
+        loaded, setup = load_and_check(fill(Source, given), functions, settings, output, version)
         search = Search(setup, settings, loaded.test, Progress(output.quiet))
         location = location_for(loaded, functions, path, bool(resume))
         announce(loaded, setup, location.path, settings.finalists)

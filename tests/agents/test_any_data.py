@@ -25,11 +25,11 @@ def test_the_u_net_of_the_docs_keeps_its_overlap(capsys):
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, None), lambda x: DataLoader(TensorDataset(x), 50)])
 def test_divergence_needs_no_labels(wrap, trained, data):
     x, y = data
-    result = search(trained, wrap(x), reward="divergence", **FAST)
+    result = search(trained, wrap(x), **FAST)
     assert result.after["validation_accuracy"] is None and 0 < result.after["divergence"] < 0.1
     assert (result.model(x).argmax(1) == y).float().mean() > 0.9
     with pytest.raises(InputError, match="--reward divergence"):
-        search(trained, wrap(x), **FAST)
+        search(trained, wrap(x), reward="accuracy", **FAST)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_the_work_stays_on_the_device_and_an_episode_synchronises_once(granulari
     cpu_setup, analysis = setup.check_inputs(model, data, settings), analyze(model, data[0])
     on_cpu, levels = build_evaluator(cpu_setup), uniform_levels(cpu_setup.constraints.wall, cpu_setup.analysis.sizes)
     monkeypatch.setattr(setup, "find_device", lambda name: DEVICE)
-    monkeypatch.setattr(setup, "analyze", lambda *given: analysis)
+    monkeypatch.setattr(setup, "analyze_within", lambda *given: analysis)
     with PretendDevice() as device:
         device_setup = setup.check_inputs(model, data, settings)
         assert isinstance(device_setup.splits.episode.samples.args[0], DeviceTensor)

@@ -38,7 +38,7 @@ def outputs(model, inputs):
 
 def width(model, name):
     layer = model.get_submodule(name)
-    return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    return next(vars(layer)[key] for key in ("out_features", "out_channels", "hidden_size") if key in vars(layer))
 
 
 @pytest.mark.filterwarnings("error:input's size")

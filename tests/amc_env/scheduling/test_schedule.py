@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from amc_env import InputError, schedule
-from amc_env.base.copying import plain_output
 from amc_env.base.devices import num_threads
+from amc_env.base.outputs import plain_output
 from amc_env.latency.timing import Timing
 from amc_env.scheduling import scheduler
 from amc_env.scheduling.scheduler import Scheduler
