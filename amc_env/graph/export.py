@@ -70,7 +70,7 @@ def export_program(
     shapes = torch.export.ShapesCollection()
     for value, others in zip(example.tensors, axes or [()] * len(example.tensors), strict=True):
         if value.ndim and len(value) == TRACED_BATCH:
-            shapes[value] = {0: Dim.AUTO(min=TRACED_BATCH)} | dict.fromkeys(others, Dim.AUTO)
+            shapes[value] = dict.fromkeys((0, *others), Dim.AUTO)
     try:
         with (
             suppress_output(),
@@ -78,9 +78,12 @@ def export_program(
             dynamic_sizes() if any(axes or ()) else contextlib.nullcontext(),
         ):
             call = model, example.args, example.kwargs
-            return torch.export.export(*call, dynamic_shapes=shapes.dynamic_shapes(*call))
+            program = torch.export.export(*call, dynamic_shapes=shapes.dynamic_shapes(*call))
     except Exception as error:  # the user's forward can raise anything
         raise TraceError(f"torch.export cannot trace the network{failing_line(error)}{_explain(error)}") from error
+    # A comparison with the expired state must not bar a batch of 1. With only the batch axis dynamic, it never does.
+    program._guards_code = [guard for guard in program._guards_code if not guard.endswith(".size()[0] != 1")]
+    return program
 
 
 @contextlib.contextmanager
@@ -105,10 +108,7 @@ def _forget_recurrent_kernels() -> None:
 
 
 def _expire_cached_state_(model: nn.Module, example: Batch) -> None:
-    """Run a single sample, so that whatever `forward` caches by its input's shape is computed again in the trace.
-
-    The comparison with a cached batch size of 1 is false for every dynamic size, and so constrains none.
-    """
+    """Run a single sample, so that whatever `forward` caches by its input's shape is computed again in the trace."""
     with contextlib.suppress(Exception):  # a `squeeze()` in `forward` may break a batch of 1
         run_example(model, example_batch(example, 1))
 

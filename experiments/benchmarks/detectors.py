@@ -1,4 +1,4 @@
-"""Detectors with random weights: does each lose 30% of its MACs, and then still detect, train and reload?"""
+"""Detectors as their libraries build them: does each lose 30% of its MACs, and then still detect, train and reload?"""
 
 import multiprocessing
 import tempfile
@@ -14,24 +14,25 @@ import torch
 import torchvision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from torch.utils.flop_counter import FlopCounterMode
 
 from agents import search
 from amc_env import load_pruned
 from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.errors import first_line
+from experiments.benchmarks.reported_cases import count_and_run
 
 HEADER = ["detector", "MACs, %", "programs", "reloads", "trains", "seconds"]
 BUDGET = 0.7
 IMAGES = 32
 SIDE = 64
-# The two-stage detectors get fewer regions than their 1,000 and 100, which would outweigh a backbone on so small an image.
+# The R-CNNs get fewer regions than their 1,000 and 100, which would outweigh a backbone on so small an image.
 REGIONS = {"rpn_post_nms_top_n_test": 32, "rpn_score_thresh": 0.0, "box_detections_per_img": 4, "box_score_thresh": 0.0}
 DETR, YOLO = "facebook/detr-resnet-50", "yolov8n.yaml"
+OTHERS = {"yolo": YOLO, "detr": DETR}
 
 
-def rows(names: list[str] | None = None) -> Iterator[list[str]]:
-    names = names or [*torchvision.models.list_models(torchvision.models.detection), YOLO, DETR]
+def rows(benchmark: str) -> Iterator[list[str]]:
+    names = [OTHERS[benchmark]] if benchmark in OTHERS else torchvision.models.list_models(torchvision.models.detection)
     # Each model gets a new process, because freed memory seldom returns to the OS.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
@@ -56,7 +57,7 @@ def _row(name: str) -> list[str]:
             return [name, f"fails: {first_line(error)[:200]}", *[""] * (len(HEADER) - 2)]
         seconds, programs = time.perf_counter() - start, len(list(Path(out).glob("*.pt2")))
         reloaded = load_pruned(build(), out).eval()
-    (before, _), (after, ours), (_, theirs) = (_run(each, images[:4]) for each in (model, pruned, reloaded))
+    (before, _), (after, ours), (_, theirs) = (count_and_run(each, images[:4]) for each in (model, pruned, reloaded))
     is_same = len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
     checks = ("yes" if passes else "no" for passes in (is_same, _trains(pruned, images[:2], is_torchvision)))
     return [name, f"{100 * after / before:.1f}", str(programs), *checks, f"{seconds:.0f}"]
@@ -95,15 +96,8 @@ def _target() -> dict[str, Tensor]:
     }
 
 
-def _run(model: nn.Module, images: Tensor) -> tuple[int, list[Tensor]]:
-    """PyTorch's count of the operations, and the outputs."""
-    with FlopCounterMode(display=False) as counter:
-        output = model(images)
-    return counter.get_total_flops(), output_tensors(plain_output(output))
-
-
 def _trains(model: nn.Module, images: Tensor, takes_targets: bool) -> bool:
-    """Whether a backward pass in training mode gives finite gradients, with torchvision's own losses where it has any."""
+    """Whether a backward pass in training mode gives finite gradients. torchvision's models use their own losses."""
     arguments = (list(images), [_target() for _ in images]) if takes_targets else (images,)
     outputs = output_tensors(plain_output(model.train()(*arguments)))
     torch.stack([output.mean() for output in outputs if output.requires_grad]).sum().backward()

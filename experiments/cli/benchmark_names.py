@@ -13,7 +13,7 @@ NETWORKS = {
         name: []
         for name in ("imagenet-resnet18", "imagenet-resnet50", "imagenet-mobilenet-refit", "imagenet-mobilenet")
     },
-    **{name: [] for name in ("detector", "divergence")},
+    **{name: [] for name in ("detector", "divergence", "reported", "analysis", "detection", "yolo", "detr")},
 }
 SEEDS = 3
 # These measure small differences in accuracy, so they default to more seeds.

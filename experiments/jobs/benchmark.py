@@ -16,11 +16,13 @@ from experiments.benchmarks import (
     agent_comparison,
     branches,
     dense_outputs,
+    detectors,
     imagenet,
     kills,
     latency,
     peer_comparison,
     recovery,
+    reported_cases,
     reuse,
     scaling,
     searches,
@@ -33,13 +35,19 @@ from experiments.benchmarks.tables import report
 from experiments.cli.benchmark_names import MORE_SEEDS, NETWORKS, SEEDS
 from experiments.cli.command import fill
 
-NEED_DATA = [name for name, models in NETWORKS.items() if name in imagenet.CASES or not all(map(is_bundled, models))]
+NEED_DATA = [
+    name
+    for name, models in NETWORKS.items()
+    if name in (*imagenet.CASES, "reported") or not all(map(is_bundled, models))
+]
 PACKAGES = {
     **dict.fromkeys(zoo.LIBRARIES, ("timm", "torch_pruning")),
     **{name: ("timm", "torch_pruning")[: 1 + with_peer] for name, (_, _, with_peer) in imagenet.CASES.items()},
     **dict.fromkeys(peer_comparison.NAMES, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
     **dict.fromkeys(workers.CASES, ("ray",)),
+    **dict.fromkeys(("reported", "detr"), ("transformers",)),
+    "yolo": ("ultralytics",),
 }
 
 
@@ -66,6 +74,8 @@ def _check(name: str, data: Path | None) -> None:
         source_of(model, data)
     if name in imagenet.CASES:
         imagenet.find_photographs(data)
+    if name == "reported":
+        reported_cases.find_cases(data)
     if name in ("detector", "divergence"):
         dense_outputs.check_examples()
     for package in PACKAGES.get(name, ()):
@@ -93,6 +103,12 @@ def _run(name: str, benchmark: Benchmark) -> None:
         table(name, dense_outputs.DETECTOR_HEADER, dense_outputs.detector_rows(seeds))
     elif name == "divergence":
         table(name, dense_outputs.RANKING_HEADER, dense_outputs.ranking_rows(seeds))
+    elif name == "reported":
+        table(name, reported_cases.HEADER, reported_cases.rows(reported_cases.find_cases(benchmark.data)))
+    elif name == "analysis":
+        table(name, reported_cases.ANALYSIS_HEADER, [reported_cases.analysis_row()])
+    elif name in ("detection", *detectors.OTHERS):
+        table("detectors", detectors.HEADER, detectors.rows(name))
     elif name == "reuse":
         table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
     elif name == "latency":
