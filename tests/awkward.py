@@ -301,6 +301,14 @@ def width_in_an_attribute():
     return between(middle, 24, 12, ("a", "c"), c=conv(12, 12), half_width=12, classes=12)
 
 
+def sliced_in_halves():
+    return between(lambda s, y: s.c(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :], 24, 12, c=conv(12, 12))
+
+
+def sliced_at_a_literal():
+    return between(lambda s, y: y[:, :4].sum(1, keepdim=True) * s.c(y[:, 4:]), 12, 12, ("c",), c=conv(8, 12))
+
+
 def stacked_bidirectional_gru():
     def forward(s, x):
         start = torch.zeros(4, x.shape[0], s.units)

@@ -41,7 +41,7 @@ def finetune_run(
         tuned = trainer.run(progress, checkpoint)
         progress.say("Measuring the result")
         best = _updated_best(run.best, trainer, tuned, original, test)
-        write_result(out, config, best, run.episodes, tuned.model, original, trainer.example)
+        write_result(out, config, best, run.episodes, tuned.model, original, trainer.setup.example)
         if tuned.stopped != INTERRUPTED:
             (out / STATE).unlink(missing_ok=True)
     return Result.of(tuned.model, best, out), tuned
@@ -63,8 +63,8 @@ def _updated_best(
     )
     for metrics, model in ((before, original), (after, tuned.model)):
         metrics.pop("test_accuracy", None)
-        if test is not None and (validation := trainer.validation).classes:
-            metrics["test_accuracy"] = validation.accuracy_on(test, validation.prepare(model, trainer.device))
+        if test is not None and (validation := trainer.setup.validation).classes:
+            metrics["test_accuracy"] = validation.accuracy_on(test, validation.prepare(model, trainer.setup.device))
     if tuned.best_epoch:  # the record's scores are those of the old weights
         after.pop("distillation", None)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]

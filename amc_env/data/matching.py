@@ -74,7 +74,7 @@ class Matcher:
             return False
         counts = {
             count,
-            *(len(other) for other in others if isinstance(other, tuple | list) or getattr(other, "ndim", 0)),
+            *(len(other) for other in others if isinstance(other, tuple | list) or (isinstance(other, Tensor) and other.ndim)),
         }
         if len(head) in counts and {len(x) for x in head} != {len(head)}:
             return True

@@ -20,7 +20,7 @@ from amc_env.data.matching import Matcher
 from amc_env.data.sizes import concatenate
 from amc_env.errors import InputError
 
-Data = Tensor | Mapping[str, Any] | Sequence[Any] | Dataset[Any] | Iterable[Any]
+Data = Batch | Tensor | Mapping[str, Any] | Sequence[Any] | Dataset[Any] | Iterable[Any]
 Form = Literal["memory", "samples", "batches"]
 BATCH_SIZE = 125
 # The format is found on a batch of this many samples. No usual image has as many channels, so the two are told apart.
@@ -58,7 +58,10 @@ class Reader:
                 item, count = reader._first_item()
                 call_format, runs = matcher.match(item, count)
                 if runs:
-                    return replace(reader, call_format=call_format, has_labels=call_format(item).target is not None)
+                    batch = call_format(item)
+                    if len(batch) != count and batch.sample_shapes[0][:1] == (count,) != (1,):
+                        raise InputError("the loader's batches have the samples on axis 1: collate them batch first")
+                    return replace(reader, call_format=call_format, has_labels=batch.target is not None)
                 failed.append(replace(reader, call_format=call_format))
         return failed[0]
 

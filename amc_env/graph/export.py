@@ -118,6 +118,8 @@ def _explain(error: Exception) -> str:
     text, elsewhere = first_line(error), "or prune a part that can be traced, with --submodule"
     if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in text:
         return f", where its control flow or a size depends on the values in a tensor: use torch.where, {elsewhere}"
+    if "PackedSequence" in "".join(traceback.format_tb(error.__traceback__)) or "pack_padded" in failing_line(error):
+        return f", because a packed sequence's size depends on its values: run the RNN on the padded batch, {elsewhere}"
     if "numpy" in text.lower() or "data pointer" in text:
         return f", which reads a tensor's memory outside PyTorch: use torch's functions there, {elsewhere}"
     return f" ({text[:160]}): rewrite that line with plain tensor operations, {elsewhere}"

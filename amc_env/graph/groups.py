@@ -127,6 +127,7 @@ def _label_parts(tracker: Tracker, roots: np.ndarray) -> np.ndarray:
     occurrences = [
         *(cut.ids for cuts in tracker.cuts.values() for cut in cuts.values()),
         *(ids for ids, _ in tracker.locks),
+        *tracker.boundaries,
         *(piece.ids for pieces in tracker.pieces.values() for piece in pieces),
         *(row for matrices in tracker.balances.values() for rows in matrices for row in rows),
     ]

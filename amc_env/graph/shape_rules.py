@@ -28,6 +28,22 @@ def slicing(operation: Operation, tracker: Tracker) -> Channels | None:
     return _pass_through(operation, tracker, [] if not start and reaches_end and step == 1 else [axis])
 
 
+def channel_slicing(operation: Operation, tracker: Tracker) -> Channels | None:
+    """A slice of the channels is a piece, as of `split`. The dry run checks that `forward` computes its bounds."""
+    channels, bounds = tracker.channels_of(operation.args[0]), list(map(operation.argument, ("start", "end", "step")))
+    is_literal = all(isinstance(bound, int | None) for bound in bounds) and bounds[2] == 1 and not operation.kwargs
+    if channels is None or channels.axis not in axes_of(operation, tracker) or not is_literal:
+        return slicing(operation, tracker)
+    ids, (start, end, _) = channels.ids, slice(*bounds).indices(len(channels.ids))
+    tracker.boundaries += [ids[:start], ids[:end]]
+    for argument, bound in ((2, start), (3, end)):
+        if argument < len(operation.args):
+            tracker.record_size(operation, argument, None, ids[:bound])
+    if 2 * (end - start) == len(ids) and start in (0, len(ids) // 2):
+        tracker.balance(operation, ids, 2)
+    return Channels(channels.axis, ids[start:end])
+
+
 def along_axes(operation: Operation, tracker: Tracker) -> Channels | None:
     """Operators such as `softmax` and `flip`, which keep the rank and work along their `dim` or `dims`."""
     return _pass_through(operation, tracker, axes_of(operation, tracker))

@@ -79,12 +79,12 @@ def _along_other_axes(operation: Operation, tracker: Tracker, axis: int, ids: np
 def _factory(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
     """`torch.zeros(size)` and the like. If an earlier value has the same shape, the size is probably read from it."""
     tracker.record_size(operation, operation.argument_index("size"), axis, ids)
-    for earlier in reversed(tracker.trace.operations[: tracker.trace.operations.index(operation)]):
-        channels = tracker.values.get(earlier.output)
-        if channels and channels.axis == axis > 0 and tracker.shape(earlier) == tracker.shape(operation):
-            if len(tracker.shape(operation)) > 2:  # a mere batch x width is too weak a sign
-                tracker.balance(operation, np.concatenate([channels.ids, ids]), 2)
-            break
+    trace = tracker.trace
+    if axis and not any(use.kind in ("cell", "recurrence") for use in trace.consumers[operation.output]):
+        earlier = reversed(trace.operations[: trace.operations.index(operation)])
+        alike = (tracker.values.get(op.output) for op in earlier if tracker.shape(op) == tracker.shape(operation))
+        if channels := next((each for each in alike if each and each.axis == axis), None):
+            tracker.balance(operation, np.concatenate([channels.ids, ids]), 2)
     return True
 
 

@@ -207,7 +207,7 @@ def _fixed_batch_source(program: ExportedProgram) -> str:
     for guard in mode.shape_env.guards if mode and mode.shape_env else ():
         frame: Any = guard.sloc.framework_loc
         if guard.expr.is_Equality and guard.expr.args[1].is_number and hasattr(frame, "filename"):
-            return f"{Path(frame.filename).name}:{frame.lineno}"
+            return "" if frame.filename.startswith(LIBRARY_FOLDERS) else f"{Path(frame.filename).name}:{frame.lineno}"
     return ""
 
 

@@ -91,6 +91,8 @@ class Tracker:
         # The channels of each piece, for an operation that splits the channel axis. Like the other dicts "by
         # operation", this is keyed by `Operation.output`.
         self.pieces: dict[str, list[Channels]] = {}
+        # The channels before a bound of a slice. They are not interchangeable with those after it.
+        self.boundaries: list[np.ndarray] = []
         # cuts[name][axis] has the channels along one axis of a static tensor.
         self.cuts: dict[str, dict[int, Channels]] = defaultdict(dict)
         # By operation: the arguments that hold a width.

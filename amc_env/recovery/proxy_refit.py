@@ -59,7 +59,9 @@ class ProxyRefit:
 
     def __init__(self, program: Program, calibration: Calibration) -> None:
         self._program, self._calibration = program, calibration
-        self._cache = LRUCache[object, Solution](CACHE_BYTES, getsizeof=attrgetter("nbytes"))
+        # Layers are visited in a cycle, so a cache too small for one factor of each would never be hit.
+        capacity = max(CACHE_BYTES, 3 * sum(each.gram.nbytes for each in calibration.inputs.values()) // 2)
+        self._cache = LRUCache[object, Solution](capacity, getsizeof=attrgetter("nbytes"))
 
     @torch.no_grad()
     def __call__(self, plan: Plan) -> Recovered:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from amc_env.base.devices import CPU, to_device
@@ -152,4 +153,10 @@ def _adapt(step: Step, overwritable: set[str], trace: Trace) -> Step:
         return replace(step, target=aten.squeeze.dims, args=(step.args[0], ones))
     if step.target is aten.view_as.default:
         return replace(step, target=aten.reshape_as.default)
+    if step.target is aten.copy.default:  # it comes from an assignment to a slice, and has no derivative
+        return replace(step, target=_assigned, args=step.args[:2])
     return step
+
+
+def _assigned(destination: Tensor, source: Tensor) -> Tensor:
+    return source.to(destination.dtype).expand_as(destination).clone()

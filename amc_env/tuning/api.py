@@ -19,6 +19,7 @@ from amc_env.evaluation.metrics import Metric
 from amc_env.parts.scope import Scope
 from amc_env.settings import TuningSettings, check_output
 from amc_env.tuning.checkpoint import EPOCHS, method_of
+from amc_env.tuning.preparation import TuningSetup
 from amc_env.tuning.trainer import Trainer
 
 
@@ -54,7 +55,9 @@ def finetune(
         check_unused(folder)
     check_output(output)
     optimizer, version = method_of(folder)
-    trainer = Trainer(pruned, data, teacher, checked, validation, evaluate, optimizer, Scope(version, output))
+    trainer = Trainer(
+        TuningSetup(pruned, data, teacher, checked, validation, evaluate, optimizer, Scope(version, output))
+    )
     with locked(folder) if folder else nullcontext():
         tuned = trainer.run(Progress(quiet), trainer.checkpoint(folder) if folder else None)
         if folder:

@@ -47,7 +47,7 @@ def _row(name: str) -> list[str]:
     model, is_torchvision = build().eval(), name not in (DETR, YOLO)
     if name != DETR:
         _estimate_norms_(model, images)
-    scenes = [(image, _target()) for image in images]
+    scenes: Any = [(image, _target()) for image in images]
     data = DataLoader(scenes, 4, collate_fn=lambda batch: tuple(zip(*batch, strict=True))) if is_torchvision else images
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()

@@ -21,6 +21,7 @@ from amc_env.evaluation.metrics import check_labels
 from amc_env.parts.scope import Scope
 from amc_env.settings import WHEN_NOT_STORED, TuningSettings, check_output
 from amc_env.tuning.checkpoint import method_of
+from amc_env.tuning.preparation import TuningSetup
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source
@@ -84,11 +85,11 @@ def _finetune(
             Scope(version, config.get("output")),
             config.get("divergence", WHEN_NOT_STORED["divergence"]),
         )
-        trainer = Trainer(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, *method)
+        setup = TuningSetup(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, *method)
     for labels in loaded.label_ranges if is_classifier else ():
-        check_labels(labels, trainer.validation.reference[0].shape[1])
+        check_labels(labels, setup.validation.reference[0].shape[1])
     if loaded.test is not None:
-        trainer.validation.check_test(loaded.test, loaded.model)
+        setup.validation.check_test(loaded.test, loaded.model)
     fingerprints = {"weights": digest_weights(loaded.model)}
     if not flags.data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
@@ -97,14 +98,14 @@ def _finetune(
     config["finetune"] = {"run": str(searched.path.resolve()), **settings.describe()}
     print(
         f"Network  {searched.path}, distilled from {loaded.source.model}\n"
-        f"Device   {trainer.device}, in {trainer.settings.precision}\n"
-        f"Input    {loaded.normalisation}; {trainer.augmentation}\n"
-        f"Images   {len(trainer.training_set):,} for training, {len(trainer.validation):,} for validation\n"
+        f"Device   {setup.device}, in {setup.settings.precision}\n"
+        f"Input    {loaded.normalisation}; {setup.augmentation}\n"
+        f"Images   {len(setup.training_set):,} for training, {len(setup.validation):,} for validation\n"
         f"Run      {out}",
         flush=True,
     )
     resume, progress = bool(flags.resume), Progress(flags.quiet)
-    result, tuned = finetune_run(searched, config, trainer, loaded.model, loaded.test, out, resume, progress)
+    result, tuned = finetune_run(searched, config, Trainer(setup), loaded.model, loaded.test, out, resume, progress)
     kept = f"epoch {tuned.best_epoch}" if tuned.best_epoch else "the starting weights"
     if tuned.stopped not in (None, INTERRUPTED):
         raise InputError(f"{tuned.stopped}, and {out} keeps {kept}: lower --learning-rate, and check the data for NaN")

@@ -116,3 +116,13 @@ def test_a_run_of_the_first_analysis_resumes_with_its_own_groups(tmp_path, monke
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"analysis"}}))
     assert [group["name"] for group in search(model, x, episodes=2, resume=tmp_path, quiet=True).groups] == ["a"]
+
+
+def test_a_network_that_assigns_to_a_slice_is_distilled():
+    def forward(s, x):
+        y = s.b(s.a(x).relu()) * 2
+        y[:, :2] = y[:, :2] + 1
+        return y
+
+    result = search(Net(forward, a=nn.Linear(6, 16), b=nn.Linear(16, 4)), torch.randn(100, 6), **FAST)
+    assert result.after["distillation"]["samples"] == 64

@@ -104,3 +104,8 @@ def test_a_detectors_list_is_one_image_for_each_sample_even_if_it_is_as_long_as_
         assert sorted(each["size"].tolist() for part in parts for each in part) == sorted(
             list(x.shape) for x, _ in scenes
         )
+
+
+def test_time_first_batches_are_refused_rather_than_cut_along_time():
+    with pytest.raises(InputError, match="batch first"):
+        read(DataLoader(list(X), 4, collate_fn=pad_sequence), PLAIN)
