@@ -309,6 +309,15 @@ def sliced_at_a_literal():
     return between(lambda s, y: y[:, :4].sum(1, keepdim=True) * s.c(y[:, 4:]), 12, 12, ("c",), c=conv(8, 12))
 
 
+def picked_steps():
+    def forward(s, x):
+        y, last = s.a(x), x[:, :, 0].argmax(1)
+        gathered = s.b(x).gather(1, last[:, None, None].expand(-1, 1, s.b.out_features))[:, 0]
+        return s.head(torch.cat([y[torch.arange(x.shape[0]), last], gathered], 1).relu())
+
+    return Case(Net(forward, a=nn.Linear(3, 12), b=nn.Linear(3, 12), head=nn.Linear(24, 4)), ("a", "b"), ((5, 3),))
+
+
 def stacked_bidirectional_gru():
     def forward(s, x):
         start = torch.zeros(4, x.shape[0], s.units)

@@ -58,9 +58,9 @@ def _updated_best(
     chosen, before, after = tuned.epochs[tuned.best_epoch], dict(old["before"]), dict(old["after"])
     before["validation_accuracy"] = trainer.score(original).accuracy
     after |= {"validation_accuracy": chosen["accuracy"], "divergence": chosen["divergence"]}
-    after |= {"params": count_parameters(tuned.model)} | (
-        {"bytes": stored_bytes(tuned.model)} if "bytes" in after else {}
-    )
+    if "bytes" in after:  # only a sparse network's count can change. After --submodule, it leaves out the rest
+        outside = sum(weight.numel() for weight in original.parameters()) - before["params"]
+        after |= {"params": count_parameters(tuned.model) - outside, "bytes": stored_bytes(tuned.model)}
     for metrics, model in ((before, original), (after, tuned.model)):
         metrics.pop("test_accuracy", None)
         if test is not None and (validation := trainer.setup.validation).classes:

@@ -23,7 +23,7 @@ from amc_env.graph.blocks import Block, find_blocks, is_within
 from amc_env.graph.export import Example, example_batch
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
-from amc_env.parts.choosing import Traced, trace_whole_or_parts
+from amc_env.parts.choosing import Traced, trace_whole_or_parts, without_parts
 from amc_env.parts.scope import Scope
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.dry_run import DryRun
@@ -202,6 +202,14 @@ def analyze_within(scope: Scope, model: nn.Module, example: Example, submodules:
     working = working_copy(model)
     samples = example if isinstance(example, Batch) and example.sizes is None else example_batch(example)
     traced = trace_whole_or_parts(working, samples, scope, submodules)
+    analysis = _analyze_trace(traced, model, working)
+    if traced.scope.reason and not analysis.groups:
+        return _analyze_trace(without_parts(working, traced.example, scope, traced.failure), model, working)
+    return analysis
+
+
+def _analyze_trace(traced: Traced, model: nn.Module, working: nn.Module) -> Analysis:
+    scope = traced.scope
     counts = count(working, traced.example)
     trace = replace(traced.trace, repeats=_repeats(traced, working, counts), frozen=_frozen(model, scope))
     warn_of_uncounted(trace)
@@ -218,8 +226,6 @@ def analyze_within(scope: Scope, model: nn.Module, example: Example, submodules:
     if failures and scope.version > FIRST_ANALYSIS and (repaired := dry_run.repaired(failures)) is not dry_run:
         dry_run, failures = repaired, repaired.locks()
     groups = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in groups)
-    if traced.failure and all(group.lock for group in groups):
-        raise traced.failure
     blocks, reasons = find_blocks(trace, [group for group in groups if group.lock is None])
     reasons |= dry_run.undroppable(blocks)
     return Analysis(

@@ -4,8 +4,8 @@ A newer version finds more groups. An action list is a list of ratios for one ve
 level for each, so older versions stay available. `config.json` stores its version under "analysis".
 
 1. Convolutions, Linears and embeddings. The data is read without regard to `forward`'s signature.
-2. Also nested graphs, matrix products with a weight, recurrent layers, channel shuffles and slices, standardised
-   weights, widths held in attributes, fake quantisation, and the parts of a network that cannot be traced whole.
+2. Also nested graphs, matrix products with a weight, recurrent layers, channel shuffles and slices, indexing,
+   standardised weights, widths held in attributes, fake quantisation, and the parts of an untraceable network.
 """
 
 FIRST_ANALYSIS = 1

@@ -104,7 +104,7 @@ def as_tensors(value: Any) -> Any:
     if isinstance(value, list) and value and all(isinstance(leaf, Number) for leaf in tree_leaves(value)):
         try:
             return torch.tensor(value)
-        except (TypeError, ValueError):  # its rows differ in length
+        except (TypeError, ValueError, RuntimeError):  # its rows differ in length, or are dicts
             return value
     if isinstance(value, tuple | list):
         items = [as_tensors(item) for item in value]

@@ -47,12 +47,11 @@ class Matcher:
                 return self._choose(working), True
         return candidates[0][0], self._model is None
 
-    def is_whole_batch(self, item: Any) -> bool:
-        """Whether `item` shows that it is no single sample: it has a row of a padding mask, or an image, for each."""
+    def likeliest(self, item: Any) -> Batch | None:
+        """`item` in its likeliest format, without running the network. None if it cannot be a batch."""
         with contextlib.suppress(InputError):
-            batch = next(self._candidates(elements_of(item), isinstance(item, tuple | list), None))[-1](item)
-            return batch.is_listed or bool(batch.masks)
-        return False
+            return next(self._candidates(elements_of(item), isinstance(item, tuple | list), None))[-1](item)
+        return None
 
     def _candidates(self, elements: list[Any], is_sequence: bool, count: int | None) -> Iterator[list[CallFormat]]:
         """Lists of formats that differ only in the number of inputs, from the likeliest list to the least likely."""
@@ -60,7 +59,9 @@ class Matcher:
         if self._is_listed(*((head, elements[1:]) if isinstance(head, tuple | list) else (elements, [])), count):
             yield [replace(base, first="listed")]
         if isinstance(head, dict):
-            yield from ([each] for each in self._mapping_formats(head))
+            for each in self._mapping_formats(head):
+                counts = [1] if each.first == "keywords" else self._input_counts(elements)
+                yield [replace(each, inputs=inputs) for inputs in counts]
         elif isinstance(head, tuple | list):
             yield from ([replace(base, first="unpacked")], [base])
         else:
@@ -74,7 +75,11 @@ class Matcher:
             return False
         counts = {
             count,
-            *(len(other) for other in others if isinstance(other, tuple | list) or (isinstance(other, Tensor) and other.ndim)),
+            *(
+                len(other)
+                for other in others
+                if isinstance(other, tuple | list) or (isinstance(other, Tensor) and other.ndim)
+            ),
         }
         if len(head) in counts and {len(x) for x in head} != {len(head)}:
             return True

@@ -63,7 +63,8 @@ def is_length_name(name: str) -> bool:
 def _as_mask(index: int, name: str, tensors: Sequence[Tensor]) -> PaddingMask | None:
     values = tensors[index]
     if is_length_name(name) and values.ndim == 1 and not values.is_floating_point():
-        axes = [axis for axis in range(1, tensors[0].ndim) if tensors[0].shape[axis] == values.max()]
+        axes = [axis for axis in range(1, tensors[0].ndim) if tensors[0].shape[axis] >= values.max()]
+        axes.sort(key=lambda axis: bool(tensors[0].shape[axis] != values.max()))
         return PaddingMask(index, "lengths", axes[0]) if axes else None
     if (name and "mask" not in name) or values.ndim != (3 if name == "pixel_mask" else 2):
         return None
@@ -71,9 +72,9 @@ def _as_mask(index: int, name: str, tensors: Sequence[Tensor]) -> PaddingMask | 
         return None
     if name.endswith(("attention_mask", "pixel_mask")):
         return PaddingMask(index, "valid")
-    if name.endswith("padding_mask"):
+    if name.endswith(("padding_mask", "pad_mask")):
         return PaddingMask(index, "padding")
-    # The name does not tell. So each row must be one run of real positions, and then one of padding.
-    is_one_run = (values[:, 0] == values[0, 0]).all() and (values.int().diff() != 0).sum(1).max() <= 1
+    # The name does not tell, so each row must be ones and then zeros. Leading zeros may or may not be padding.
+    is_one_run = values[:, 0].all() and (values.int().diff() != 0).sum(1).max() <= 1
     has_sequence = any(values.shape[1] in other.shape[1:] for other in tensors if other is not values)
-    return PaddingMask(index, "valid" if values[0, 0] else "padding") if is_one_run and has_sequence else None
+    return PaddingMask(index, "valid") if is_one_run and has_sequence else None

@@ -51,7 +51,7 @@ class Reader:
         if model is None or isinstance(data, Batch):
             return readers[0]
         matcher, failed = Matcher(working_copy(model)), []
-        if isinstance(data, tuple | list) and len(readers) > 1 and matcher.is_whole_batch(data[0]):
+        if isinstance(data, tuple | list) and readers[0].form == "samples" and _holds_batches(data, matcher):
             readers.sort(key=lambda reader: reader.form != "batches")
         with torch.random.fork_rng(devices=[]):
             for reader in readers:
@@ -87,6 +87,12 @@ class Reader:
             is_whole = type(self.data.sampler) in samplers and self.data.batch_size is not None
             return self.data.dataset if is_whole and is_indexable(self.data.dataset) else None
         return self.data if self.form == "samples" and is_indexable(self.data) else None
+
+    def describe(self) -> str | None:
+        """How a list or an iterator was read, since its type does not say what its items are."""
+        if self.form == "memory" or isinstance(self.data, DataLoader | Dataset):
+            return None
+        return f"each item is read as {'one sample' if self.form == 'samples' else 'a batch'}"
 
     def convert(self, item: Any) -> Batch:
         return item if isinstance(item, Batch) else (self.call_format or Matcher(None).match(item)[0])(item)
@@ -181,6 +187,18 @@ def _without_none(item: Any) -> Any:
     return item[:-1] if type(item) is tuple and item and item[-1] is None else item
 
 
+def _holds_batches(items: Sequence[Any], matcher: Matcher) -> bool:
+    """Whether a list shows that its items are batches, although a network might also run on them stacked.
+
+    A tagger's sample has a row of class labels too. But a loader's batches are lists or dicts, or end in a shorter one.
+    """
+    first, last = matcher.likeliest(items[0]), matcher.likeliest(items[-1])
+    if first is None or last is None:
+        return False
+    is_from_loader = not isinstance(items[0], tuple) or len(last) < len(first) == len(items[len(items) // 2][0])
+    return first.is_listed or bool(first.masks) or (first.target is not None and len(first) > 1 and is_from_loader)
+
+
 def _possible_forms(data: Any) -> list[Form]:
     """The likeliest comes first."""
     if isinstance(data, Tensor | np.ndarray | Mapping | Batch):
@@ -189,7 +207,10 @@ def _possible_forms(data: Any) -> list[Form]:
         arrays = Tensor, np.ndarray
         head = data[0] if isinstance(data[0], tuple | list) else data[:1]
         is_pair = len(data) <= 2 and len(head) > 0 and all(isinstance(x, arrays) for x in head)
-        if is_pair or (isinstance(data, tuple) and len(data) < MATCHED_SAMPLES):
+        are_items = isinstance(data, list) and len(data) == 2 and all(isinstance(x, tuple | list) for x in data)
+        if (is_pair and not (are_items and isinstance(data[1][0], arrays))) or (
+            isinstance(data, tuple) and len(data) < MATCHED_SAMPLES
+        ):
             return ["memory", "samples", "batches"] if len({type(each) for each in data}) == 1 else ["memory"]
         return ["samples", "batches", "memory"] if len(data) < MATCHED_SAMPLES else ["samples", "batches"]
     if isinstance(data, DataLoader):

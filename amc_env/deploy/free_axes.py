@@ -18,10 +18,11 @@ NamedAxes = Sequence[Mapping[int, str]]
 NAMES = {1: ("sequence",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
-def export_resizable(model: nn.Module, example: Batch, blank: Batch) -> tuple[ExportedProgram, NamedAxes]:
+def export_resizable(model: nn.Module, example: Batch, blank: Batch) -> tuple[ExportedProgram, NamedAxes, bool]:
     """`model` must be a working copy. It is traced on `blank`, and checked on `example`, which has real values.
 
-    An axis is dynamic only if the program then matches the module, both at the example's size and at another.
+    An axis is dynamic only if the program then matches the module, both at the example's size and at another. The
+    last result is false if the program refuses a size one larger that the module takes, as if `forward` branches on it.
     """
     if lengths := _other_lengths(model, example):
         with contextlib.suppress(Exception):  # the exporter and the program have many errors of their own
@@ -32,8 +33,20 @@ def export_resizable(model: nn.Module, example: Batch, blank: Batch) -> tuple[Ex
             other = _with_lengths(example, {key: length for key, length in lengths.items() if key[1] in axes[key[0]]})
             outputs = ([output_tensors(run_example(each, x)) for each in (model, exported)] for x in (example, other))
             if all(outputs_match(*pair) for pair in outputs):
-                return program, axes
-    return export_program(model, blank), [{} for _ in example.tensors]
+                return program, axes, _takes_next_size(model, exported, example, axes)
+    return export_program(model, blank), [{} for _ in example.tensors], True
+
+
+def _takes_next_size(model: nn.Module, exported: nn.Module, example: Batch, axes: NamedAxes) -> bool:
+    free = [(index, axis) for index, named in enumerate(axes) for axis in named]
+    larger = _with_lengths(example, {(index, axis): example.tensors[index].shape[axis] + 1 for index, axis in free})
+    try:
+        expected = output_tensors(run_example(model, larger))
+    except Exception:  # the module itself does not take this size
+        return True
+    with contextlib.suppress(Exception):
+        return outputs_match(expected, output_tensors(run_example(exported, larger)))
+    return False
 
 
 def at_other_size(model: nn.Module, example: Batch, axes: NamedAxes) -> Batch:

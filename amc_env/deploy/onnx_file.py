@@ -78,6 +78,10 @@ def to_onnx(model: nn.Module, example: Batch, opset: int | None, axes: NamedAxes
 
 def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
     """An ONNX file with the fixed shapes of `example`. The faster TorchScript exporter is tried first."""
+    if example.is_listed:
+        raise InputError(
+            "a network that takes a list of samples has no ONNX form: time it in torch, or give --submodule"
+        )
     with contextlib.suppress(Exception):
         return bytes(_torchscript_export(model, example, MIN_DYNAMO_OPSET - 1, None).SerializeToString())
     return bytes(to_onnx(model, example, None, None).SerializeToString())

@@ -27,11 +27,14 @@ PLAIN_ENTRY = re.compile(
 
 
 def program_bytes(model: nn.Module, example: Example, description: dict[str, Any], is_resizable: bool = True) -> bytes:
-    """The description gains "axes": for each input, the names of its dynamic axes other than the batch's."""
+    """The description gains "axes" and "takes_any_size", as `export_resizable` returns them."""
     working, example = working_copy(model), example_batch(example)
     blank = example.map(torch.zeros_like)  # the file stores its example, which must not be the user's data
-    program, axes = export_resizable(working, example, blank) if is_resizable else (export_program(working, blank), [])
-    description = description | {"axes": axes}
+    if is_resizable:
+        program, axes, takes_any_size = export_resizable(working, example, blank)
+        description = description | {"axes": axes, "takes_any_size": takes_any_size}
+    else:
+        program = export_program(working, blank)
     buffer = io.BytesIO()
     with suppress_output():
         torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})

@@ -17,8 +17,6 @@ from amc_env.data.sizes import by_size, resized
 from amc_env.graph.export import run_checked
 
 CACHE_KEYS = ("past_key_values", "cache", "cache_params", "mems")
-# Without `output=`, the class scores are looked for under these keys, in this order.
-SCORE_KEYS = ("logits", "scores", "out", "output")
 Leaves = list[tuple[list[str], Tensor]]
 
 
@@ -66,12 +64,14 @@ def find_outputs(network: Callable[..., Any], samples: Batch, is_chosen: bool = 
         axes = [axis for axis, sizes in enumerate(zip(two.shape, more.shape, strict=False)) if sizes[0] != sizes[1]]
         is_batched = len(axes) == 1 and 3 * two.shape[axes[0]] == 2 * more.shape[axes[0]] and two.numel()
         is_picked = is_chosen and keys[0] == "0"
-        is_wanted = is_picked or not (any(map(_is_cache_or_loss, keys)) or (is_chosen and samples.target is None))
-        if is_batched and is_wanted and two.is_floating_point() and id(two) not in seen:
+        is_left_out = is_chosen and samples.target is None and not is_picked
+        if is_batched and not is_left_out and two.is_floating_point() and id(two) not in seen:
             seen.add(id(two))
-            tensors = [two, *(leaves[index][1] for leaves in others)]
-            found.append((0 if is_picked else _rank(keys, two), _output(index, axes[0], tensors, first)))
-    return tuple(output for _, output in sorted(found, key=lambda pair: pair[0]))
+            output = _output(index, axes[0], [two, *(leaves[index][1] for leaves in others)], first)
+            found.append((not is_picked and any(map(_is_cache_or_loss, keys)), not is_picked, _rank(keys, two), output))
+    # If nothing else is returned, an output with such a key is the network's result.
+    counted = [each for each in found if not each[0]] or found
+    return tuple(each[-1] for each in sorted(counted, key=lambda each: each[:-1]))
 
 
 def _output(index: int, batch_axis: int, tensors: Sequence[Tensor], sample: Batch) -> Output:
@@ -113,8 +113,6 @@ def _is_cache_or_loss(key: str) -> bool:
     return key in CACHE_KEYS or not {"loss", "losses"}.isdisjoint(key.split("_"))
 
 
-def _rank(keys: Sequence[str], tensor: Tensor) -> int:
-    if any(key.startswith("aux") for key in keys):
-        return len(SCORE_KEYS) + 2
-    is_named = keys and keys[-1] in SCORE_KEYS and tensor.ndim == 2
-    return 1 + (SCORE_KEYS.index(keys[-1]) if is_named else len(SCORE_KEYS))
+def _rank(keys: Sequence[str], tensor: Tensor) -> tuple[bool, bool, bool]:
+    """Class scores are a matrix, and are preferably named logits and not auxiliary."""
+    return tensor.ndim != 2, any(key.startswith("aux") for key in keys), keys[-1:] != ["logits"]

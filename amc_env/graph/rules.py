@@ -90,6 +90,8 @@ RULES = FIRST_RULES | {
     **{f"max_pool{rank}d_with_indices": shape_rules.pooling for rank in (1, 2, 3)},
     **{f"max_unpool{rank}d": shape_rules.unpooling for rank in (2, 3)},
     "slice": shape_rules.channel_slicing,
+    "index": shape_rules.indexing,
+    "gather": shape_rules.gathering,
     "mT": shape_rules.permutation,
     "channel_shuffle": shape_rules.channel_shuffling,
 }

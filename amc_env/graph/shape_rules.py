@@ -44,6 +44,42 @@ def channel_slicing(operation: Operation, tracker: Tracker) -> Channels | None:
     return Channels(channels.axis, ids[start:end])
 
 
+def indexing(operation: Operation, tracker: Tracker) -> Channels | None:
+    """`x[i, j]` with tensors of indices, as in picking each sequence's last real step."""
+    channels, indices = tracker.channels_of(operation.args[0]), operation.args[1]
+    tracker.lock(operation.inputs[1:], f"{operation} uses it as indices")
+    used = [axis for axis, index in enumerate(indices) if index is not None]
+    if channels is None:
+        return None
+    if channels.axis > used[-1]:
+        return Channels(
+            channels.axis + len(tracker.shape(operation)) - len(tracker.shape(operation.args[0])), channels.ids
+        )
+    if channels.axis < used[0] and len(used) == used[-1] - used[0] + 1:
+        return channels
+    raise Unsupported("picks among the channels")
+
+
+def gathering(operation: Operation, tracker: Tracker) -> Channels | None:
+    """`gather` along another axis, with one index that is expanded to all channels."""
+    channels, index = along_axes(operation, tracker), operation.argument("index")
+    source = tracker.trace.producers.get(index.name)
+    if channels is None:
+        tracker.lock([index.name], f"{operation} uses it as indices")
+        return None
+    if source is None or source.kind != "expand" or tracker.trace.sole_consumer(index.name) is not operation:
+        raise Unsupported("has an index for each channel")
+    expanded = tracker.shape(source.args[0])
+    if (
+        len(expanded) != len(tracker.shape(index))
+        or expanded[channels.axis] != 1
+        or tracker.shape(index)[channels.axis] != len(channels.ids)
+    ):
+        raise Unsupported("has an index for each channel")
+    tracker.record_size(source, 1, channels.axis, channels.ids)
+    return channels
+
+
 def along_axes(operation: Operation, tracker: Tracker) -> Channels | None:
     """Operators such as `softmax` and `flip`, which keep the rank and work along their `dim` or `dims`."""
     return _pass_through(operation, tracker, axes_of(operation, tracker))

@@ -82,7 +82,7 @@ def _timed_on_cpu(function: Callable[..., Any], inputs: Batch, wait: Callable[[]
         copies = inputs.map(Tensor.clone)  # `forward` may write into its input
         wait()
         start = time.perf_counter()
-        function(*copies.args, **copies.kwargs)
+        copies.feed(function)
         wait()
         return 1000 * (time.perf_counter() - start)
 

@@ -29,7 +29,7 @@ PER_SAMPLE = "the network takes or returns a list with an entry for each sample"
 class Traced:
     """`example` is a batch for the whole network, and `inputs` the same batch for the traced module.
 
-    If parts were chosen in the whole network's place, `failure` is the error to raise should they prove useless.
+    If parts were chosen because the whole network's trace failed, `failure` is that error.
     """
 
     scope: Scope
@@ -45,19 +45,32 @@ def trace_whole_or_parts(working: nn.Module, samples: Batch, scope: Scope, submo
     output = run_checked(working, example)
     if submodules:
         return _Chooser(working, samples, scope).named(submodules)
-    error = TraceError(f"{PER_SAMPLE}, and none of its submodules can be pruned alone: stack the samples in one tensor")
+    error: TraceError | None = None
     reason = PER_SAMPLE
     if scope.version == FIRST_ANALYSIS or not (example.is_listed or _returns_list(working, example, output)):
         try:
-            trace = trace_network(scope.traced_(copy_module(working, share=True)), example, scope.version)
-            return Traced(scope, trace, example, example)
+            return _whole(working, example, scope)
         except TraceError as failure:
             error, reason = failure, str(failure).rpartition(": ")[0]
-    if scope.version > FIRST_ANALYSIS and (
-        found := _Chooser(working, samples, replace(scope, reason=reason)).largest()
-    ):
+    if error and scope.version == FIRST_ANALYSIS:
+        raise error
+    if found := _Chooser(working, samples, replace(scope, reason=reason)).largest():
         return replace(found, failure=error)
-    raise error
+    return without_parts(working, example, scope, error)
+
+
+def without_parts(working: nn.Module, example: Batch, scope: Scope, failure: TraceError | None) -> Traced:
+    """For when the parts are of no use. A network that only returns a list can be traced whole, for one batch size."""
+    if failure or example.is_listed:
+        raise failure or TraceError(
+            f"{PER_SAMPLE}, and no submodule can be pruned alone: stack the samples in a tensor"
+        )
+    return _whole(working, example, scope)
+
+
+def _whole(working: nn.Module, example: Batch, scope: Scope) -> Traced:
+    trace = trace_network(scope.traced_(copy_module(working, share=True)), example, scope.version)
+    return Traced(scope, trace, example, example)
 
 
 def _returns_list(working: nn.Module, example: Batch, output: Any) -> bool:

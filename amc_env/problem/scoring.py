@@ -8,6 +8,7 @@ from amc_env.analysis.analyze import Analysis
 from amc_env.base.quantisation import quantisers
 from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.data.batch import Batch
+from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.evaluation.metrics import Metric
 from amc_env.evaluation.output_layout import find_outputs
@@ -34,7 +35,10 @@ def build_validation(
     else:
         layout = find_outputs(scope.whole(model), samples, scope.output is not None)
     prepare, shapes = scope.whole, example.sample_shapes
-    scores_parts = scope.wiring is not None and (not layout or (scope.reason is not None and samples.target is None))
+    if scope.output is not None and layout == ():
+        raise InputError("the chosen output has no row for each sample: choose another, or leave output out")
+    prefers_parts = scope.reason is not None and samples.target is None and scope.output is None
+    scores_parts = scope.wiring is not None and (not layout or prefers_parts)
     if scores_parts:
         prepare, samples = scope.only_parts, scope.inputs(model, samples).without_target()
         layout, shapes = find_outputs(prepare(model), samples), analysis.dry_run.example.sample_shapes

@@ -61,6 +61,7 @@ class Setup:
     data_digest: str
     has_validation_data: bool
     sizes_vary: bool
+    reading: str | None
     original_metric: float | None
 
     @property
@@ -90,7 +91,8 @@ class Setup:
         """A label and a line for each choice that the user should know of before the search."""
         shapes = " and ".join(map(format_shape, dict.fromkeys(self.example.sample_shapes)))
         size = f"the samples differ in size, so costs are stated for {shapes}" if self.sizes_vary else None
-        return [(label, line) for label, line in (("Size", size), ("Parts", self.analysis.describe_parts())) if line]
+        lines = {"Data": self.reading, "Size": size, "Parts": self.analysis.describe_parts()}
+        return [(label, line) for label, line in lines.items() if line]
 
 
 def check_inputs(
@@ -149,6 +151,7 @@ def check_inputs(
         data_digest=digest_samples(drawn, samples),
         has_validation_data=validation is not None,
         sizes_vary=drawn.sizes is not None or samples.sample_shapes != example.sample_shapes,
+        reading=reader.describe(),
         original_metric=None if evaluate is None else _check_metric(evaluate, model, settings.reward),
     )
 

@@ -24,6 +24,9 @@ MIN_SAMPLES = 8
 # A layer that can lose no inputs or weights uses its X'X only as a preconditioner, so a rough estimate is enough.
 # Its X gets about this many times fan-in rows.
 ROUGH_ROWS_PER_WEIGHT = 24
+# A wide layer with this many times fewer rows than its fan-in gets no X'X. The damping would outweigh it, and its
+# factorisations would take most of the search's time.
+MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW = 1024, 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Calibration:
     """Statistics of the original network, by layer name.
 
     `inputs` holds X'X of the layer's input patches, summed over all uses of a shared weight. It is absent for grouped
-    layers and a fan-in above `MAX_FAN_IN`.
+    layers, for a fan-in above `MAX_FAN_IN`, and for a wide layer with very few rows.
 
     The other fields are measured on the few `proxy_samples`: each input channel's variance, each output channel's
     `moments`, and the `targets` of the proxy refit. A layer's target is a pair: randomly chosen output positions, and
@@ -55,8 +58,13 @@ def max_samples(program: Program) -> int:
 
 
 @torch.no_grad()
-def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy_count: int) -> Calibration:
-    """`affected` names the layers that can lose inputs or weights. The first `proxy_count` samples serve the proxy."""
+def calibrate(
+    program: Program, samples: Batch, affected: Collection[str], proxy_count: int, sparse: Collection[str] = ()
+) -> Calibration:
+    """`affected` names the layers that can lose inputs or weights, and `sparse` those that can lose weights.
+
+    The first `proxy_count` samples serve the proxy refit.
+    """
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
 
@@ -64,7 +72,9 @@ def calibrate(program: Program, samples: Batch, affected: Collection[str], proxy
     inputs: dict[str, Statistics] = {}
     forward = LayerwisePass(original, samples)
     for layer in forward.layers():
-        if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN:
+        has_few_rows = fan_in(layer, original) >= max(MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW * len(samples) * layer.positions)
+        is_skipped = has_few_rows and not layer.is_shared and layer.name not in sparse
+        if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN and not is_skipped:
             sums = sums_by_weight.setdefault(layer.weight, RunningSums(layer.has_offset))
             positions = forward.positions(layer, fan_in(layer, original), generator)
             if layer.name not in affected:

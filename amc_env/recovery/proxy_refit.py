@@ -5,7 +5,8 @@ One iteration of `refine` on a few samples then corrects for the changes in earl
 network's, its targets are the original's outputs, and its preconditioner is the same X'X.
 
 A grouped layer has so small a fan-in that it is solved on the few samples alone. A shared weight gets only the first
-step, and a layer with a fan-in above `MAX_FAN_IN` only moment matching.
+step, and a layer with a fan-in above `MAX_FAN_IN` only moment matching. A wide layer with too few rows for an X'X is
+solved in the dual.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of,
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
+from amc_env.recovery.wide import solve_wide
 from amc_env.sparsity.pattern import Pattern
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Affine, Moments
@@ -117,6 +119,13 @@ class ProxyRefit:
             shortcut = by_group(shortcut[:, None], groups)
         rows = Rows(lambda: x, target, shortcut)
         centre, mean = (values.mean(1, keepdim=True) * layer.has_offset for values in (x, rows.branch_target))
+        shape = network.weights[layer.name].weight.shape
+        # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
+        variance = take(channels.outputs, self._calibration.moments[layer.name].variance)
+        if layer.groups == 1 and layer.name not in self._calibration.inputs:
+            start = as_matrix(network.weights[layer.name].weight)
+            matrix, bias = solve_wide([(x, rows.branch_target)], start, layer.has_offset)
+            return Affine(as_weight(matrix, shape), bias), Moments(mean.flatten(), variance)
         x -= centre
         if layer.groups > 1:
             solution = _solve_grouped(network, layer, x, rows.branch_target)
@@ -128,10 +137,7 @@ class ProxyRefit:
         equations = Equations(solution.solve, solution.damping * is_scarce, matrix, layer.has_offset)
         activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
         matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
-        weight = as_weight(matrix, network.weights[layer.name].weight.shape)
-        # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
-        variance = take(channels.outputs, self._calibration.moments[layer.name].variance)
-        return Affine(weight, (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
+        return Affine(as_weight(matrix, shape), (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
 
     def _solution_in(self, network: FoldedNetwork, layer: Layer) -> Solution:
         kept = network.selection.kept_indices(self._program.layer_channels(layer).inputs)

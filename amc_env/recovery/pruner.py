@@ -26,10 +26,11 @@ class Pruner:
         self._analysis = analysis
         self.program = program = analysis.program
         affected = {layer.name for decision in analysis.decisions for layer in decision.affected_layers(program)}
+        sparse = {decision.name for decision in analysis.decisions if decision.kind == "sparsity"}
 
         def calibrate_on(count: int) -> tuple[Batch, Calibration]:
             some = samples[: min(count, max_samples(program))].to(program.device)
-            return some, calibrate(program, some, affected, proxy_count)
+            return some, calibrate(program, some, affected, proxy_count, sparse)
 
         self._samples, calibration = retry_on_oom(calibrate_on, len(samples), MIN_SAMPLES)
         ranker = Ranker(program, calibration, criterion)

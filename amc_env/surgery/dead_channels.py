@@ -75,8 +75,9 @@ def find_connectivity(program: Program, example: Batch, fixed: np.ndarray) -> li
                 may_vary |= varies(name)
         elif step.output in channels.values:
             # An untracked operand of `cat` affects only its own channels, which are locked and so already in `fixed`.
+            # Indices only choose among a channel's values.
             for name in step.inputs:
-                if name in varying or operation.kind != "cat":
+                if name in varying or operation.kind not in ("cat", "index", "gather"):
                     may_vary |= varies(name)
             may_vary[_zeroed_channels(operation, network, values, [varies(name) for name in step.inputs])] = False
         if output := channels.values.get(step.output):

@@ -86,6 +86,8 @@ def _network(export: Export, run: Run, program: Path) -> bytes:
     runtime, batch = "onnx" if export.kind == "onnx" else "torch", export.batch or run.config.get("latency_batch", 1)
     timing = LatencySettings(runtime, batch, run.config.get("latency_threads", 1))
     axes = [{int(axis): name for axis, name in named.items()} for named in description.pop("axes", ())]
+    if not description.pop("takes_any_size", True):  # ONNX has no guards, and would be wrong at the other sizes
+        axes = []
     if export.schedule:
         model, outcome = scheduled(model, samples, timing)
         axes = []  # a schedule is made for one size

@@ -126,3 +126,9 @@ def test_a_network_that_assigns_to_a_slice_is_distilled():
 
     result = search(Net(forward, a=nn.Linear(6, 16), b=nn.Linear(16, 4)), torch.randn(100, 6), **FAST)
     assert result.after["distillation"]["samples"] == 64
+
+
+def test_a_branch_on_the_size_fixes_the_onnx_files_size(tmp_path):
+    model = Net(lambda s, x: s.b(s.a(x).relu()) * (2 if x.shape[1] % 2 else 1), a=nn.Linear(3, 8), b=nn.Linear(8, 2))
+    search(model, torch.randn(40, 4, 3), recovery="refit", out=tmp_path, **FAST)
+    assert to_onnx(tmp_path).get_inputs()[0].shape == ["batch", 4, 3]

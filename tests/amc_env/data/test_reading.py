@@ -50,6 +50,21 @@ def rows(fields):
         (PLAIN, (X, X / 7), ["x"], False),
         (PLAIN, TensorDataset(X, Y, torch.arange(12)), ["x"], True),
         (PLAIN, [(x, {"boxes": torch.ones(index, 4)}) for index, x in enumerate(X)], ["x"], False),
+        (PLAIN, [(x, [{"bbox": [1, 2, 3, 4], "id": 1}] * (index + 1)) for index, x in enumerate(X)], ["x"], False),
+        (PLAIN, list(DataLoader(TensorDataset(X, Y), 4)), ["x"], True),
+        (PLAIN, list(DataLoader(TensorDataset(X, Y), 6)), ["x"], True),
+        (
+            network(lambda self, x, attention_mask, kind=None: x),
+            ((X, MASK, Y),),
+            ["x", "attention_mask", "kind"],
+            False,
+        ),
+        (
+            network(lambda self, text, attention_mask=None: text["a"] * attention_mask),
+            ({"a": X}, MASK, Y),
+            ["a", "attention_mask"],
+            True,
+        ),
         (PLAIN, zip(X.split(5), Y.split(5), strict=True), ["x"], True),
         (network(lambda self, x, y: x + y), (X, X / 7), ["x", "y"], False),
         (network(lambda self, x, flat=False: x + flat), (X, X / 7), ["x"], False),
@@ -109,3 +124,9 @@ def test_a_detectors_list_is_one_image_for_each_sample_even_if_it_is_as_long_as_
 def test_time_first_batches_are_refused_rather_than_cut_along_time():
     with pytest.raises(InputError, match="batch first"):
         read(DataLoader(list(X), 4, collate_fn=pad_sequence), PLAIN)
+
+
+def test_lengths_mark_padding_even_if_no_sample_is_full_and_leading_zeros_mark_nothing():
+    lengths = draw(read(TensorDataset(X, MASK[:, 1:].sum(1), Y), network(lambda self, x, lengths: x)), 12, 0)
+    assert torch.equal(lengths.valid()[0].sum(1), lengths.args[1])
+    assert not draw(read((X, 1 - MASK), network(lambda self, x, mask: x)), 12, 0).masks

@@ -71,3 +71,8 @@ def test_errors_at_padded_positions_count_for_nothing():
     assert score(lambda s, x, m: x, lambda s, x, m: x + ~m[..., None], samples).divergence == 0
     found = score(lambda s, x, m: x + 9 * ~m[..., None], lambda s, x, m: x + 0.5, samples)
     assert found.divergence == pytest.approx(0.25 / float(X[mask].var()), rel=0.1)
+
+
+def test_the_first_matrix_holds_the_scores_and_a_lone_output_counts_whatever_its_key():
+    for forward in (lambda s, x: {"map": x, "pred": x[:, 0], "output": -x[:, 0]}, lambda s, x: {"pred_loss": x[:, 0]}):
+        assert score(forward, forward, Batch((X,), target=LABELS)).accuracy == 1

@@ -51,3 +51,14 @@ def test_an_output_stays_whole_if_a_branch_that_was_not_taken_could_read_it():
     model = calibrate_norms_(Net(forward, body=two_layers(), one=conv(12, 2), other=conv(12, 2)), images())
     pruned = prune(model, images(2), 0.5, data=torch.cat([images(), images(4) - 5]))
     assert pruned.body[0][0].out_channels == 6 and pruned(images(2) - 5).shape == (2, 2, 8, 8)
+
+
+def test_a_network_that_needs_a_real_list_is_searched_and_timed():
+    model = Net(lambda s, images: list(s.body(torch.stack(images))), body=two_layers()).eval()
+    result = search(model, [(list(x), [{}] * 4) for x in images(32).split(4)], 0.7, recovery="refit", **FAST)
+    assert result.parts == ["body"] and result.after["macs"] <= 0.7 * result.before["macs"]
+
+
+def test_a_network_that_returns_a_list_is_traced_whole_if_its_parts_have_nothing_to_cut():
+    model = Net(lambda s, x: list(s.b(s.a(x).relu())), a=conv(3, 8), b=conv(8, 2))
+    assert [group.name for group in analyze(model, images(2)).groups] == ["a"]

@@ -12,6 +12,7 @@ from amc_env.recovery import wide
 from amc_env.recovery.least_squares import BOOSTS, cross_validated_boost, damping_for
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
+from amc_env.surgery.folded import FoldedNetwork
 from tests.networks import Net, calibrate_norms_, conv, images, unit
 
 
@@ -133,3 +134,12 @@ def test_cross_validation_finds_a_damping_that_does_well_on_new_rows(fan_in, noi
         return float((new @ (matrix - truth)).square().mean())
 
     assert new_error(cross_validated_boost(seen, y - y.mean(1))) < 1.15 * min(map(new_error, BOOSTS))
+
+
+def test_the_proxy_refits_a_wide_layer_with_few_rows_without_a_gram_matrix():
+    model, x = nn.Sequential(nn.Linear(4, 1024), nn.ReLU(), nn.Linear(1024, 3)), torch.randn(100, 4)
+    pruner = Pruner(analyze(model, x), Batch((x,)), "elimination")
+    plan, new = pruner.plan([256]), torch.randn(200, 4)
+    refitted, cut = pruner.proxy_refit(plan).network, FoldedNetwork(pruner.program, plan)
+    assert "2" not in pruner.proxy_refit._calibration.inputs
+    assert (refitted(new) - model(new)).norm() < (cut(new) - model(new)).norm() / 2
