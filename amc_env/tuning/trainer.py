@@ -52,7 +52,7 @@ class Trainer:
     def checkpoint(self, folder: Path) -> TrainingCheckpoint:
         """The checkpoint in `folder`. Raises InputError if it was made with other weights, data, settings or code."""
         setup = self.setup
-        labels = setup.training_set.labels()
+        labels = setup.training_set.labels() if setup.training_set.reader else None
         identity = {
             "weights": [digest_weights(model) for model in (setup.pruned, setup.teacher) if model is not None],
             **setup.settings.describe() | {"device": None, "precision": None},

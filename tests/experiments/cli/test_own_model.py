@@ -99,7 +99,7 @@ def test_a_package_called_models_with_relative_imports(project):
         ("--model net.py:build --metric net.py:crash", "net.py:12: ZeroDivisionError"),
         ("--model net.py:build --input-size 2", "fails on its input"),
         ("--model net.py:build --num-classes 1", "accuracy needs class scores"),
-        ("--model net.py:build --data images/a", "--reward divergence"),
+        ("--model net.py:build --data images/a --reward accuracy", "--reward divergence"),
         ("--model net.py:build --data cifar10:images", "download=True"),
         ("--model torchvision:resnet19", "did you mean torchvision:resnet1"),
         ("--model timm:resnett18", "did you mean timm:resnet18"),
