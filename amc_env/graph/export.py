@@ -125,7 +125,7 @@ def _explain(error: Exception) -> str:
     return f" ({text[:160]}): rewrite that line with plain tensor operations, {elsewhere}"
 
 
-def run_checked(model: Callable[..., Any], example: Batch) -> Any:
+def run_checked(model: Callable[..., Any], example: Batch, name: str = "network") -> Any:
     """`run_example`, with a failure reported as bad input."""
     try:
         return run_example(model, example)
@@ -133,7 +133,7 @@ def run_checked(model: Callable[..., Any], example: Batch) -> Any:
         raise
     except Exception as error:  # the user's forward can raise anything
         raise InputError(
-            f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
+            f"the {name} fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
             "give a batch with the shape and type that it was trained on"
         ) from error
 

@@ -90,7 +90,7 @@ class Setup:
     def notices(self) -> list[tuple[str, str]]:
         """A label and a line for each choice that the user should know of before the search."""
         shapes = " and ".join(map(format_shape, dict.fromkeys(self.example.sample_shapes)))
-        size = f"the samples differ in size, so costs are stated for {shapes}" if self.sizes_vary else None
+        size = f"the samples differ in size, so costs are stated for the shape {shapes}" if self.sizes_vary else None
         lines = {"Data": self.reading, "Size": size, "Parts": self.analysis.describe_parts()}
         return [(label, line) for label, line in lines.items() if line]
 

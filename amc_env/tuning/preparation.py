@@ -16,12 +16,12 @@ from amc_env.data.reading import Data, read
 from amc_env.data.samples import draw
 from amc_env.data.sizes import at_usual_size, check_structure
 from amc_env.data.training_set import TrainingSet
-from amc_env.errors import InputError, UnusedLabelsWarning, first_line
+from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.evaluation_set import EvaluationSet
 from amc_env.evaluation.metrics import Metric, check_labels
 from amc_env.evaluation.output_layout import find_outputs
 from amc_env.evaluation.task import NO_FLOATS, Task
-from amc_env.graph.export import example_batch, failing_line, run_example
+from amc_env.graph.export import example_batch, run_checked, run_example
 from amc_env.parts.choosing import EXAMPLES
 from amc_env.parts.scope import Scope
 from amc_env.parts.wiring import Parts
@@ -114,16 +114,7 @@ class TuningSetup:
     def _check_runs(self, scope: Scope) -> None:
         for name, model in (("network", self.pruned), ("teacher", self.teacher)):
             if model is not None:
-                working = scope.whole(model)
-                try:
-                    run_example(working, example_batch(self.inputs))
-                except InputError:
-                    raise
-                except Exception as error:  # the user's forward can raise anything
-                    raise InputError(
-                        f"the {name} fails on the data{failing_line(error)} ({first_line(error)[:160]}): "
-                        "give samples with the shape and type that it was trained on"
-                    ) from error
+                run_checked(scope.whole(model), example_batch(self.inputs), name)
                 if self.device != CPU:
                     check_runs_on(self.device, model, self.inputs)
 

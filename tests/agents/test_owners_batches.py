@@ -28,7 +28,7 @@ def to_onnx(run):
 def test_the_dict_recipe_exports_files_that_take_other_lengths(tmp_path, capsys):
     recipe = runpy.run_path(str(EXAMPLES / "dict_batches.py"))
     result = recipe["main"](str(tmp_path))
-    assert "costs are stated for 12" in "".join(capsys.readouterr())
+    assert "costs are stated for the shape 12" in "".join(capsys.readouterr())
     assert result.after["macs"] <= 0.6 * result.before["macs"] and result.after["divergence"] < 0.1
     session, program = to_onnx(tmp_path), torch.export.load(tmp_path / "model.pt2").module()
     assert {value.name: value.shape for value in session.get_inputs()} == {

@@ -202,7 +202,7 @@ def test_bad_input_is_refused(cut, trained, data):
         ((data[0], None), {}, "nothing to learn from"),
         (((data[0], data[1] + 5), None), {}, "labels run from 5 to 8"),
         ((data, nn.Flatten()), {}, "output shapes differ"),
-        ((data[0][:, :2], trained), {}, "fails on the data"),
+        ((data[0][:, :2], trained), {}, "fails on its input"),
         ((data, deep_resnet(2)), {"gradual": True}, "not pruned from this teacher"),
         ((data, trained, 0), {}, "epochs is 0"),
         ((data, trained), {"learning_rat": 1}, "did you mean 'learning_rate'"),

@@ -5,11 +5,13 @@ from experiments.benchmarks import (
     agent_comparison,
     branches,
     dense_outputs,
+    detectors,
     imagenet,
     kills,
     latency,
     peer_comparison,
     recovery,
+    reported_cases,
     reuse,
     scaling,
     searches,
@@ -36,7 +38,7 @@ def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
     modules = agent_comparison, branches, imagenet, kills, latency, peer_comparison, recovery, reuse, scaling, searches
     written = {
         f"| {' | '.join(value)} |"
-        for module in (*modules, dense_outputs, wall, workers, zoo)
+        for module in (*modules, dense_outputs, detectors, reported_cases, wall, workers, zoo)
         for name, value in vars(module).items()
         if name.endswith("HEADER")
     }
