@@ -74,7 +74,8 @@ def rewrite_recurrent_(graph: Graph) -> None:
 
 
 def _rewrite_cell_(node: Any) -> None:
-    x, state, w_ih, w_hh, b_ih, b_hh = (*node.args, None, None)[:6]
+    x, state = node.args[:2]
+    w_ih, w_hh, b_ih, b_hh = (*node.args[2:], None, None)[:4]
     h, c = (*([state] if isinstance(state, Node) else state), None)[:2]
     products = insert_(node, aten.linear.default, x, w_ih, b_ih), insert_(node, aten.linear.default, h, w_hh, b_hh)
     result = insert_(node, cell, *products, h, c, kind_of(node).removesuffix("_cell"))
