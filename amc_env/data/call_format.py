@@ -72,7 +72,7 @@ class CallFormat:
         if not batch.tensors:
             raise InputError(f"the data yields no tensors: {ACCEPTED}")
         labels = [each for each in rest[:1] if isinstance(each, Tensor) and isinstance(args[0] if args else 0, Tensor)]
-        sizes = [len(part) if part.ndim else 0 for part in (*batch.tensors, *labels) if part.ndim or part.numel()]
+        sizes = [len(part) if part.ndim else 0 for part in (*batch.tensors, *labels)]
         if not sizes[0]:
             raise InputError(f"the data is empty: {ACCEPTED}")
         # A target of another form, such as a row for each box, may have any length.

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from amc_env.base.outputs import output_tensors
 from amc_env.base.reads import TensorReads
@@ -30,6 +29,7 @@ class Matcher:
         parameters = list(inspect.signature(model.forward).parameters.values()) if model else []
         kinds = {parameter.kind for parameter in parameters}
         self._positional = [p for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        self._min_inputs = max(sum(p.default is p.empty for p in self._positional), 1)
         self._named = [p for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)]
         self._takes_more, self._takes_keywords = Parameter.VAR_POSITIONAL in kinds, Parameter.VAR_KEYWORD in kinds
         self._base = CallFormat(names=tuple(p.name for p in self._positional), is_plain=model is None)
@@ -106,7 +106,7 @@ class Matcher:
 
     def _input_counts(self, elements: list[Any]) -> range:
         """How many of the leading elements could be inputs."""
-        least = most = min(max(sum(p.default is p.empty for p in self._positional), 1), len(elements))
+        least = most = min(self._min_inputs, len(elements))
         while most < len(elements) and self._may_be_input(most, elements):
             most += 1
         return range(least, most + 1)
@@ -132,8 +132,7 @@ class Matcher:
                 batch.feed(self._model)
         except Exception:  # the user's forward can raise anything
             return None
-        is_optional = call_format.inputs > max(sum(p.default is p.empty for p in self._positional), 1)
-        if is_optional and batch.args[-1] not in reads:
+        if call_format.inputs > self._min_inputs and batch.args[-1] not in reads:
             return None
         named = {parameter.name for parameter in self._named}
         unread = [
@@ -155,4 +154,4 @@ class Matcher:
 
 def _is_constant(value: Any) -> bool:
     """A setting, such as a task's name, and not a list with a text for each sample."""
-    return tree_leaves(value) == [value] and isinstance(value, bool | int | float | str)
+    return isinstance(value, bool | int | float | str)

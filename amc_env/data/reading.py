@@ -3,7 +3,7 @@
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -37,7 +37,7 @@ class Reader:
 
     data: Any
     form: Form
-    call_format: Callable[[Any], Batch] | None = None
+    call_format: CallFormat | None = None
     has_labels: bool = True
 
     @classmethod
@@ -118,7 +118,7 @@ class Reader:
         if not self.has_labels or not is_indexable(dataset):
             return None
         is_pair = isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2
-        allow_one_hot = isinstance(self.call_format, CallFormat) and not self.call_format.is_plain
+        allow_one_hot = self.call_format is not None and not self.call_format.is_plain
         labels = dataset.tensors[1] if is_pair else getattr(dataset, "targets", None)
         return class_indices(labels, len(dataset), allow_one_hot)
 

@@ -64,6 +64,11 @@ def by_size(samples: Batch, max_count: int) -> Iterator[tuple[Tensor, Batch]]:
             yield some, trimmed[some]
 
 
+def sample_at(samples: Batch, index: int) -> Batch:
+    """One sample, at its own size."""
+    return next(by_size(samples[index : index + 1], 1))[1]
+
+
 def at_usual_size(samples: Batch) -> Batch:
     """The samples at the smallest size that holds `COVERED_SHARE` of them, on each axis."""
     if samples.sizes is None:

@@ -12,7 +12,7 @@ from amc_env.base.devices import CPU, retry_on_oom
 from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.data.batch import Batch
 from amc_env.data.reading import Data, Reader
-from amc_env.data.sizes import by_size, check_structure, resized
+from amc_env.data.sizes import by_size, check_structure, resized, sample_at
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels, measure_accuracy
 from amc_env.evaluation.output_layout import Output
@@ -50,7 +50,7 @@ class EvaluationSet:
         layout: tuple[Output, ...] | None = None,
     ) -> Self:
         """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale."""
-        first = next(by_size(samples[:1], 1))[1]
+        first = sample_at(samples, 0)
         probe = resized(samples[:2], first.sample_shapes).at_least_two()
         pair = run_checked(original, probe)
         if layout is None:

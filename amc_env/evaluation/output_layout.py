@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves_with_path
 from amc_env.base.outputs import plain_output
 from amc_env.data.batch import Batch
 from amc_env.data.padding import valid_on
-from amc_env.data.sizes import by_size, resized
+from amc_env.data.sizes import resized, sample_at
 from amc_env.graph.export import run_checked
 
 CACHE_KEYS = ("past_key_values", "cache", "cache_params", "mems")
@@ -53,7 +53,7 @@ def find_outputs(network: Callable[..., Any], samples: Batch, is_chosen: bool = 
     With `is_chosen`, `network` returns a pair as `put_first_` makes it. The first of the pair then comes first, and
     alone if the samples have no class labels.
     """
-    first = _sample(samples, 0)
+    first = sample_at(samples, 0)
     three = resized(samples[torch.arange(3) % len(samples)], first.sample_shapes)
     small, large = _leaves(network, three[:2]), _leaves(network, three)
     if len(small) != len(large):
@@ -88,15 +88,11 @@ def _at_other_sizes(network: Callable[..., Any], samples: Batch, pair: Batch) ->
     if samples.sizes is not None:
         varies = samples.sizes.amin(0) < samples.sizes.amax(0)
         for index in torch.cat([samples.sizes.argmin(0)[varies], samples.sizes.argmax(0)[varies]]).unique().tolist():
-            yield _leaves(network, _sample(samples, index).at_least_two())
+            yield _leaves(network, sample_at(samples, index).at_least_two())
     elif lengths := {length for valid in pair.valid() for length in valid.shape[1:]}:
         shapes = [tuple(-(-size // 2) if size in lengths else size for size in shape) for shape in pair.sample_shapes]
         with contextlib.suppress(Exception):  # the network may take only one length
             yield _leaves(network, resized(pair, shapes))
-
-
-def _sample(samples: Batch, index: int) -> Batch:
-    return next(by_size(samples[index : index + 1], 1))[1]
 
 
 def _leaves(network: Callable[..., Any], batch: Batch) -> Leaves:

@@ -19,7 +19,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amc_env.data.batch import Batch
-from amc_env.data.sizes import by_size
+from amc_env.data.sizes import sample_at
 from amc_env.errors import InputError, TraceError, first_line
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any] | Batch
@@ -39,7 +39,7 @@ def example_batch(example: Example, size: int = TRACED_BATCH) -> Batch:
         if isinstance(example, Batch)
         else Batch(tuple(example) if isinstance(example, tuple | list) else (example,))
     )
-    example = example if example.sizes is None else next(by_size(example[:1], 1))[1]
+    example = example if example.sizes is None else sample_at(example, 0)
     sizes = [len(tensor) for tensor in example.tensors if tensor.ndim]
     if not sizes or not sizes[0]:
         raise InputError("the example contains no samples: give an input tensor, or a tuple of forward's arguments")

@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc_env.base.copying import copy_module, working_copy
 from amc_env.data.batch import Batch
-from amc_env.errors import InputError, first_line
-from amc_env.graph.export import Example, example_batch, failing_line, run_example
+from amc_env.graph.export import Example, example_batch, run_checked
 from amc_env.graph.layers import Layer
 from amc_env.graph.trace import Ref, trace_network
 from amc_env.latency.cache import LatencyCache, digest, machine
@@ -78,13 +77,7 @@ class Scheduler:
         given = tuple(example) if isinstance(example, tuple | list) else (example,)
         like = next((t for t in (*model.parameters(), *tree_leaves(given)) if _is_float(t)), torch.empty(0))
         self._arguments = tree_map_only(Tensor, lambda value: value.detach().to(like.device), given)
-        try:
-            self._output = run_example(self._original, Batch(self._arguments))
-        except Exception as error:  # the user's forward can raise anything
-            raise InputError(
-                f"the network fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
-                "give a batch with the shape and type that it was trained on"
-            ) from error
+        self._output = run_checked(self._original, Batch(self._arguments))
         trace = trace_network(working_copy(model), traced)
         if not trace.batched:  # `len(x)` in `forward` fixes the batch size, so trace again at the example's
             batch = next(len(value) for value in tree_leaves(given) if isinstance(value, Tensor) and value.ndim)

@@ -79,11 +79,12 @@ class StandardisedNetwork:
             for layer in start.layers
             if layer is start.uses(layer)[0]
         }
+        trained = trace.parameters - trace.frozen
         # Embeddings stay as they are: a few samples reach too few of their rows.
         self._others = {
             name: tensor.clone().requires_grad_()
             for name, tensor in start.stored.items()
-            if name in trace.parameters - trace.frozen and tensor.is_floating_point() and tensor.numel()
+            if name in trained and tensor.is_floating_point() and tensor.numel()
             if not any(use.kind.startswith("embedding") for use in trace.consumers[name])
         }
         self.parameters = self._others | {f"{name}/weight": layer.weight for name, layer in self._layers.items()}

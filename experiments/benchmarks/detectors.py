@@ -1,11 +1,9 @@
 """Detectors as their libraries build them: does each lose 30% of its MACs, and then still detect, train and reload?"""
 
-import multiprocessing
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from agents import search
 from amc_env import load_pruned
 from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.errors import first_line
+from experiments.benchmarks.processes import in_new_processes
 from experiments.benchmarks.reported_cases import count_and_run
 
 HEADER = ["detector", "MACs, %", "programs", "reloads", "trains", "seconds"]
@@ -33,11 +32,7 @@ OTHERS = {"yolo": YOLO, "detr": DETR}
 
 def rows(benchmark: str) -> Iterator[list[str]]:
     names = [OTHERS[benchmark]] if benchmark in OTHERS else torchvision.models.list_models(torchvision.models.detection)
-    # Each model gets a new process, because freed memory seldom returns to the OS.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        yield from pool.map(_row, names)
+    return in_new_processes(_row, names, __name__)
 
 
 def _row(name: str) -> list[str]:

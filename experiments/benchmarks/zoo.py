@@ -1,12 +1,10 @@
 """Whole model libraries, with random weights: is each network pruned, does it run, and is `shrink` exact?"""
 
-import multiprocessing
 import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +19,7 @@ from amc_env import prune, shrink
 from amc_env.base.outputs import output_tensors
 from amc_env.errors import first_line
 from experiments.benchmarks.peer import torch_pruning_copy
+from experiments.benchmarks.processes import in_new_processes
 
 TIMM_FAMILIES = """
     beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny convit_tiny convmixer_768_32 convnext_atto cspresnet50
@@ -90,11 +89,7 @@ def _zero_filters_(model: nn.Module, share: float, seed: int) -> nn.Module:
 def row(library: str) -> list[str]:
     models = torchvision.models
     names = TIMM_FAMILIES if library == "timm" else models.list_models(models) + models.list_models(models.segmentation)
-    # One model at a time, each in a new process: the largest need many GB, and freed memory seldom returns to the OS.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        outcomes = list(pool.map(partial(measure, library), names))
+    outcomes = list(in_new_processes(partial(measure, library), names, __name__))
 
     def counts(shares: list[float | None]) -> list[str]:
         ran = [share for share in shares if share is not None]
