@@ -65,6 +65,10 @@ def _updated_best(
         metrics.pop("test_accuracy", None)
         if test is not None and (validation := trainer.setup.validation).classes:
             metrics["test_accuracy"] = validation.accuracy_on(test, validation.prepare(model, trainer.setup.device))
+        if metrics.pop("validation_perplexity", None):
+            metrics.pop("test_perplexity", None)
+            validation = trainer.setup.validation
+            metrics |= validation.perplexities(validation.prepare(model, trainer.setup.device), test)
     if tuned.best_epoch:  # the record's scores are those of the old weights
         after.pop("distillation", None)
     groups = [group | ({"kept": tuned.kept[group["name"]]} if tuned.kept else {}) for group in old["groups"]]

@@ -27,8 +27,14 @@ def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], has_us
         elif before.get(key) is not None:
             points = 100 * (after[key] - before[key])
             rows.append([key.replace("_", " "), f"{before[key]:.2%}", f"{after[key]:.2%}", f"{points:+.2f} points"])
+    for key in filter(before.get, ("validation_perplexity", "test_perplexity")):
+        ratio = f"{after[key] / before[key]:.2f}x the original's"
+        rows.append([key.replace("_", " "), f"{before[key]:.1f}", f"{after[key]:.1f}", ratio])
     if before["validation_accuracy"] is None:
-        rows.append(["divergence", "0", f"{after['divergence']:.4f}", "squared error / output variance"])
+        unit = (
+            "KL divergence for each token" if "validation_perplexity" in before else "squared error / output variance"
+        )
+        rows.append(["divergence", "0", f"{after['divergence']:.4f}", unit])
     for old, new in zip(before["latencies"], after["latencies"], strict=True):
         noise = f" (noisy: spread {new['spread']:.0%})" if new["spread"] > NOISY_SPREAD else ""
         times = f"{old['ms']:.2f} ms", f"{new['ms']:.2f} ms"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from agents.selection.candidates import Candidates
 from amc_env.data.reading import Data
 from amc_env.deploy.weights import stored_bytes
+from amc_env.evaluation.language import LanguageModel
 from amc_env.latency.profiler import Profiler
 from amc_env.problem.setup import Setup, timed_part
 from amc_env.recovery.recovered import layers_not_refitted
@@ -77,6 +78,9 @@ def build_result(setup: Setup, candidates: Candidates, plan: Plan, test: Data | 
     if test is not None and validation.classes:
         before["test_accuracy"] = validation.accuracy_on(test, setup.original_network())
         after["test_accuracy"] = validation.accuracy_on(test, validation.prepare(pruned, setup.device))
+    if isinstance(validation.task, LanguageModel):
+        before |= validation.perplexities(setup.original_network(), test)
+        after |= validation.perplexities(validation.prepare(pruned, setup.device), test)
 
     before["latencies"], after["latencies"] = [], []
     for profiler in _profilers(setup):

@@ -12,6 +12,14 @@ from amc_env.errors import InputError, suggest
 Found = TypeVar("Found")
 
 
+class MayBeOlder(InputError):
+    """The list drops a sublayer and names no heads. If an older version reads it, that ratio drops a whole layer."""
+
+    def __init__(self, levels: list[int]) -> None:
+        super().__init__("the action list drops a sublayer and names no heads: give the heads a ratio too")
+        self.levels = levels
+
+
 def in_newest_version(attempt: Callable[[int], tuple[Found, Callable[[], list[int]]]]) -> tuple[Found, list[int]]:
     """Read an action list with the newest version of the analysis whose groups it fits.
 
@@ -21,11 +29,13 @@ def in_newest_version(attempt: Callable[[int], tuple[Found, Callable[[], list[in
     found, levels = attempt(NEWEST_ANALYSIS)
     try:
         return found, levels()
-    except InputError:
+    except InputError as error:
         for version in reversed(range(FIRST_ANALYSIS, NEWEST_ANALYSIS)):
             with contextlib.suppress(InputError):
-                found, levels = attempt(version)
-                return found, levels()
+                older, levels = attempt(version)
+                return older, levels()
+        if isinstance(error, MayBeOlder):
+            return found, error.levels
         raise
 
 
@@ -53,10 +63,15 @@ def levels_for(analysis: Analysis, keep: Any) -> list[int]:
             )
         if ratio == 0 and ratios[gate] != 0:
             raise InputError(f"the preserve ratio of {name} is 0: to drop its block, give 0 for {names[gate]}")
-    return [
+    levels = [
         decision.step * max(int(ratio * decision.size / decision.step + 0.5), 1) * (ratios[gate] != 0)
         for ratio, decision, gate in zip(ratios, analysis.decisions, analysis.gates, strict=True)
     ]
+    heads = {group.name for group in analysis.groups if group.has_heads}
+    drops_sublayer = any(block.is_sublayer for block in analysis.dropped(levels))
+    if isinstance(keep, Mapping) and drops_sublayer and heads and heads.isdisjoint(keep):
+        raise MayBeOlder(levels)
+    return levels
 
 
 def _ratios_by_name(analysis: Analysis, keep: Mapping[str, Any]) -> list[Any]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from amc_env.analysis.costs import build_costs
 from amc_env.analysis.counting import Counts, count, warn_of_uncounted
-from amc_env.analysis.decisions import Decision, SparsityDecision, WidthDecision
+from amc_env.analysis.decisions import Decision, HeadsDecision, SparsityDecision, WidthDecision
+from amc_env.analysis.droppable import find_droppable
 from amc_env.base.copying import without_masks, working_copy
 from amc_env.base.formatting import short_count, table
 from amc_env.base.versions import FIRST_ANALYSIS
@@ -19,7 +20,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.reading import read_example
 from amc_env.data.sizes import resized
 from amc_env.errors import InputError
-from amc_env.graph.blocks import Block, find_blocks, is_within
+from amc_env.graph.blocks import Block, is_within
 from amc_env.graph.export import Example, example_batch
 from amc_env.graph.groups import Group, find_groups
 from amc_env.graph.rules import follow_channels
@@ -94,6 +95,16 @@ class Analysis:
             raise InputError(f"the granularity {pattern} is impossible in every layer{why}: give a smaller block")
         return Analysis(decisions, (), self.counts, self.program, self.dry_run)
 
+    def with_whole_layers(self) -> "Analysis":
+        """With the layers of a transformer as blocks, in place of their sublayers."""
+        sublayers = [block for block in self.blocks if block.is_sublayer]
+        layers = self.dry_run.sublayer_finder.whole_layers(self.groups, sublayers)
+        failing = self.dry_run.undroppable(layers)
+        blocks = [block for block in (*self.blocks, *layers) if not block.is_sublayer and block.name not in failing]
+        return Analysis(
+            self.decisions + self.locked_decisions, blocks, self.counts, self.program, self.dry_run, failing
+        )
+
     def action_list(self, levels: Sequence[int]) -> list[float]:
         return [level / decision.size for level, decision in zip(levels, self.decisions, strict=True)]
 
@@ -111,6 +122,7 @@ class Analysis:
         return [
             {"name": d.name, "producers": list(d.producers), "original_width": d.size, "width": level}
             | ({"kept": list(plan.kept[d.name])} if d.name in plan.kept else {})
+            | ({"kind": d.kind} if isinstance(d, HeadsDecision) else {})
             for d, level in zip(self.decisions, levels, strict=True)
         ]
 
@@ -164,7 +176,13 @@ class Analysis:
     def __repr__(self) -> str:
         shares = [self.costs[name].shares(self.sizes) / max(getattr(self, name), 1) for name in ("macs", "params")]
         rows = [
-            [decision.name, str(decision.size), f"{macs:.1%}", f"{params:.1%}", _abbreviate(decision.layers)]
+            [
+                decision.name,
+                f"{decision.size}{' heads' * (decision.kind == 'heads')}",
+                f"{macs:.1%}",
+                f"{params:.1%}",
+                _abbreviate(decision.layers),
+            ]
             for decision, macs, params in zip(self.decisions, *shares, strict=True)
         ]
         parts = [
@@ -222,20 +240,31 @@ def _analyze_trace(traced: Traced, model: nn.Module, working: nn.Module) -> Anal
             f"the network has {len(groups):,} groups, and at most {MAX_GROUPS:,} can be searched: prune it in parts"
         )
     dry_run = DryRun(working, traced, Program(trace, groups, channels))
-    failures = dry_run.locks()
-    if failures and scope.version > FIRST_ANALYSIS and (repaired := dry_run.repaired(failures)) is not dry_run:
-        dry_run, failures = repaired, repaired.locks()
+    dry_run, failures = _repaired(dry_run, [group for group in groups if group.lock is None])
     groups = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in groups)
-    blocks, reasons = find_blocks(trace, [group for group in groups if group.lock is None])
-    reasons |= dry_run.undroppable(blocks)
+    blocks, reasons = find_droppable(dry_run, [group for group in groups if group.lock is None])
     return Analysis(
-        [WidthDecision.of(group) for group in groups],
-        [block for block in blocks if block.name not in reasons],
+        [(HeadsDecision if group.has_heads else WidthDecision).of(group) for group in groups],
+        blocks,
         counts.of_parts(traced.scope.parts) if traced.scope.costs_parts_only else counts,
         dry_run.program,
         dry_run,
         reasons,
     )
+
+
+def _repaired(dry_run: DryRun, groups: Sequence[Group]) -> tuple[DryRun, dict[str, str]]:
+    """The dry run with the size attributes that `groups` need, and the reasons why some of them still fail it."""
+    if dry_run.scope.version == FIRST_ANALYSIS:
+        return dry_run, dry_run.locks()
+    dry_run = dry_run.repaired([group for group in groups if group.has_heads])
+    if not groups or dry_run.passes():
+        return dry_run, {}
+    dry_run = dry_run.repaired([group for group in groups if not group.has_heads])
+    failures = dry_run.locks()
+    # The group that was tried for its kind may have needed no attribute, while others do.
+    repaired = dry_run.repaired([group for group in groups if group.name in failures and not group.has_heads])
+    return (dry_run, failures) if repaired is dry_run else (repaired, repaired.locks())
 
 
 def _repeats(traced: Traced, working: nn.Module, counts: Counts) -> dict[str, Fraction]:

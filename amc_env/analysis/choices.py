@@ -21,7 +21,7 @@ def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = Fa
         block.groups[0]
         for block in (() if settings.keep_blocks else analysis.blocks)
         if not any(ranges[name][0] for name in block.groups)
-        and not any(is_within(layer, block.name) for layer in protected)
+        and not any(is_within(layer, module) for layer in protected for module in block.modules)
     }
     choices = [
         np.array([0] * (decision.name in gates) + _within(decision, *ranges[decision.name], settings, is_timed))

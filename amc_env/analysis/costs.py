@@ -82,7 +82,7 @@ class DecisionIndex:
             if decision.group:
                 self._decision_of[channels.span(decision.group)] = index
         names = [decision.name for decision in decisions]
-        self._gates = {name: names.index(b.groups[0]) for b in blocks for name in (b.name, *b.values)}
+        self._gates = {name: names.index(b.groups[0]) for b in blocks for name in (*b.modules, *b.values)}
 
     def length(self, ids: np.ndarray, blocks: int = 1) -> dict[int, int]:
         """The length of an axis that holds the channels `ids`, as {i: n} such that length = sum of n * u[i]."""
@@ -106,8 +106,14 @@ def build_costs(
         """`per_element` gives, for each tensor that can be narrowed, the cost of one of its elements."""
         terms: Counter[tuple[int, ...]] = Counter({(ONE, ONE, ONE): totals[""]})
         for block in blocks:
-            terms[ONE, ONE, ONE] -= totals.get(block.name, 0)
-            terms[ONE, ONE, index.gate(block.name)] += totals.get(block.name, 0)
+            total = sum(totals.get(module, 0) for module in block.modules)
+            terms[ONE, ONE, ONE] -= total
+            terms[ONE, ONE, index.gate(block.name)] += total
+        for name, heads in program.channels.products.items() if cost == "macs" else ():
+            per_head = round(heads.macs * program.trace.repeats.get(name, 1) / len(heads.ids))
+            terms[ONE, ONE, index.gate(name)] -= per_head * len(heads.ids)
+            for decision, count in index.length(heads.ids).items():
+                terms[decision, ONE, index.gate(name)] += per_head * count
         for tensor, element_cost in per_element.items():
             scale, gate = element_cost * math.prod(shapes[tensor]), index.gate(tensor)
             terms[ONE, ONE, gate] -= scale

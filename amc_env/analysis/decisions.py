@@ -117,6 +117,16 @@ class WidthDecision(Decision):
 
 
 @dataclass(frozen=True, eq=False)
+class HeadsDecision(WidthDecision):
+    """The level is the number of attention heads that are kept. Rounding applies to channels, so not to heads."""
+
+    kind = "heads"
+
+    def choices(self, allowed: range, round_to: int | None, is_timed: bool) -> list[int]:
+        return [level for level in allowed if level % self.step == 0]
+
+
+@dataclass(frozen=True, eq=False)
 class SparsityDecision(Decision):
     """At level i, one layer keeps at most `nonzero[i]` non-zero weights, arranged in `pattern`.
 

@@ -73,7 +73,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                     f"{expected.get(name, 'absent')} in that): give an unpruned instance of the class that was searched"
                 )
     sizes = metadata["norms"], metadata.get("convolution_groups"), origin["dropped"], origin.get("attributes")
-    pruned = with_state(model, tensors, *sizes)
+    pruned = with_state(model, tensors, *sizes, origin.get("sublayers"))
     record.set_record_(pruned, metadata.get("sparsity"))
     return pruned
 

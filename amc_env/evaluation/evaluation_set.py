@@ -1,6 +1,6 @@
 """`EvaluationSet`: samples with the original network's predictions, against which other networks are scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.reading import Data, Reader
 from amc_env.data.sizes import by_size, check_structure, resized, sample_at
 from amc_env.errors import InputError
+from amc_env.evaluation.language import LanguageModel, as_language_model
 from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels, measure_accuracy
 from amc_env.evaluation.output_layout import Output
 from amc_env.evaluation.task import NO_FLOATS, Classification, Task, infer_task
@@ -48,8 +49,12 @@ class EvaluationSet:
         needs_accuracy: bool = False,
         by_channel: bool = True,
         layout: tuple[Output, ...] | None = None,
+        vocabularies: Collection[int] = (),
     ) -> Self:
-        """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale."""
+        """Infer the task, and run the original on all samples. Without `by_channel`, no output gets a scale.
+
+        With the `vocabulary_sizes` of the network, the task may be a `LanguageModel`.
+        """
         first = sample_at(samples, 0)
         probe = resized(samples[:2], first.sample_shapes).at_least_two()
         pair = run_checked(original, probe)
@@ -58,6 +63,7 @@ class EvaluationSet:
         elif outputs := Task(layout=layout).outputs(pair, 2):
             labels = None if layout[0].varying and not needs_accuracy else samples.target
             task = replace(infer_task(outputs, labels, user_metric, needs_accuracy), layout=layout)
+            task = as_language_model(task, original, probe, samples, vocabularies)
         else:
             raise InputError(NO_FLOATS)
         if by_channel and len(samples) > 2:
@@ -67,6 +73,8 @@ class EvaluationSet:
                 both = zip(*(output_tensors(plain_output(output)) for output in (pair, three)), strict=False)
                 three = [tensor for two, tensor in both if two.shape[:1] == (2,)]
             task = task.by_channel(task.outputs(three, 3), len(samples))
+        if isinstance(task, LanguageModel):
+            batch_size = min(batch_size, task.max_batch)
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)
@@ -113,6 +121,17 @@ class EvaluationSet:
     def accuracy_on(self, data: Data, network: Network) -> float:
         return measure_accuracy(network, data, self.task.layout[0].index if self.task.layout else 0, self.batch_size)
 
+    def perplexities(self, network: Network, test: Data | None) -> dict[str, float]:
+        """The entries of a language model's `before` or `after`. Empty for any other task."""
+        if not isinstance(self.task, LanguageModel):
+            return {}
+        found = {"validation_perplexity": self.task.perplexity(self.predict(network))}
+        return (
+            found
+            if test is None
+            else found | {"test_perplexity": self.task.perplexity_on(test, network, self.batch_size)}
+        )
+
     def check_test(self, test: Data, model: nn.Module) -> None:
         """Refuse test data that would fail after the search. This reads only its shapes and its range of labels."""
         reader = Reader.of(test)
@@ -120,10 +139,11 @@ class EvaluationSet:
             batch = next(iter(reader), None)
         if batch is None or (batch.target is None and self.classes):
             raise InputError("the test data is empty or has no class labels: give them, or leave the test data out")
-        if self.classes:
+        if self.classes or isinstance(self.task, LanguageModel):
             check_structure(batch, self.samples, "the test data's")
             if batch.sample_shapes != self.samples.sample_shapes:
                 run_checked(working_copy(model), example_batch(batch))
+        if self.classes:
             labels = reader.labels()
             check_labels(batch.target if labels is None else labels, self.classes)
 
@@ -137,11 +157,8 @@ class EvaluationSet:
     def _predict(self, network: Network, batch_size: int) -> list[Tensor]:
         parts, order = [], []
         for indices, batch in by_size(self.samples.without_target(), batch_size):
-            padded = batch.at_least_two()
-            masks = padded.valid()
-            parts.append(
-                [rows[: len(batch)] for rows in self.task.predictions(padded.feed(network), len(padded), masks)]
-            )
+            reference = [rows[indices] for rows in self.reference] if isinstance(self.task, LanguageModel) else []
+            parts.append([rows[: len(batch)] for rows in self.task.predict(network, batch.at_least_two(), reference)])
             order.append(indices)
         predictions = [torch.cat(rows).cpu() for rows in zip(*parts, strict=True)]
         return predictions if self.samples.sizes is None else [rows[torch.cat(order).argsort()] for rows in predictions]

@@ -1,6 +1,6 @@
 """`Task`: which of a network's outputs count, and how a pruned network's are compared with the original's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amc_env.base.devices import to_device_of
 from amc_env.base.outputs import output_tensors, plain_output
+from amc_env.data.batch import Batch
 from amc_env.errors import InputError
 from amc_env.evaluation.channel_scale import MAX_VALUES, ChannelScale, fixed_sample
 from amc_env.evaluation.metrics import Metric, check_labels
@@ -66,38 +67,43 @@ class Task:
             raise InputError(NO_FLOATS)
         return [self._rows(index, tensor, masks) for index, tensor in enumerate(outputs)]
 
+    def predict(self, network: Callable[..., Any], batch: Batch, reference: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The network's `predictions`. `reference` has the original's for the same samples, once they are known."""
+        return self.predictions(batch.feed(network), len(batch), batch.valid())
+
     def divergence(self, predictions: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
         """The mean over the outputs of `ChannelScale.error`, or else of |p - r|^2 / |r - mean(r)|^2.
 
         r is the original's prediction, and p the pruned network's.
         """
-        ratios = []
-        for index, (ours, theirs) in enumerate(zip(predictions, reference, strict=True)):
-            if scale := self.scales.get(index):
-                ratio = scale.error(scale.from_rows(ours), scale.from_rows(theirs))
-            else:
-                error, variance = self._error_and_variance(index, (ours - theirs).double(), theirs.double())
-                ratio = error / variance.clamp_min(1e-30)
-            ratios.append(float(ratio.nan_to_num(1e30, 1e30)))
+        ratios = [self._divergence(i, *pair) for i, pair in enumerate(zip(predictions, reference, strict=True))]
         return sum(ratios) / len(ratios)
 
     def distillation_loss(
         self, student: Sequence[Tensor], teacher: Sequence[Tensor], masks: Sequence[Tensor] = ()
     ) -> Tensor:
         """The counterpart of the divergence for training, on the whole `outputs` of one batch."""
-        terms = []
-        for index, pair in enumerate(zip(student, teacher, strict=True)):
-            if varying := self._varying(index):
-                (ours, valid), (theirs, _) = (varying.by_position(tensor, masks) for tensor in pair)
-                pair = ours[valid][None], theirs[valid][None]
-            if scale := self.scales.get(index):
-                terms.append(scale.loss(*map(scale.by_channel, pair)))
-            else:
-                terms.append(relative_error(*(self._normalise(index, tensor) for tensor in pair)))
-        return torch.stack(terms).mean()
+        pairs = enumerate(zip(student, teacher, strict=True))
+        return torch.stack([self._loss(index, *pair, masks) for index, pair in pairs]).mean()
 
     def metric(self, predictions: Sequence[Tensor], target: Any) -> float | None:
         return None
+
+    def _divergence(self, index: int, ours: Tensor, theirs: Tensor) -> float:
+        if scale := self.scales.get(index):
+            ratio = scale.error(scale.from_rows(ours), scale.from_rows(theirs))
+        else:
+            error, variance = self._error_and_variance(index, (ours - theirs).double(), theirs.double())
+            ratio = error / variance.clamp_min(1e-30)
+        return float(ratio.nan_to_num(1e30, 1e30))
+
+    def _loss(self, index: int, ours: Tensor, theirs: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        if varying := self._varying(index):
+            (ours, valid), (theirs, _) = (varying.by_position(tensor, masks) for tensor in (ours, theirs))
+            ours, theirs = ours[valid][None], theirs[valid][None]
+        if scale := self.scales.get(index):
+            return scale.loss(scale.by_channel(ours), scale.by_channel(theirs))
+        return relative_error(self._normalise(index, ours), self._normalise(index, theirs))
 
     def _varying(self, index: int) -> Output | None:
         return self.layout[index] if self.layout and self.layout[index].varying else None

@@ -1,8 +1,9 @@
 """Finds blocks: submodules with a skip connection, which can be dropped by replacing them with an identity."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from amc_env.graph.groups import Group
 from amc_env.graph.operators import ACTIVATIONS, CHANNEL_NORMS
@@ -30,6 +31,9 @@ class Block:
 
     `groups` are those that lie wholly inside it. The first is the gate: its level 0 drops the block. `input` and
     `output` name values of the trace, and `values` names all that the block computes, including `output`.
+
+    An identity replaces the module `name`, unless there are `stand_ins`: the keywords of a `Dropped` for each module
+    to replace. If the block `is_sublayer`, its output becomes zeros and not its input.
     """
 
     name: str
@@ -37,6 +41,15 @@ class Block:
     input: str = field(repr=False)
     output: str = field(repr=False)
     values: frozenset[str] = field(repr=False)
+    stand_ins: Mapping[str, dict[str, Any]] = field(default_factory=dict, repr=False, compare=False)
+    is_sublayer: bool = field(default=False, repr=False)
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(self.stand_ins) or (self.name,)
+
+    def holds(self, group: Group) -> bool:
+        return all(any(is_within(layer, module) for module in self.modules) for layer in group.layers)
 
 
 def is_within(name: str, module: str) -> bool:
@@ -44,17 +57,23 @@ def is_within(name: str, module: str) -> bool:
     return name == module or name.startswith(f"{module}.")
 
 
-def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[tuple[Block, ...], dict[str, str]]:
-    """The innermost blocks that contain at least one of `groups`, in the order of execution.
-
-    The second result says, for each other module that adds two branches, why it is not a block.
-    """
+def operations_by_module(trace: Trace) -> dict[str, list[Operation]]:
+    """For each submodule, the operations that it or its own submodules run."""
     members: dict[str, list[Operation]] = defaultdict(list)
     for operation in trace.operations:
         path = operation.module
         while path:
             members[path].append(operation)
             path = path.rpartition(".")[0]
+    return dict(members)
+
+
+def find_blocks(trace: Trace, groups: Sequence[Group]) -> tuple[tuple[Block, ...], dict[str, str]]:
+    """The innermost blocks that contain at least one of `groups`, in the order of execution.
+
+    The second result says, for each other module that adds two branches, why it is not a block.
+    """
+    members = operations_by_module(trace)
     blocks: dict[str, Block] = {}
     reasons: dict[str, str] = {}
     for name in sorted(members, key=lambda path: -path.count(".")):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from amc_env.graph.tracker import Channels, LayerChannels, Producer, SizeArgument, Tracker
+from amc_env.graph.tracker import Channels, LayerChannels, Producer, Product, SizeArgument, Tracker
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Group:
 
     `producers` are the layers that create the channels, and `layers` all modules whose tensors narrow with them. `lock`
     is the reason why the group cannot be cut, if there is one. The width must stay a multiple of `step`, which is above
-    1 if the group has several parts that must keep the same share, such as the groups of a convolution.
+    1 if the group has several parts that must keep the same share, such as the groups of a convolution. With
+    `has_heads`, each of its channels is an attention head, or the heads that share one key.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Group:
     layers: tuple[str, ...]
     lock: str | None = None
     step: int = 1
+    has_heads: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class ChannelMap:
     layer_channels: dict[str, LayerChannels]
     producers: dict[str, Producer]
     balances: dict[str, list[np.ndarray]]
+    products: dict[str, Product]
     attributes: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
 
     @property
@@ -101,6 +104,7 @@ def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:
         for index in groups_in(new_ids[roots[ids]]):
             locks.setdefault(index, reason)
 
+    with_heads = {index for product in channel_map.products.values() for index in groups_in(product.ids)}
     groups = []
     for index in sorted(producers):  # channels without a producer are never cut, and form no group
         name, start, width = producers[index][0], starts[index], widths[index]
@@ -113,7 +117,8 @@ def find_groups(tracker: Tracker) -> tuple[tuple[Group, ...], ChannelMap]:
             else "its parts must keep equal shares, but their widths have no common factor"
         )
         lock = locks.get(index, indivisible if units == 1 else None)
-        groups.append(Group(name, width, tuple(producers[index]), tuple(layers[index]), lock, width // units))
+        names = tuple(producers[index]), tuple(layers[index])
+        groups.append(Group(name, width, *names, lock, width // units, index in with_heads))
         channel_map.starts[name] = start
     return tuple(groups), channel_map
 
@@ -170,4 +175,5 @@ def _renumber(tracker: Tracker, new_ids: np.ndarray, parts: np.ndarray) -> Chann
         },
         {name: replace(producer, ids=new_ids[producer.ids]) for name, producer in tracker.producers.items()},
         {name: [new_ids[rows] for rows in matrices] for name, matrices in tracker.balances.items()},
+        {name: replace(product, ids=new_ids[product.ids]) for name, product in tracker.products.items()},
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from amc_env.graph.export import TRACED_BATCH
@@ -107,6 +107,10 @@ def fuse_layers(trace: Trace, accepts: Callable[[Layer], bool], with_sums: bool 
             layer = replace(layer, shortcut=shortcut, output=follower.output)
         layers[layer.output] = layer
     return tuple(layers.get(op.output, op) for op in trace.operations if op.output not in absorbed)
+
+
+def up_to_last_layer(steps: Sequence[Step]) -> Sequence[Step]:
+    return steps[: max((index + 1 for index, step in enumerate(steps) if isinstance(step, Layer)), default=0)]
 
 
 def _bare_layers(trace: Trace) -> list[Layer]:

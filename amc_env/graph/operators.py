@@ -1,5 +1,9 @@
 """The families of ATen operators, by name."""
 
+from typing import Any
+
+import numpy as np
+
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split())
@@ -10,6 +14,8 @@ CONVOLUTIONS = (*_names("conv1d conv2d conv3d"), *TRANSPOSED_CONVOLUTIONS)
 LINEARS = _names("linear linear_in_out")
 # The weights of these have the inputs along axis 0 and the outputs along axis 1.
 INPUT_MAJOR = (*TRANSPOSED_CONVOLUTIONS, "linear_in_out")
+ATTENTION = "scaled_dot_product_attention"
+PRODUCTS = _names("matmul bmm baddbmm einsum")
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 CHANNEL_NORMS = _names("batch_norm instance_norm")
 NORM_STATE = _names("weight bias running_mean running_var")
@@ -38,3 +44,12 @@ SPLITS = _names("chunk split split_with_sizes")
 # These reductions do not lock the channels that they reduce over, because their result stays similar when some
 # channels are removed. Other reductions, such as `sum`, lock them.
 STATISTICS = _names("mean var std amax amin linalg_vector_norm")
+
+
+def axis_order(permutation: Any, rank: int) -> list[int]:
+    """For each axis of the result of an operation among the `PERMUTATIONS`, the axis of its input."""
+    # Permute a dummy array whose axis i has length i + 1. Its new shape shows where each axis went.
+    probe = np.broadcast_to(0, range(1, rank + 1))
+    move = {"permute": np.transpose, "movedim": np.moveaxis}.get(permutation.kind, np.swapaxes)
+    arguments = permutation.args[1:] or (max(rank - 2, 0), -1)  # `t` and `mT` take none
+    return [length - 1 for length in move(probe, *arguments).shape]  # type: ignore[operator]

@@ -21,7 +21,7 @@ For example, this rule would suit an operator that scales each channel along axi
 from collections.abc import Callable
 
 from amc_env.base.versions import FIRST_ANALYSIS
-from amc_env.graph import operators, shape_rules, weight_rules
+from amc_env.graph import attention_rules, operators, shape_rules, weight_rules
 from amc_env.graph.static_rules import cut_static
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import Channels, Tracker, Unsupported
@@ -84,6 +84,8 @@ FIRST_RULES: dict[str, Rule] = {
 }
 # A new rule goes here, and needs a new version of the analysis once this one is released: see base/versions.py.
 RULES = FIRST_RULES | {
+    **dict.fromkeys((*operators.PRODUCTS, operators.ATTENTION), attention_rules.product),
+    **dict.fromkeys(operators.RESHAPES, attention_rules.reshaping),
     "linear_in_out": weight_rules.dense,
     "deform_conv2d": weight_rules.deformable,
     **dict.fromkeys(("cell", "recurrence"), weight_rules.recurrent),
@@ -110,7 +112,9 @@ def follow_channels(trace: Trace, output_lock: str = "it is an output of the net
             tracker.lock(operation.inputs, f"{operation} {reason}")
             tracker.prunable_axes.pop(operation.output, None)
             channels = None
-        if channels and len(channels.ids) < 2:  # a single channel broadcasts, so later rules could not follow it
+        if channels and tracker.head_axes.get(operation.output, channels.axis) != channels.axis:
+            tracker.locks.append((channels.ids, f"{operation} uses it within a head, or shares it between all heads"))
+        elif channels and len(channels.ids) < 2:  # a single channel broadcasts, so later rules could not follow it
             tracker.locks.append((channels.ids, "it has one channel"))
         elif channels:
             tracker.values[operation.output] = channels
@@ -130,7 +134,9 @@ def _apply_rule(operation: Operation, tracker: Tracker) -> Channels | None:
         raise Unsupported("has no pruning rule")
     # `cat` skips an empty operand, such as a new key-value cache.
     operands = () if operation.kind == "cat" and tracker.trace.version > FIRST_ANALYSIS else operation.inputs[:1]
-    if any(0 in tracker.trace.shapes.get(name, ()) for name in (operation.output, *operands)):
+    # A slice with fixed bounds may be empty too, such as the part of a head that is not rotated.
+    is_fixed = operation.kind == "slice" and len(operation.inputs) == 1 and tracker.trace.version > FIRST_ANALYSIS
+    if any(0 in tracker.trace.shapes.get(name, ()) for name in (*[operation.output] * (not is_fixed), *operands)):
         raise Unsupported("has a size that depends on the data")
     return rule(operation, tracker)
 
@@ -144,8 +150,12 @@ def _lock_shared_tensors(tracker: Tracker) -> None:
             for consumer in tracker.trace.consumers[name]:
                 if _is_statistic_over(axis, consumer, tracker):
                     tracker.mixed.append(cut.ids)
-                elif (name, axis) not in tracker.prunable_axes[consumer.output]:
+                elif (name, axis) not in tracker.prunable_axes[consumer.output] and not _reads_size(consumer, tracker):
                     tracker.locks.append((cut.ids, f"{consumer} needs {name.lstrip('%')} at its full size"))
+
+
+def _reads_size(operation: Operation, tracker: Tracker) -> bool:
+    return operation.kind == "sym_size" and tracker.trace.version > FIRST_ANALYSIS
 
 
 def _is_statistic_over(axis: int, operation: Operation, tracker: Tracker) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from amc_env.graph.operators import SIZED_RESHAPES, STATISTICS
+from amc_env.graph.operators import SIZED_RESHAPES, STATISTICS, axis_order
 from amc_env.graph.trace import Operation
 from amc_env.graph.tracker import Channels, Tracker, Unsupported
 
@@ -100,16 +100,9 @@ def reduction(operation: Operation, tracker: Tracker) -> Channels | None:
 
 def permutation(operation: Operation, tracker: Tracker) -> Channels | None:
     channels = tracker.channels_of(operation.args[0])
-    return channels and Channels(axis_order(operation, tracker).index(channels.axis), channels.ids)
-
-
-def axis_order(operation: Operation, tracker: Tracker) -> list[int]:
-    """For each axis of a permutation's result, the axis of its input."""
-    # Permute a dummy array whose axis i has length i + 1. Its new shape shows where each axis went.
-    probe = np.broadcast_to(0, range(1, len(tracker.shape(operation)) + 1))
-    move = {"permute": np.transpose, "movedim": np.moveaxis}.get(operation.kind, np.swapaxes)
-    arguments = operation.args[1:] or (max(probe.ndim - 2, 0), -1)  # `t` and `mT` take none
-    return [length - 1 for length in move(probe, *arguments).shape]  # type: ignore[operator]
+    return channels and Channels(
+        axis_order(operation, len(tracker.shape(operation))).index(channels.axis), channels.ids
+    )
 
 
 def reshaping(operation: Operation, tracker: Tracker) -> Channels | None:
@@ -120,6 +113,11 @@ def reshaping(operation: Operation, tracker: Tracker) -> Channels | None:
     result = _reshaped_into_one_axis(operation, tracker, channels) or _reshaped_into_several_axes(
         operation, tracker, channels
     )
+    return with_sizes(operation, tracker, result)
+
+
+def with_sizes(operation: Operation, tracker: Tracker, result: Channels) -> Channels:
+    """Record the argument of a reshape that holds the number of its `result`'s channels."""
     if operation.kind in SIZED_RESHAPES:
         tracker.record_size(operation, 1, result.axis, result.ids)
     elif operation.kind in ("view_as", "reshape_as"):

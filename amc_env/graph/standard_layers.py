@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from amc_env.base.quantisation import remove_quantisers_
+from amc_env.base.standalone import NarrowMultiheadAttention, avoid_fused_kernels_, is_plain_attention
 from amc_env.graph.operators import NORM_STATE
 
 DEFAULT_EPS = 1e-5
@@ -21,6 +22,9 @@ def use_standard_layers_(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, _NormBase) and _is_frozen_batch_norm(module):
             vars(module)["forward"] = partial(_batch_norm, module)
+        elif is_plain_attention(module):  # its own forward is one call, which assumes the full width
+            module.__class__ = NarrowMultiheadAttention
+    avoid_fused_kernels_(model)
 
 
 def _batch_norm(norm: Any, x: Tensor) -> Tensor:

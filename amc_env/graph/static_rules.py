@@ -10,8 +10,17 @@ from collections.abc import Callable
 import numpy as np
 
 from amc_env.base.versions import FIRST_ANALYSIS
-from amc_env.graph.operators import ELEMENTWISE, FACTORIES, PERMUTATIONS, RESHAPES, SIZED_RESHAPES, STATISTICS
-from amc_env.graph.shape_rules import axes_of, axis_order
+from amc_env.graph.operators import (
+    ELEMENTWISE,
+    FACTORIES,
+    PERMUTATIONS,
+    RESAMPLING,
+    RESHAPES,
+    SIZED_RESHAPES,
+    STATISTICS,
+    axis_order,
+)
+from amc_env.graph.shape_rules import axes_of
 from amc_env.graph.trace import Operation, Ref
 from amc_env.graph.tracker import Channels, Tracker
 
@@ -59,7 +68,7 @@ def _reshape(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray)
 
 
 def _permutation(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
-    tracker.tie_operands(operation, ids, operation.args[:1], axis_order(operation, tracker)[axis])
+    tracker.tie_operands(operation, ids, operation.args[:1], axis_order(operation, len(tracker.shape(operation)))[axis])
     return True
 
 
@@ -76,11 +85,42 @@ def _along_other_axes(operation: Operation, tracker: Tracker, axis: int, ids: np
     return True
 
 
+def _concatenation(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
+    if axis == operation.argument("dim") % len(tracker.shape(operation)):
+        return False
+    tracker.tie_operands(operation, ids, operation.args[0], axis)
+    return True
+
+
+def _indexing(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
+    """Rows of a table, such as each head's bias for every relative position."""
+    source = axis + len(tracker.shape(operation.args[0])) - len(tracker.shape(operation))
+    if source < len(operation.args[1]):
+        return False
+    tracker.tie_operands(operation, ids, operation.args[:1], source)
+    return True
+
+
+def _chunk(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
+    """One of the equal pieces of a tensor, such as the queries' part of a fused weight. All keep the same indices."""
+    split = tracker.trace.producers[operation.inputs[0]]
+    if split.kind != "chunk" or tracker.shape(split.args[0])[axis] % len(ids):
+        return False
+    whole = tracker.ids_along(split, split.args[0], axis)
+    tracker.tie(whole, np.tile(ids, len(whole) // len(ids)))
+    return True
+
+
 def _factory(operation: Operation, tracker: Tracker, axis: int, ids: np.ndarray) -> bool:
     """`torch.zeros(size)` and the like. If an earlier value has the same shape, the size is probably read from it."""
     tracker.record_size(operation, operation.argument_index("size"), axis, ids)
     trace = tracker.trace
-    if axis and not any(use.kind in ("cell", "recurrence") for use in trace.consumers[operation.output]):
+    is_for_heads = operation.output in tracker.head_axes
+    if (
+        axis
+        and not is_for_heads
+        and not any(use.kind in ("cell", "recurrence") for use in trace.consumers[operation.output])
+    ):
         earlier = reversed(trace.operations[: trace.operations.index(operation)])
         alike = (tracker.values.get(op.output) for op in earlier if tracker.shape(op) == tracker.shape(operation))
         if channels := next((each for each in alike if each and each.axis == axis), None):
@@ -113,8 +153,11 @@ FIRST_RULES: dict[str, StaticRule] = {
 STATIC_RULES = FIRST_RULES | {
     **dict.fromkeys(("view_as", "reshape_as"), _reshape),
     **dict.fromkeys((*PERMUTATIONS, "mT"), _permutation),
-    **dict.fromkeys((*STATISTICS, "select", "slice", "repeat"), _along_other_axes),
+    **dict.fromkeys((*STATISTICS, *RESAMPLING, "select", "slice", "repeat"), _along_other_axes),
     **dict.fromkeys(FACTORIES, _factory),
+    "cat": _concatenation,
+    "index": _indexing,
+    "getitem": _chunk,
     "batch_norm": _standardisation,
     "_weight_norm": _weight_norm,
 }

@@ -29,6 +29,7 @@ from amc_env.graph.products import rewrite_products_
 from amc_env.graph.purity import functionalize_
 from amc_env.graph.recurrent import UNCOUNTED, rewrite_recurrent_
 from amc_env.graph.shuffles import rewrite_shuffles_
+from amc_env.graph.simplifying import remove_no_ops_
 
 aten = torch.ops.aten
 FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -188,6 +189,7 @@ def _simplify_(program: ExportedProgram) -> ExportedProgram:
     nodes = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
     kinds = InputKind.PARAMETER, InputKind.USER_INPUT
     rewrite_products_(program.graph, *([node for node, spec in nodes if spec.kind is kind] for kind in kinds))
+    remove_no_ops_(program.graph)
     rewrite_shuffles_(program.graph)
     rewrite_recurrent_(program.graph)
     return program

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from amc_env.graph.heads import find_head_axes
 from amc_env.graph.trace import Operation, Ref, Trace
 
 
@@ -56,6 +57,14 @@ class Producer:
     ids: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A product of activations that is computed for each of the heads `ids`, and its `macs` for one sample."""
+
+    ids: np.ndarray
+    macs: int
+
+
 class Unsupported(Exception):
     """Raised by a rule that cannot follow the channels through its operation, which locks the operation's inputs.
 
@@ -101,6 +110,9 @@ class Tracker:
         self.layer_channels: dict[str, LayerChannels] = {}
         # By layer name, in the order of execution.
         self.producers: dict[str, Producer] = {}
+        # By operation, for each product within attention.
+        self.products: dict[str, Product] = {}
+        self.head_axes = find_head_axes(trace)
         # Pairs of (ids, reason).
         self.locks: list[tuple[np.ndarray, str]] = []
         # By operation: matrices of ids, whose rows must keep equal numbers of channels.
@@ -134,7 +146,7 @@ class Tracker:
             if channels.axis == axis:
                 return channels.ids
             self.lock([value.name], f"{consumer} expects its channels on another axis")
-        elif value.name in self.trace.static:
+        elif value.name in self.trace.static or self.head_axes.get(value.name) == axis:  # a mask for each head
             cut = self.cuts[value.name].get(axis) or self._cut_static(self, value, axis)
             if cut and cut.blocks == 1:
                 self.cuts[value.name][axis] = cut

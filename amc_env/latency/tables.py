@@ -66,7 +66,8 @@ class LayerTimes:
         program = analysis.program
         index = DecisionIndex(program.channels, analysis.decisions, analysis.blocks)
         layers = [layer for layer in program.layers if layer.operation.output in program.channels.layer_channels]
-        self._steps, self._gates = np.array(index.steps), np.array([index.gate(k.output) for k in layers], dtype=int)
+        self._steps = np.array(index.steps)
+        self._gates = np.array([index.gate(layer.operation.output) for layer in layers], dtype=int)
         grids = {group: _grid(options) // index.steps[group] for group, options in enumerate(choices)}
         grids[ONE] = np.ones(1, dtype=int)
         # _counts[side, decision, layer]: the inputs (side 0) or outputs (side 1) that one step of the decision adds.

@@ -1,6 +1,7 @@
 """Default sample and episode counts, scaled to the network's cost so that a search ends in minutes."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Self
 
 from amc_env.analysis.analyze import Analysis
@@ -19,6 +20,12 @@ MACS_PER_BYTE = 20
 DISTILL_SAMPLES = 1024, 32_768
 # It sees each sample at most this many times.
 MAX_REPEATS = 32
+# A transformer's calibration and its validation each get as many samples as this much work allows.
+TRANSFORMER_MACS = 2400 * 10**9
+MIN_CALIBRATION_TOKENS, PROXY_TOKENS = 24_000, 3072
+MIN_LABELLED = 256
+# Where every token has an output, as in a language model, samples are counted in tokens.
+VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS, DISTILL_TOKENS = 8192, 2048, 1024, 2**18
 
 
 @dataclass(frozen=True)
@@ -45,11 +52,45 @@ class Defaults:
             episodes=_clip(min(SEARCH_MACS // (samples * macs), 48 + 2 * decisions), 24, 80),
         )
 
+    @classmethod
+    def of(cls, analysis: Analysis, is_language_model: bool) -> Self:
+        defaults, tokens = cls.for_network(analysis.macs, len(analysis.decisions)), attended_tokens(analysis)
+        if not tokens:
+            return defaults
+        # A transformer's layers are wide, and it gives them few rows for each sample.
+        defaults = replace(defaults, proxy_samples=_clip(PROXY_TOKENS // tokens, 4, 128))
+        if not is_language_model:
+            samples = max(defaults.episode_samples, _clip(2 * MAX_EPISODE_MACS // analysis.macs, 64, 128))
+            return replace(defaults, episode_samples=samples, probe_samples=max(defaults.probe_samples, samples // 2))
+        counts = (max(total // tokens, 2) for total in (EPISODE_TOKENS, PROBE_TOKENS))
+        return replace(defaults, episode_samples=next(counts), probe_samples=next(counts))
+
+
+def attended_tokens(analysis: Analysis) -> int:
+    """The number of tokens in a sample of a transformer, or 0 for a network without attention."""
+    program = analysis.program
+    layers = (layer for group in program.groups if group.has_heads for layer in program.consumers(group))
+    return max((layer.positions for layer in layers), default=0)
+
+
+def sample_limits(analysis: Analysis, has_labels: bool) -> tuple[int, int] | None:
+    """The most calibration and validation samples that a transformer gets by default. None for other networks."""
+    if not (tokens := attended_tokens(analysis)):
+        return None
+    affordable = TRANSFORMER_MACS // max(analysis.macs, 1)
+    calibration = max(affordable, math.ceil(MIN_CALIBRATION_TOKENS / tokens))
+    if has_labels:
+        return calibration, max(affordable, MIN_LABELLED)
+    return calibration, max(affordable // 4, math.ceil(VALIDATION_TOKENS / tokens), 16)
+
 
 def distill_samples(analysis: Analysis, available: int) -> int:
     """The default of `--distill-samples`, for training data of `available` samples."""
     work = analysis.macs + MACS_PER_BYTE * analysis.program.total_sample_bytes()
-    return min(_clip(DISTILL_MACS // work, *DISTILL_SAMPLES), MAX_REPEATS * available)
+    count = _clip(DISTILL_MACS // work, *DISTILL_SAMPLES)
+    if tokens := attended_tokens(analysis):
+        count = _clip(DISTILL_TOKENS // tokens, DISTILL_MACS // work, DISTILL_SAMPLES[1])
+    return min(count, MAX_REPEATS * available)
 
 
 def _clip(value: int, low: int, high: int) -> int:

@@ -10,6 +10,7 @@ from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.language import vocabulary_sizes
 from amc_env.evaluation.metrics import Metric
 from amc_env.evaluation.output_layout import find_outputs
 from amc_env.settings import ProblemSettings
@@ -47,7 +48,7 @@ def build_validation(
     original = prepare(model, program.device) if needs_module else FoldedNetwork(program).outputs
     wants_accuracy = samples.target is not None if settings.reward is None else settings.reward != "divergence"
     given = metric, metric is None and wants_accuracy, settings.divergence == "channel", layout
-    built = EvaluationSet.build(original, samples, program.chunk, *given)
+    built = EvaluationSet.build(original, samples, program.chunk, *given, vocabulary_sizes(model))
     return replace(built, prepare=prepare, needs_module=needs_module)
 
 
@@ -60,5 +61,6 @@ def on_trace(
     scope, program = analysis.scope, analysis.program
     network = scope.only_parts(model) if scope.wiring else scope.whole(model)
     layout = find_outputs(network, inputs, scope.output is not None and not scope.wiring)
-    built = EvaluationSet.build(FoldedNetwork(program).outputs, inputs, program.chunk, None, False, by_channel, layout)
+    given = None, False, by_channel, layout, vocabulary_sizes(model)
+    built = EvaluationSet.build(FoldedNetwork(program).outputs, inputs, program.chunk, *given)
     return built.to(program.device)

@@ -20,12 +20,13 @@ from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet, Network
 from amc_env.evaluation.label_checks import warn_if_classes_are_missing, warn_if_near_chance
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.metrics import Metric, call_user_metric_
 from amc_env.evaluation.splits import Splits
 from amc_env.latency.profiler import Prepare, Profiler, Timer, UserTimerProfiler
 from amc_env.parts.scope import Scope
 from amc_env.problem.build_wall import Constraints
-from amc_env.problem.defaults import Defaults
+from amc_env.problem.defaults import Defaults, sample_limits
 from amc_env.problem.scoring import build_validation
 from amc_env.settings import ProblemSettings
 from amc_env.sparsity.record import record_of
@@ -122,6 +123,12 @@ def check_inputs(
     analysis = analysis.with_program(analysis.program.on(device))
     analysis.require_dynamic_batch()
     constraints = Constraints.of(analysis, settings, settings.budget)
+    if limits := sample_limits(analysis, samples.target is not None):
+        if settings.calibration_images == ProblemSettings.calibration_images:
+            example = example[: limits[0]]
+        if settings.validation_images == ProblemSettings.validation_images and settings.is_balanced:
+            samples = samples[: limits[1]]
+            validation_indices = None if validation_indices is None else validation_indices[: limits[1]]
     calibration = analysis.traced_inputs(model, example)
     timed, timed_inputs = timed_part(analysis, example, calibration)
     if timer is None:
@@ -131,8 +138,8 @@ def check_inputs(
 
     if device != CPU:
         check_runs_on(device, model, example)
-    defaults = Defaults.for_network(analysis.macs, len(analysis.decisions))
     whole = build_validation(model, analysis, samples, example, settings, evaluate)
+    defaults = Defaults.of(analysis, isinstance(whole.task, LanguageModel))
     settings = replace(settings, reward=settings.reward or ("accuracy" if whole.classes or evaluate else "divergence"))
     return Setup(
         model=model,

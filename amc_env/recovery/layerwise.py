@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amc_env.data.batch import Batch
-from amc_env.graph.layers import Layer
+from amc_env.graph.layers import Layer, up_to_last_layer
 from amc_env.recovery.patches import sample_positions, valid_positions
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 
@@ -19,8 +19,11 @@ class LayerwisePass:
         self.chunks = [ForwardPass(network, chunk) for chunk in samples.split(network.program.chunk)]
 
     def layers(self) -> Iterator[Layer]:
-        """Run the steps between layers, and pause before each layer. The caller must advance every chunk past it."""
-        for step in self.network.steps:
+        """Run the steps between layers, and pause before each layer. The caller must advance every chunk past it.
+
+        The steps after the last layer are not run: a language model's scores for all samples would not fit in memory.
+        """
+        for step in up_to_last_layer(self.network.steps):
             if isinstance(step, Layer):
                 yield step
             else:

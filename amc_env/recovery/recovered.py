@@ -50,8 +50,8 @@ class Recovered:
                 state |= stored_weights(layer, program.trace, state, selection)
         norms = stateless_norm_sizes(original, program, selection)
         state = {name: state[name] for name in state.keys() - quantiser_state(original)}
-        dropped, attributes = [block.name for block in selection.dropped], attribute_sizes(program, selection)
-        module = with_state(original, state, norms, None, dropped, attributes)
+        attributes = attribute_sizes(program, selection)
+        module = with_state(original, state, norms, None, selection.identities, attributes, selection.stand_ins)
         sparse = (layer.weight for layer in program.layers if layer.name in network.plan.nonzero)
         record.set_record_(module, record.make_record(network.plan.pattern, sparse))
         return module

@@ -25,7 +25,7 @@ def find_targets(program: Program, dropped: Sequence[Block]) -> dict[str, Layer]
         return order.get(value, -1), None
 
     targets: dict[str, Layer] = {}
-    for block in reversed(dropped):
+    for block in (block for block in reversed(dropped) if not block.is_sublayer):
         (first, before), (last, after) = source(block.input), source(block.output)
         feeds_only_block = block.input not in trace.outputs and all(
             consumer.output in block.values for consumer in trace.consumers[block.input]

@@ -20,12 +20,17 @@ def run_operation(operation: Operation, value_of: Callable[[str], Any], selectio
 
     given, kwargs = map_aggregate((operation.args, operation.kwargs), resolve)
     args: list[Any] = list(given)
-    for size in selection.channels.sizes.get(operation.output, ()):
+    # The step that replaces a dropped block has the name of the block's last operation, but none of its sizes.
+    is_replacement = operation.kind in ("clone", "zeros_like")
+    for size in () if is_replacement else selection.channels.sizes.get(operation.output, ()):
         kept = selection.size(size.ids)
         if size.item is None:
             args[size.argument] = kept
         else:
-            args[size.argument] = [kept if i == size.item else old for i, old in enumerate(args[size.argument])]
+            sizes = args[size.argument] = list(args[size.argument])
+            if sizes[size.item] != -1:  # where heads are merged with the batch, the size is a multiple of their number
+                is_merged = isinstance(operation.args[size.argument][size.item], Ref)
+                sizes[size.item] = sizes[size.item] * kept // len(size.ids) if is_merged else kept
     if torch.Tag.nondeterministic_seeded not in getattr(operation.target, "tags", ()):
         return operation.target(*args, **kwargs)
     # Every network must draw the same noise, without advancing the user's generator.

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,16 +20,18 @@ from amc_env.errors import InputError, first_line
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH, example_batch, failing_line, run_example
 from amc_env.graph.groups import Group
+from amc_env.graph.sublayers import SublayerFinder
 from amc_env.parts.choosing import Traced
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.module import cut_module
 from amc_env.surgery.plan import Plan, interleave
 from amc_env.surgery.program import Program
-from amc_env.surgery.size_attributes import Attributes, find_attributes
+from amc_env.surgery.size_attributes import Attributes, Candidates, Kind
 
 # The relative L2 error up to which two outputs match.
 TOLERANCE = 1e-3
 HARD_CODED_HINT = "if forward hard-codes this width, use flatten(1) or the tensor's own shape"
+HEADS_HINT = "if forward derives the heads' size from its input's width, keep that size and reshape with -1"
 Prunable = TypeVar("Prunable", bound=Group | Block)
 
 
@@ -57,14 +58,26 @@ class DryRun:
         other.program = self.program.with_attributes(attributes)
         return other
 
-    def repaired(self, failing: Collection[str]) -> "DryRun":
-        """With the size attributes that let some of the `failing` groups be cut."""
-        found: dict[tuple[str, str], np.ndarray] = {}
-        for group, width in self._probed_widths().items():
-            if group.name in failing:
-                works = partial(self._works_with, self._plan({group: width}, ()))
-                found |= find_attributes(self._model, self.program, group, works)
-        return self.with_attributes(found) if found else self
+    def repaired(self, groups: Sequence[Group]) -> "DryRun":
+        """With the size attributes that let `groups` be cut. Of groups that the same code handles, one is tried."""
+        found, widths = dict(self.program.channels.attributes), self._probed_widths()
+        solutions: dict[frozenset[Kind], Collection[Kind]] = {frozenset(): ()}
+        for group in groups:
+            candidates = Candidates(self._model, self.program, group)
+            if candidates.kinds not in solutions:
+                works = partial(self._works_with, self._plan({group: widths[group]}, ()))
+                solutions[candidates.kinds] = candidates.search(works)
+            found |= candidates.of(solutions[candidates.kinds])
+        return self.with_attributes(found) if found.keys() != self.program.channels.attributes.keys() else self
+
+    def passes(self) -> bool:
+        """Whether `locks` would be empty. This takes one dry run."""
+        return self._failure(self._plan(self._probed_widths(), ())) is None
+
+    @property
+    def sublayer_finder(self) -> SublayerFinder:
+        traced = self.scope.traced_(copy_module(self._model, share=True))
+        return SublayerFinder(traced, self.example, self.program.trace, self.program.channels)
 
     def locks(self) -> dict[str, str]:
         """The groups that fail a dry run with about a third of every group removed, with the reasons.
@@ -75,12 +88,14 @@ class DryRun:
         return self.failing_groups(self._probed_widths())
 
     def undroppable(self, blocks: Sequence[Block]) -> dict[str, str]:
-        """Those of `blocks` that an identity cannot replace, with the reasons.
+        """Those of `blocks` that cannot be dropped, with the reasons.
 
         One may fail the dry run because `forward` passes it extra arguments, or reads its attributes.
         """
         names = Counter(id(module) for _, module in self._model.named_modules(remove_duplicate=False))
-        shared = [block.name for block in blocks if names[id(self._model.get_submodule(block.name))] > 1]
+        shared = [
+            block.name for block in blocks if any(names[id(self._model.get_submodule(m))] > 1 for m in block.modules)
+        ]
         others = [block for block in blocks if block.name not in shared]
         failing = find_failing(others, lambda some: self._failure(Plan({}, tuple(some))))
         return dict.fromkeys(shared, "it is registered under two names") | failing
@@ -118,6 +133,8 @@ class DryRun:
         """The reason why the module fails under `plan`, or None if it works."""
         narrower = cut_module(self._model, self.program, self.program.select(plan))
         what, hint = ("at a smaller width", f": {HARD_CODED_HINT}") if plan.kept else ("without it", "")
+        if plan.kept and all(group.has_heads for group in self.program.groups if group.name in plan.kept):
+            hint = f": {HEADS_HINT}"
         try:
             if self.scope.wiring:
                 run_example(narrower, example_batch(self._whole_example, 1))

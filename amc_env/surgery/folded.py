@@ -73,7 +73,7 @@ class FoldedNetwork:
         They lose inputs or weights, or are in `refitted`, or come after such a layer, a dropped block, or a statistic
         over channels of which some are removed. A shared weight counts only if that holds for all its uses.
         """
-        channels, changed = self.program.channels, {block.output for block in self.selection.dropped}
+        channels, changed = self.program.channels, set(self.program.replacements(self.selection.dropped))
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
             # The step's result changes if it loses any of `mixed_ids`, the input channels that it combines.

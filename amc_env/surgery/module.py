@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from amc_env.base.copying import Module, copy_module, without_masks
 from amc_env.base.quantisation import observe_weights_
+from amc_env.base.standalone import restructure_
 from amc_env.surgery.origin import record_origin_
 from amc_env.surgery.plan import Selection
 from amc_env.surgery.program import Program
@@ -30,9 +31,9 @@ def cut_module(model: Module, program: Program, selection: Selection) -> Module:
     model = without_masks(model)
     state = model.state_dict()
     narrowed = {name: selection.narrow(name, state[name]) for name in program.channels.cuts if name in state}
-    norms, dropped = stateless_norm_sizes(model, program, selection), [block.name for block in selection.dropped]
-    attributes = attribute_sizes(program, selection)
-    return with_state(model, narrowed, norms, selection.convolution_groups(), dropped, attributes)
+    norms, attributes = stateless_norm_sizes(model, program, selection), attribute_sizes(program, selection)
+    groups = selection.convolution_groups()
+    return with_state(model, narrowed, norms, groups, selection.identities, attributes, selection.stand_ins)
 
 
 def attribute_sizes(program: Program, selection: Selection) -> dict[str, Sizes]:
@@ -71,12 +72,13 @@ def with_state(
     groups: Mapping[str, int] | None = None,
     dropped: Sequence[str] = (),
     attributes: Mapping[str, Sizes] | None = None,
+    stand_ins: Mapping[str, dict[str, Any]] | None = None,
 ) -> Module:
     """A copy of `model` with the tensors in `state`, which may be narrower, and size attributes that match them.
 
     `norms` has the new sizes of the `stateless_norms`. `groups` maps a grouped convolution's weight name to its new
     number of groups, and is needed if whole groups are removed. An identity replaces each `dropped` submodule.
-    `attributes` is as `attribute_sizes` returns it.
+    `attributes` is as `attribute_sizes` returns it, and `stand_ins` as in `Block`.
     """
     model = without_masks(model)
     narrower = copy_module(model, state)
@@ -88,13 +90,10 @@ def with_state(
     for name, module, sizes in stateless_norms(narrower):
         for key in sizes.keys() & norms.get(name, {}).keys():
             setattr(module, key, tuple(new) if isinstance(new := norms[name][key], list) else new)
-    for name, module in narrower.named_modules():
-        sizes = (attributes or {}).get(name, {})
-        vars(module).update({key: int(size) for key, size in sizes.items() if type(vars(module).get(key)) is int})
     observe_weights_(narrower, state.keys())
-    for name in dropped:
-        narrower.set_submodule(name, nn.Identity().train(narrower.get_submodule(name).training))
-    record_origin_(model, narrower, dropped, attributes or {})
+    changes = {"dropped": list(dropped), "attributes": attributes or {}, "sublayers": stand_ins or {}}
+    restructure_(narrower, changes)
+    record_origin_(model, narrower, changes)
     return narrower
 
 

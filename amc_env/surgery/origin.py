@@ -1,6 +1,6 @@
 """Records a pruned module's original shapes, so that it can be reloaded from the original after repeated pruning."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,16 +25,15 @@ def changed_shapes(before: nn.Module, after: nn.Module) -> dict[str, list[int]]:
 def origin_of(model: nn.Module) -> dict[str, Any]:
     """The module's record: the original `shapes` of the tensors that changed, and the names of `dropped` blocks.
 
-    If any size attributes changed, `attributes` has their new values, by module name.
+    If any size attributes changed, `attributes` has their new values, by module name. If any sublayers were dropped,
+    `sublayers` has their `Block.stand_ins`.
     """
     return dict(vars(model).get(ATTRIBUTE, {"shapes": {}, "dropped": []}))
 
 
-def record_origin_(
-    before: nn.Module, after: nn.Module, dropped: Iterable[str], attributes: Mapping[str, Mapping[str, int]]
-) -> None:
+def record_origin_(before: nn.Module, after: nn.Module, changes: Mapping[str, Any]) -> None:
     """Give `after`, which was pruned from `before`, a record that also covers any earlier pruning."""
-    earlier, dropped = origin_of(before), list(dropped)
+    earlier, dropped, attributes = origin_of(before), changes["dropped"], changes["attributes"]
     earlier_dropped = [old for old in earlier["dropped"] if not any(is_within(old, new) for new in dropped)]
     vars(after)[ATTRIBUTE] = {
         "shapes": changed_shapes(before, after) | earlier["shapes"],
@@ -43,3 +42,5 @@ def record_origin_(
     old = earlier.get("attributes", {})
     if merged := {name: {**old.get(name, {}), **attributes.get(name, {})} for name in (*old, *attributes)}:
         vars(after)[ATTRIBUTE]["attributes"] = merged
+    if stand_ins := earlier.get("sublayers", {}) | dict(changes["sublayers"]):
+        vars(after)[ATTRIBUTE]["sublayers"] = stand_ins

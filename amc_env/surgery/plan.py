@@ -83,6 +83,15 @@ class Selection:
                 keeps[channels.span(group)] = np.isin(np.arange(group.width), plan.kept[group.name])
         return cls(keeps, channels, plan.dropped)
 
+    @property
+    def identities(self) -> list[str]:
+        """The modules that an identity replaces."""
+        return [block.name for block in self.dropped if not block.stand_ins]
+
+    @property
+    def stand_ins(self) -> dict[str, dict[str, Any]]:
+        return {name: options for block in self.dropped for name, options in block.stand_ins.items()}
+
     def size(self, ids: np.ndarray) -> int:
         """How many of `ids` are kept."""
         return int(self._keeps[ids].sum())

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from amc_env.base.devices import CPU, to_device
+from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.graph.blocks import Block
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.groups import ChannelMap, Group
-from amc_env.graph.layers import Layer, Step, fuse_layers
+from amc_env.graph.layers import Layer, Step, fuse_layers, up_to_last_layer
 from amc_env.graph.trace import Operation, Ref, Trace
 from amc_env.graph.tracker import LayerChannels
 from amc_env.surgery.computed import computed_weights, gains_and_shifts
@@ -29,6 +30,10 @@ IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.h
 CHUNK_BYTES = 4 * 2**20
 MIN_CHUNK = 8
 DEVICE_CHUNK_BYTES = 64 * 2**20
+# A chunk has fewer samples if one activation would exceed this, as a language model's scores can.
+MAX_CHUNK_BYTES = 2**28
+# A last layer with this many outputs at each position scores a vocabulary. The refit could not hold its outputs.
+MIN_VOCABULARY = 4096
 
 
 class Program:
@@ -50,7 +55,10 @@ class Program:
         self.steps = tuple(_adapt(step, overwritable, trace) for step in steps)
         self.released = self.releases(self.steps)
         chunk_bytes = CHUNK_BYTES if device == CPU else DEVICE_CHUNK_BYTES
-        self.chunk = max(MIN_CHUNK, chunk_bytes // max([1, *map(self._sample_bytes, trace.batched)]))
+        largest = max([1, *map(self._sample_bytes, trace.batched)])
+        self.chunk = max(MIN_CHUNK, chunk_bytes // largest)
+        if trace.version > FIRST_ANALYSIS:
+            self.chunk = min(self.chunk, max(MAX_CHUNK_BYTES // largest, 2))
         self._folded: dict[str, Affine] = {}
 
     def on(self, device: torch.device) -> "Program":
@@ -81,12 +89,24 @@ class Program:
         return self._folded[name]
 
     def steps_without(self, dropped: Sequence[Block]) -> tuple[Step, ...]:
-        """The steps with each `dropped` block replaced by a clone of its input, which the next step may overwrite."""
-        removed = {value for block in dropped for value in block.values}
-        copies = {
-            b.output: Operation(b.output, aten.clone.default, (Ref(b.input),), {}, (b.input,), "", "") for b in dropped
-        }
-        return tuple(copies.get(s.output, s) for s in self.steps if s.output in copies or s.output not in removed)
+        removed, new = {value for block in dropped for value in block.values}, self.replacements(dropped)
+        return tuple(new.get(s.output, s) for s in self.steps if s.output in new or s.output not in removed)
+
+    def replacements(self, dropped: Sequence[Block]) -> dict[str, Operation]:
+        """The step that gives each `dropped` block's output: a clone of its input, or zeros for a sublayer.
+
+        A clone is needed because the next step may overwrite it.
+        """
+        fused = {layer.operation.output: layer for layer in self.layers if layer.shortcut}
+        steps = {}
+        for block in dropped:
+            output, source, target = block.output, block.input, aten.clone.default
+            if block.is_sublayer and (layer := fused.get(output)):
+                output, source = layer.output, str(layer.shortcut)
+            elif block.is_sublayer:
+                target = aten.zeros_like.default
+            steps[output] = Operation(output, target, (Ref(source),), {}, (source,), "", "")
+        return steps
 
     def releases(self, steps: Sequence[Step]) -> dict[str, list[str]]:
         """For each step, by its output's name, the values that can be freed once it has run."""
@@ -113,9 +133,9 @@ class Program:
         return Selection.of(plan, self.groups, self.channels)
 
     def peak_sample_bytes(self) -> int:
-        """The most memory that one sample's activations take between two steps."""
+        """The most memory that one sample's activations take between two steps of a refit."""
         alive = peak = sum(map(self._sample_bytes, self.trace.inputs))
-        for step in self.steps:
+        for step in self.steps if self.trace.version == FIRST_ANALYSIS else up_to_last_layer(self.steps):
             alive += self._sample_bytes(step.output) - sum(map(self._sample_bytes, self.released[step.output]))
             peak = max(peak, alive)
         return peak
@@ -128,8 +148,16 @@ class Program:
         """False if `forward` multiplies any weight by zero, as a mask does. A refit could not change that weight."""
         if layer.weight in self.trace.frozen and not self._has_free_channels(layer):
             return False  # it is a fixed operator, such as the sum that turns a detector's bins into distances
+        if self.trace.version > FIRST_ANALYSIS and self._scores_vocabulary(layer):
+            return False
         found = gains_and_shifts(layer, self.trace, self.trace.state, self._whole).values()
         return all(gain.dtype == torch.float32 and bool(gain.all()) for gain, _ in found)
+
+    def _scores_vocabulary(self, layer: Layer) -> bool:
+        outputs = self.layer_channels(layer).outputs
+        if layer.window or layer.positions == 1 or len(outputs) < MIN_VOCABULARY:
+            return False
+        return not any(outputs[0] in other.inputs for other in self.channels.layer_channels.values())
 
     def _has_free_channels(self, layer: Layer) -> bool:
         ids = np.concatenate([self.layer_channels(layer).inputs, self.layer_channels(layer).outputs])

@@ -16,6 +16,7 @@ from amc_env.data.batch import Batch
 from amc_env.data.padding import real_rows
 from amc_env.data.sizes import resized
 from amc_env.data.training_set import TrainingSet
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.task import Task, relative_error
 from amc_env.recovery.recovered import Recovered
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
@@ -67,15 +68,16 @@ class Distillation(TrainingLoop):
     ) -> None:
         epochs = math.ceil(count / EPOCH_SAMPLES)
         self._epoch_sets = training_set.repeated(epochs, math.ceil(count / epochs), seed)
-        super().__init__(next(self._epoch_sets), epochs, BATCH_SIZE, seed)
+        size = min(task.max_batch, BATCH_SIZE) if isinstance(task, LanguageModel) else BATCH_SIZE
+        super().__init__(next(self._epoch_sets), epochs, size, seed)
         self._task, self._augmentation, self._must_stop = task, augmentation, must_stop
         self._teacher, self._features = FoldedNetwork(start.program), last_features(start)
         self._student, self._plan = StandardisedNetwork(start, probe), start.plan
         self._shapes = probe.sample_shapes
-        self._micro_batch = max(min(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), BATCH_SIZE), 1)
+        self._micro_batch = max(min(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), size), 1)
         self.warm_up = min(WARM_UP_STEPS / (epochs * self._steps), 0.3)
         with torch.no_grad():
-            first_loss = float(self._loss(probe[:BATCH_SIZE]))
+            first_loss = float(self._loss(probe[:size]))
         weights = sum(tensor.numel() for tensor in self._student.parameters.values())
         share = min(max(math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1)), MIN_SHARE), 1)
         self.rate = share * min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)

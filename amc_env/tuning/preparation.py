@@ -18,6 +18,7 @@ from amc_env.data.sizes import at_usual_size, check_structure
 from amc_env.data.training_set import TrainingSet
 from amc_env.errors import InputError, UnusedLabelsWarning
 from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.language import vocabulary_sizes
 from amc_env.evaluation.metrics import Metric, check_labels
 from amc_env.evaluation.output_layout import find_outputs
 from amc_env.evaluation.task import NO_FLOATS, Task
@@ -82,7 +83,8 @@ class TuningSetup:
             prepare = self._scope.only_parts
             layout = find_outputs(prepare(teacher), samples)
         reference, by_channel = prepare(original, device), optimizer == "muon" and divergence == "channel"
-        built = EvaluationSet.build(reference, samples, settings.batch_size, evaluate, False, by_channel, layout)
+        given = evaluate, False, by_channel, layout, vocabulary_sizes(original)
+        built = EvaluationSet.build(reference, samples, settings.batch_size, *given)
         self.validation = replace(built, prepare=prepare).to(device)
         self._check_output_shapes()
         self.task = self._training_task(samples.target)

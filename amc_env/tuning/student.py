@@ -13,6 +13,7 @@ from amc_env.base.devices import to_device
 from amc_env.data.batch import Batch
 from amc_env.data.training_set import TrainingSet
 from amc_env.deploy.weights import stored_state
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.task import Task
 from amc_env.settings import TuningSettings
 from amc_env.sparsity import record
@@ -53,6 +54,8 @@ class Student(TrainingLoop):
         super().__init__(training_set, settings.epochs, settings.batch_size, settings.seed)
         self._device, self._augmentation, self.gradual = device, augmentation, gradual
         self._task, self._is_bfloat16 = task, settings.precision == "bfloat16"
+        if isinstance(task, LanguageModel):
+            self._micro_batch = min(self._micro_batch, task.max_batch)
         self._teacher = None if teacher is None else trainable_copy(teacher, device)
         self.model = trainable_copy(teacher if teacher is not None and settings.gradual else pruned, device)
         self._layout = torch.channels_last
