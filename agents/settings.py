@@ -7,7 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
-from amc_env.base.options import option
+from amc_env.base.options import option, with_stored_names
 from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.settings import ProblemSettings
@@ -50,6 +50,7 @@ class SearchSettings(ProblemSettings):
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
+        keywords = with_stored_names(keywords)
         goals = [name for name in ("budget", "max_drop", "sweep") if keywords.get(name) is not None]
         goals = [name for name in goals if name != "sweep" or _as_list(keywords[name])]
         if len(goals) > 1:

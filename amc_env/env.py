@@ -59,8 +59,9 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's
     timing. The other keywords are `reward`, `divergence`, `output`, `submodule`, `criterion`, `recovery`,
     `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`,
-    `latency_threads`, `calibration_images`, `validation_images`, `episode_images`, `device` and `seed`. An episode's
-    network is refitted unless `recovery` is "none", and is never distilled.
+    `latency_threads`, `calibration_samples`, `validation_samples`, `episode_samples`, `device` and `seed`. The three
+    counts may also be written with `_images`. An episode's network is refitted unless `recovery` is "none", and is
+    never distilled.
 
     The constructor calibrates and measures sensitivities, which can take minutes. Episodes are deterministic, and
     `model` is never changed.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
-from amc_env.base.options import option
+from amc_env.base.options import ALIASES, option, with_stored_names
 from amc_env.constraints.bounds import Bounds, as_patterns, parse_bounds
 from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
@@ -46,9 +46,10 @@ def check_output(output: object) -> None:
 class Settings:
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
+        names = [field.name for field in fields(cls)]
         for name in keywords:
-            check_choice("setting", name, [field.name for field in fields(cls)])
-        return cls(**keywords)
+            check_choice("setting", name, names + [ALIASES[each] for each in names if each in ALIASES])
+        return cls(**with_stored_names(keywords))
 
     def describe(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -99,9 +100,9 @@ class RecoverySettings(PartSettings, GranularitySettings):
     """Together with the network, the data and an action list, these settings determine the pruned weights."""
 
     criterion: str = option(f"how channels are ranked: {', '.join(CRITERIA)}", "elimination")
-    calibration_images: int = option("number of images that the refit is solved on", 2000)
-    validation_images: int = option("number of images for scoring; the refit never sees them", 2500)
-    seed: int = option("random seed for sampling the images and for the agent", 0)
+    calibration_images: int = option("number of samples that the refit is solved on", 2000)
+    validation_images: int = option("number of samples for scoring; the refit never sees them", 2500)
+    seed: int = option("random seed for drawing the samples and for the agent", 0)
     recovery: str = option(
         "how accuracy is recovered: distill (the refit, then a short distillation), refit (least squares, with no "
         "gradient step) or none (cut only)",
@@ -131,8 +132,8 @@ class RecoverySettings(PartSettings, GranularitySettings):
         check_choice("criterion", self.criterion, CRITERIA)
         if self.pattern and self.criterion != RecoverySettings.criterion:
             raise InputError("the criterion ranks channels, so it does not apply to sparse weights: use --pooling")
-        check_whole_number("calibration_images", self.calibration_images, 1)
-        check_whole_number("validation_images", self.validation_images, 1)
+        check_whole_number("calibration_samples", self.calibration_images, 1)
+        check_whole_number("validation_samples", self.validation_images, 1)
         check_whole_number("seed", self.seed, 0, MAX_SEED)
         check_choice("recovery", self.recovery, RECOVERIES)
         check_choice("divergence", self.divergence, DIVERGENCES)
@@ -181,7 +182,7 @@ class GoalSettings:
         f"an episode's reward: {', '.join(REWARDS)} (default: accuracy, or divergence for data without labels)", None
     )
     episode_images: int | None = option(
-        "number of validation images that score an episode; the rest compare the candidates "
+        "number of validation samples that score an episode; the rest compare the candidates "
         "(default: 64 to 1000, by the network's size)",
         None,
         type=int,
@@ -191,7 +192,7 @@ class GoalSettings:
         if self.reward is not None:
             check_choice("reward", self.reward, REWARDS)
         if self.episode_images is not None:
-            check_whole_number("episode_images", self.episode_images, 1)
+            check_whole_number("episode_samples", self.episode_images, 1)
 
 
 @dataclass(frozen=True)
@@ -250,9 +251,9 @@ class ProblemSettings(DeviceSettings, LatencySettings, RecoverySettings, WidthSe
 
 @dataclass(frozen=True)
 class TuningSettings(DeviceSettings):
-    epochs: int = option("passes over the training images", 10, metavar="N")
+    epochs: int = option("passes over the training samples", 10, metavar="N")
     gradual: bool = option("start from the original network, and prune it gradually while training", False)
-    batch_size: int = option("images in a gradient step", 64, metavar="N")
+    batch_size: int = option("samples in a gradient step", 64, metavar="N")
     learning_rate: float = option("peak learning rate, relative to each tensor's root mean square", 0.01)
     augment: str = option(
         "image augmentation: none, shift, mirror (which also shifts), or auto, which uses a shift or a mirror only if "
@@ -260,13 +261,13 @@ class TuningSettings(DeviceSettings):
         "auto",
     )
     precision: str = option("float32, bfloat16, or auto: bfloat16 where the hardware has it", "auto")
-    validation_images: int = option("number of images that choose the best epoch; never trained on", 2500)
+    validation_images: int = option("number of samples that choose the best epoch; never trained on", 2500)
     seed: int = option("random seed for shuffling and augmentation", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("epochs", "batch_size", "validation_images"):
-            check_whole_number(name, getattr(self, name), 1)
+            check_whole_number(ALIASES.get(name, name), getattr(self, name), 1)
         check_whole_number("seed", self.seed, 0, MAX_SEED)
         check_choice("augmentation", self.augment, AUGMENTATIONS)
         check_choice("precision", self.precision, PRECISIONS)

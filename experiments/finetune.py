@@ -7,6 +7,7 @@ from pathlib import Path
 from amc_env.base.options import option
 from amc_env.settings import TuningSettings
 from experiments.cli.command import command, run_command
+from experiments.cli.flags import Text, Trust
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Finetune:
     quiet: bool = option("show no progress", False)
 
 
-main = command("finetune", __doc__, Finetune, TuningSettings)
+main = command("finetune", __doc__, Finetune, TuningSettings, Text, Trust)
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

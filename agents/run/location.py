@@ -20,7 +20,17 @@ from amc_env.constraints.budget import Budget
 from amc_env.errors import InputError
 from amc_env.problem.setup import Setup
 
-LIBRARIES = ("amc-prune", "torch", "torchvision", "numpy", "gymnasium", "stable-baselines3", "cmaes", "onnxruntime")
+LIBRARIES = (
+    "amc-prune",
+    "torch",
+    "torchvision",
+    "numpy",
+    "gymnasium",
+    "stable-baselines3",
+    "cmaes",
+    "onnxruntime",
+    "transformers",
+)
 
 
 @dataclass(frozen=True)

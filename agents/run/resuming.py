@@ -12,6 +12,7 @@ from agents.run.reading import read_config
 from agents.settings import SearchSettings
 from amc_env.base.copying import copy_module
 from amc_env.base.folders import is_unused
+from amc_env.base.options import with_stored_names
 from amc_env.data.fingerprints import digest_tensors, digest_weights, has_changed
 from amc_env.errors import InputError
 from amc_env.evaluation.metrics import call_user_metric_
@@ -49,7 +50,7 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
     """The stored settings, updated by those `given`. If the folder holds no run yet, only the `given` ones."""
     if is_unused(path):
         return SearchSettings.from_keywords(**given)
-    config = read_config(path)
+    config, given = read_config(path), with_stored_names(given)
     if "finetune" in config or "agent" not in config:
         remedy = "use `amc finetune --resume`" if "finetune" in config else "apply its action list again"
         raise InputError(f"{path} is not a search: {remedy}")

@@ -94,12 +94,17 @@ def as_function(content: bytes, batch: int | None, like: Batch) -> Callable[...,
 
 
 def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
-    """ONNX Runtime's static quantisation: int8 weights with a scale for each channel, and uint8 activations."""
+    """ONNX Runtime's static quantisation: int8 weights with a scale for each channel, and uint8 activations.
+
+    A transformer on text gets dynamic quantisation, which reads no samples. A few of its channels are far larger than
+    the rest, and its masks are near -infinity, so fixed ranges would leave too few levels for the other values.
+    """
     import onnx
     from onnxruntime import quantization
 
     wanted = {value.name for value in proto.graph.input}
     inputs = input_names(samples)
+    is_dynamic = "input_ids" in inputs
     feeds = (
         {name: x.numpy() for name, x in zip(inputs, part.tensors, strict=True) if name in wanted}
         for part in _full_batches(samples[:QUANTISING_SAMPLES], batch or QUANTISING_BATCH)
@@ -117,14 +122,12 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
         try:
             quantization.quant_pre_process(original, prepared, skip_symbolic_shape=True)
             # `reduce_range` uses 7-bit weights, which cannot overflow the accumulators of CPUs without VNNI.
-            quantization.quantize_static(
-                prepared,
-                quantised,
-                Reader(),
-                per_channel=True,
-                reduce_range=True,
-                activation_type=quantization.QuantType.QUInt8,
-            )
+            options = {"per_channel": True, "reduce_range": True}
+            if is_dynamic:
+                quantization.quantize_dynamic(prepared, quantised, ["MatMul", "Gather"], **options)
+            else:
+                activations = quantization.QuantType.QUInt8
+                quantization.quantize_static(prepared, quantised, Reader(), activation_type=activations, **options)
         except Exception as error:  # the runtime's errors share no base class
             raise InputError(
                 f"ONNX Runtime cannot quantise the network ({first_line(error)[:160]}): leave --int8 out"

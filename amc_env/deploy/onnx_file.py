@@ -76,6 +76,11 @@ def to_onnx(model: nn.Module, example: Batch, opset: int | None, axes: NamedAxes
     return proto
 
 
+def takes_any_size(proto: Any) -> bool:
+    """Whether an input has a dynamic axis beside the batch's."""
+    return any(axis.dim_param for value in proto.graph.input for axis in value.type.tensor_type.shape.dim[1:])
+
+
 def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
     """An ONNX file with the fixed shapes of `example`. The faster TorchScript exporter is tried first."""
     if example.is_listed:

@@ -14,6 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from amc_env.base.copying import Module, without_masks
 from amc_env.base.files import FORMAT, SPARSE_FORMAT, atomic_write, check_format, read_tensors
 from amc_env.base.quantisation import quantiser_state
+from amc_env.deploy.architecture import describe_architecture
 from amc_env.errors import InputError
 from amc_env.sparsity import record
 from amc_env.sparsity.storage import pack, unpack
@@ -51,6 +52,8 @@ def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description:
             if isinstance(module, _ConvNd) and f"{name}.weight" in origin_of(pruned)["shapes"]
         },
     }
+    if architecture := describe_architecture(original):
+        metadata["transformers"] = architecture
     atomic_write(path, save(tensors, {METADATA_KEY: json.dumps(metadata)}))
 
 

@@ -21,6 +21,13 @@ from amc_env.surgery.module import cut_module
 Keep = float | Sequence[float] | Mapping[str, float]
 
 
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+CALIBRATION_SAMPLES = _Default(RecoverySettings.calibration_images)
+
+
 def prune(
     model: Module,
     example: Example,
@@ -28,7 +35,8 @@ def prune(
     *,
     data: Data | None = None,
     criterion: str | None = None,
-    calibration_images: int = RecoverySettings.calibration_images,
+    calibration_samples: int | None = None,
+    calibration_images: int = CALIBRATION_SAMPLES,
     seed: int = 0,
     granularity: str = "channel",
     pooling: str = "fit",
@@ -42,7 +50,12 @@ def prune(
     With `data`, channels are ranked by backward elimination, and the remaining weights are refitted. Without it,
     channels are ranked by their filters' L1 norm. `criterion` overrides the ranking. With a `granularity` other than
     "channel", the ratios are each layer's share of non-zero weights. With `submodule`, only those parts are cut.
+    `calibration_samples`, or `calibration_images`, is how many samples of `data` are used.
     """
+    if calibration_samples is not None:
+        other = {} if calibration_images is CALIBRATION_SAMPLES else {"calibration_images": calibration_images}
+        given = RecoverySettings.from_keywords(calibration_samples=calibration_samples, **other)
+        calibration_images = given.calibration_images
     criterion = criterion or ("l1" if data is None else "elimination")
     check_choice("criterion", criterion, CRITERIA)
     if data is None and criterion == "elimination":

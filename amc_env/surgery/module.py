@@ -12,6 +12,7 @@ from amc_env.base.quantisation import observe_weights_
 from amc_env.base.standalone import restructure_
 from amc_env.surgery.origin import record_origin_
 from amc_env.surgery.plan import Selection
+from amc_env.surgery.pretrained import replace_save_pretrained_
 from amc_env.surgery.program import Program
 
 # The attributes in which norm layers, PyTorch's or the user's, store their width.
@@ -94,6 +95,7 @@ def with_state(
     changes = {"dropped": list(dropped), "attributes": attributes or {}, "sublayers": stand_ins or {}}
     restructure_(narrower, changes)
     record_origin_(model, narrower, changes)
+    replace_save_pretrained_(narrower)
     return narrower
 
 

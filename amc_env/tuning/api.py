@@ -44,7 +44,7 @@ def finetune(
 
     If no epoch improves on `pruned`, the copy keeps its weights. Without `validation`, part of `data` is held out. The
     folder `out` receives the training curves and `pruned.safetensors`, and `resume` continues in such a folder. The
-    other keywords are `gradual`, `batch_size`, `learning_rate`, `augment`, `precision`, `validation_images`, `device`
+    other keywords are `gradual`, `batch_size`, `learning_rate`, `augment`, `precision`, `validation_samples`, `device`
     and `seed`. After Ctrl-C or a NaN loss, it warns and returns the best epoch so far.
     """
     checked = TuningSettings.from_keywords(epochs=epochs, **settings)

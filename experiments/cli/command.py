@@ -1,8 +1,10 @@
 """Building a command's flags from dataclasses, and reporting bad input as one line with exit status 2."""
 
 import argparse
+import contextlib
 import errno
 import importlib
+import json
 import os
 import sys
 import warnings
@@ -11,6 +13,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from amc_env.base.options import ALIASES, with_stored_names
 from amc_env.errors import InputError, NearChanceWarning, NotDistilledWarning, NotPromisedWarning, UncountedWarning
 from models.errors import LoadError, SkippedImageWarning
 
@@ -24,7 +27,7 @@ class Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a later flag shares its prefix.
         super().__init__(prog=f"amc {command}", description=description, allow_abbrev=False)
         for option_class in option_classes:
-            for field in fields(option_class):
+            for field in sorted(fields(option_class), key=lambda field: bool(field.kw_only)):
                 self._add_field(field.name, field.default, field.metadata)
 
     def _add_field(self, name: str, default: Any, metadata: Mapping[str, Any]) -> None:
@@ -39,6 +42,10 @@ class Parser(argparse.ArgumentParser):
             flag["help"] += f" (default: {default})"
         flag["help"] = flag["help"].replace("%", "%%")
         flag["help"] += " (required)" * (default is MISSING)
+        if name in ALIASES:
+            flag["metavar"] = "N"
+            self.add_argument(_flag(ALIASES[name]), default=argparse.SUPPRESS, **flag)
+            flag["help"] = f"the same as {_flag(ALIASES[name])}"
         self.add_argument(_flag(name), default=argparse.SUPPRESS, **flag)
 
     def error(self, message: str) -> NoReturn:
@@ -46,7 +53,7 @@ class Parser(argparse.ArgumentParser):
 
     def given(self, arguments: Sequence[str] | None) -> dict[str, Any]:
         """The flags that appear in `arguments`, by field name. Defaults are left out."""
-        return vars(self.parse_args(arguments))
+        return with_stored_names(vars(self.parse_args(arguments)))
 
 
 def command(name: str, description: str | None, *option_classes: Any) -> Callable[[Sequence[str] | None], None]:
@@ -71,9 +78,17 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
             ]
         elif name == "submodule":
             flags += [f"{flag}={part}" for part in (value if isinstance(value, list) else str(value).split())]
+        elif name == "text_column":  # in a CSV cell, several names are written as JSON, because they may hold spaces
+            flags += [f"{flag}={column}" for column in _as_names(value)]
         else:
             flags.append(f"{flag}={value}")
     return flags
+
+
+def _as_names(value: Any) -> list[Any]:
+    with contextlib.suppress(ValueError, TypeError):
+        value = json.loads(value) if str(value).startswith("[") else value
+    return value if isinstance(value, list) else [value]
 
 
 def flags_for(option_class: Any, given: dict[str, Any]) -> dict[str, Any]:

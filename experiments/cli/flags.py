@@ -1,7 +1,7 @@
 """The flags that several commands share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from amc_env.base.options import option
@@ -9,12 +9,48 @@ from amc_env.errors import InputError, check_whole_number
 from models.names import NETWORKS, PUBLIC_DATA
 
 MAX_SIDE = 8192
+BLOCK_LENGTH = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trust:
+    """This flag is never stored, so that no run or action list can give it on the user's behalf."""
+
+    trust_remote_code: bool = option("let a Hugging Face model run the Python code that it comes with", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text:
+    text_column: Sequence[str] = option(
+        "the column that holds the text; give it twice for pairs (default: found by its name)",
+        (),
+        action="append",
+        metavar="NAME",
+    )
+    label_column: str | None = option(
+        "the column that holds the labels, as numbers or the model's class names (default: found by its name)",
+        None,
+        metavar="NAME",
+    )
+    max_length: int | None = option(
+        f"the most tokens in a sample (default: the model's limit, or {BLOCK_LENGTH} for running text)",
+        None,
+        type=int,
+        metavar="N",
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.text_column) > 2:
+            raise InputError(f"--text-column is given {len(self.text_column)} times: give one column, or a pair")
+        if self.max_length is not None:
+            check_whole_number("--max-length", self.max_length, 2)
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Trust, Text):
     model: str = option(
-        f"{', '.join(NETWORKS)}, torchvision:NAME, timm:NAME, FILE.py:FUNCTION or package.module:FUNCTION"
+        f"{', '.join(NETWORKS)}, torchvision:NAME, timm:NAME, hf:NAME or hf:FOLDER (Hugging Face), FILE.py:FUNCTION or "
+        "package.module:FUNCTION"
     )
     weights: Path | None = option(
         "a state dict, training checkpoint or .safetensors file; or a run folder, to start from its pruned network",
@@ -23,7 +59,8 @@ class Source:
     )
     data: str | None = option(
         "an .npz with x and y; a folder with train.npz and optionally val.npz and test.npz; an image folder, "
-        f"optionally split into train/, val/ and test/; or {', '.join(f'{name}:DIR' for name in PUBLIC_DATA)}",
+        "optionally split into train/, val/ and test/; text in a .tsv, .csv, .jsonl or .txt file, or a folder with "
+        f"train, val and test files of those; or {', '.join(f'{name}:DIR' for name in PUBLIC_DATA)}",
         None,
     )
     mean: Sequence[float] | None = option(
@@ -46,6 +83,7 @@ class Source:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.num_classes is not None:
             check_whole_number("--num-classes", self.num_classes, 1)
         if self.input_size and len(self.input_size) > 2:
@@ -56,6 +94,9 @@ class Source:
     @property
     def size(self) -> tuple[int, int] | None:
         return (self.input_size[0], self.input_size[-1]) if self.input_size else None
+
+
+STORED_SOURCE = [field.name for field in fields(Source) if not field.kw_only] + [field.name for field in fields(Text)]
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,29 @@
 """Loading the network and the data that the `Source` flags name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from amc_env.data.batch import Batch
+from amc_env.data.reading import Data
 from amc_env.data.samples import draw
+from amc_env.data.sizes import at_usual_size
 from amc_env.deploy.weights import load_pruned, read_origin
 from amc_env.errors import InputError
 from amc_env.parts.choosing import EXAMPLES
-from experiments.cli.flags import Source
+from experiments.cli.flags import Source, Text
+from experiments.cli.text_data import TEXT_FORMS, load_text, text_files_for
+from experiments.cli.transformer import example_without_data, load_transformer
 from models.data.datasets import NormalisedImages, Splits, load_splits
 from models.data.image_folder import AllImages, SampledImages, common_size, find_folders
 from models.data.preprocessing import Preprocessing
 from models.data.public_data import load_public
 from models.loading.checkpoints import Checkpoint
+from models.loading.hugging_face import PREFIX, Pretrained
 from models.loading.sources import Network, is_user_code, load_network
 from models.loading.zoo import find_architecture
 from models.names import PUBLIC_DATA
@@ -27,23 +31,36 @@ from models.names import PUBLIC_DATA
 # Image files larger than this multiple of the architecture's published input size are resized to the published size.
 # They are probably raw photographs, which the network was not trained on at full resolution.
 MAX_SIZE_RATIO = 2
+# `inspect` finds the usual length of a text on this many samples.
+MEASURED_SAMPLES = 256
+ARRAY_FORMS = "an .npz file or a folder of images"
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A network and its data. `label_ranges` holds every label in use, to check against the network's classes."""
+    """A network and its data. `label_ranges` holds every label in use, to check against the network's classes.
+
+    Text has no `preprocessing`. `notices` are a label and a line each, for a command's header.
+    """
 
     source: Source
     model: nn.Module
-    preprocessing: Preprocessing
-    train: Dataset[Any]
-    validation: Dataset[Any] | None
-    test: Dataset[Any] | None
+    preprocessing: Preprocessing | None
+    train: Data
+    validation: Data | None
+    test: Data | None
     label_ranges: list[Tensor]
+    notices: Sequence[tuple[str, str]] = ()
+
+    @property
+    def noun(self) -> str:
+        return "Images" if self.preprocessing and self.preprocessing.axes == 2 else "Samples"
 
     @property
     def normalisation(self) -> str:
         """What is done to the stored values, for a command's header. Image files are always decoded to uint8."""
+        if self.preprocessing is None:
+            return "token ids"
         dtype = self.train.images.dtype if isinstance(self.train, NormalisedImages) else torch.uint8
         return self.preprocessing.describe(dtype)
 
@@ -51,11 +68,16 @@ class Loaded:
         """The entries for `config.json`: the flags that reload this source, with absolute paths, and the resizing."""
         source, preprocessing = self.source, self.preprocessing
         public, folder = split_public(source.data or "")
-        resize = {key: getattr(preprocessing, key) for key in ("size", "crop", "interpolation")}
-        return {
+        files = {
             "model": absolute_reference(source.model),
             "weights": source.weights and str(source.weights.resolve()),
             "data": source.data and f"{public}{':' * bool(public)}{folder.resolve()}",
+        }
+        if preprocessing is None:
+            return files | {field.name: getattr(source, field.name) for field in fields(Text)}
+        resize = {key: getattr(preprocessing, key) for key in ("size", "crop", "interpolation")}
+        resize |= {"stretch": True} if preprocessing.stretch else {}
+        return files | {
             "mean": list(preprocessing.mean),
             "std": list(preprocessing.std),
             "input_size": source.input_size,
@@ -65,7 +87,9 @@ class Loaded:
 
 
 def load_source_network(source: Source) -> Network:
-    if source.weights and (origin := read_origin(source.weights)):
+    if source.model.startswith(PREFIX):
+        network = load_transformer(source)
+    elif source.weights and (origin := read_origin(source.weights)):
         network = _pruned_network(source, source.weights, *origin)
     else:
         network = load_network(source.model, source.weights, source.num_classes, source.size)
@@ -93,7 +117,10 @@ def load(source: Source, max_samples: int = 1, seed: int = 0, balanced: bool = T
 
 
 def absolute_reference(reference: str) -> str:
-    """Make the path in `FILE.py:FUNCTION` absolute. Any other reference is returned unchanged."""
+    """Make the path in `FILE.py:FUNCTION` or `hf:FOLDER` absolute. Any other reference is returned unchanged."""
+    if reference.startswith(PREFIX):
+        folder = Path(reference.removeprefix(PREFIX)).expanduser()
+        return f"{PREFIX}{folder.resolve()}" if folder.is_dir() else reference
     file, _, function = reference.rpartition(":")
     return f"{Path(file).resolve()}:{function}" if file.endswith(".py") else reference
 
@@ -102,14 +129,19 @@ def load_with_example(source: Source) -> tuple[nn.Module, Batch]:
     """The network and an example: a few samples of the data or, without data, zeros of the network's input size."""
     network = load_source_network(source)
     if source.data or network.data:
-        return network.model, draw(with_data(source, network, EXAMPLES, 0).train, EXAMPLES, 0)
+        data = with_data(source, network, EXAMPLES, 0).train
+        if network.pretrained:
+            return network.model, at_usual_size(draw(data, MEASURED_SAMPLES, 0))[:EXAMPLES]
+        return network.model, draw(data, EXAMPLES, 0)
+    if network.pretrained and not (network.pretrained.takes_images and network.preprocessing.size):
+        return network.model, example_without_data(source, network.pretrained, network.model)
     if network.preprocessing.size is None:
         raise InputError(f"the input size of {source.model} is not known: give --input-size, or --data")
     return network.model, Batch((torch.zeros(1, network.channels or 3, *network.preprocessing.size),))
 
 
 def reload_data(
-    config: Mapping[str, Any], shape: Sequence[int], data: str | None, max_samples: int, seed: int
+    config: Mapping[str, Any], shape: Sequence[int], data: str | None, max_samples: int, seed: int, trust: bool = False
 ) -> Loaded:
     """A run's data, with its stored preprocessing. The network is not built, because that may need the user's code."""
     name, preprocessing = config["model"], _stored_preprocessing(config) or Preprocessing((0.0,), (1.0,))
@@ -118,8 +150,11 @@ def reload_data(
         raise InputError(f"the data {data} does not exist: give its new location with --data")
     # The loaders use the network only to read the input channels of its first convolution.
     dummy_model = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
-    source = Source(name, data=data, input_size=preprocessing.size)
-    return with_data(source, Network(dummy_model, preprocessing), max_samples, seed, not config.get("max_drop"))
+    text = {field.name: config[field.name] for field in fields(Text) if field.name in config}
+    source = Source(name, data=data, input_size=preprocessing.size, **text)
+    pretrained = Pretrained.open(name, trust) if name.startswith(PREFIX) else None
+    network = Network(dummy_model, preprocessing, pretrained=pretrained)
+    return with_data(source, network, max_samples, seed, not config.get("max_drop"))
 
 
 def _stored_preprocessing(stored: Mapping[str, Any]) -> Preprocessing | None:
@@ -137,13 +172,19 @@ def split_public(data: str) -> tuple[str, Path]:
 
 def with_data(source: Source, network: Network, max_samples: int, seed: int, balanced: bool = True) -> Loaded:
     if not (source.data or network.data):
-        raise InputError(f"{source.model} ships without data: give --data an .npz file or a folder of images")
+        forms = TEXT_FORMS if network.pretrained and network.pretrained.takes_text else ARRAY_FORMS
+        raise InputError(f"{source.model} ships without data: give --data {forms}")
     public, path = split_public(str(source.data or network.data))
+    if files := text_files_for(source, network.pretrained, path):
+        assert network.pretrained is not None
+        text = load_text(source, network.pretrained, files, max_samples, seed)
+        resolved = replace(source, max_length=text.max_length)
+        return Loaded(resolved, network.model, None, text.train, text.validation, text.test, [], text.notices)
     if public:
         return _from_arrays(source, network, load_public(public, path))
     if path.is_dir() and not any(path.glob("*.npz")):
         return _from_folder(source, network, path, max_samples, seed, balanced)
-    allow_non_images = is_user_code(source.model) and not network.channels
+    allow_non_images = bool(is_user_code(source.model) or network.pretrained) and not network.channels
     return _from_arrays(source, network, load_splits(path, allow_non_images, max_samples, seed, balanced))
 
 
@@ -171,7 +212,9 @@ def _from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:
 
 
 def _from_folder(source: Source, network: Network, path: Path, max_samples: int, seed: int, balanced: bool) -> Loaded:
-    train, validation, test = find_folders(path)
+    names = network.pretrained.classes if network.pretrained else {}
+    train, validation, test = (folder and folder.labelled_as(names) for folder in find_folders(path))
+    assert train is not None
     files, preprocessing = train.sample(max_samples, seed, balanced), network.preprocessing
     if not source.size and not _requires_model_size(source, network):
         size, published = common_size(train.sample(32, 0)), preprocessing.size

@@ -15,11 +15,11 @@ from amc_env.analysis.analyze import Analysis
 from amc_env.base.files import FORMAT, check_format
 from amc_env.errors import InputError
 from amc_env.settings import RecoverySettings
-from experiments.cli.source import Source
+from experiments.cli.flags import STORED_SOURCE
 from experiments.formats import sheets
 
 # The settings that an exported file stores beside the ratios, so that `apply` reproduces the same weights.
-STORED_SETTINGS = [setting.name for part in (Source, RecoverySettings) for setting in fields(part)]
+STORED_SETTINGS = [*STORED_SOURCE, *(setting.name for setting in fields(RecoverySettings))]
 COLUMNS = ["rank", "group", "original_width", "width", "preserve_ratio", "reward", "macs", "format", *STORED_SETTINGS]
 SYNONYMS = {
     "layer": "group",
@@ -79,6 +79,8 @@ def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
     rows = []
     for rank, episode in enumerate(episodes, 1):
         shared = {"reward": episode.reward, "macs": episode.macs, "format": FORMAT, **_stored_settings(config)}
+        if "text_column" in shared:
+            shared["text_column"] = json.dumps(shared["text_column"], ensure_ascii=False)
         for group, width, ratio in zip(config["groups"], episode.widths, episode.action_list, strict=True):
             row = {
                 "rank": rank,

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from agents.loop.interrupt import Interrupt
@@ -20,8 +19,8 @@ from amc_env.problem.setup import Setup
 from amc_env.settings import WHEN_NOT_STORED, ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
-from experiments.cli.flags import Output, UserFunctions
-from experiments.cli.source import Loaded, Source
+from experiments.cli.flags import STORED_SOURCE, Output, UserFunctions
+from experiments.cli.source import Loaded, Source, absolute_reference
 from experiments.cli.summary import print_summary
 from experiments.formats.action_lists import read_action_list
 from experiments.jobs.common import announce, load_and_check, location_for
@@ -36,7 +35,7 @@ def run(given: dict[str, Any]) -> None:
         stored.pop("distill_samples", None)
     # The stored weights, data and preprocessing belong to the stored model, so a different --model discards them.
     if given.get("model") and not _is_same_model(given["model"], str(stored.get("model"))):
-        stored = {name: value for name, value in stored.items() if name not in {f.name for f in fields(Source)}}
+        stored = {name: value for name, value in stored.items() if name not in STORED_SOURCE}
     if "model" not in given and is_user_code(model := str(stored.get("model", ""))):
         raise InputError(
             f"{actions.actions} names a model in Python code: if you trust that code, give --model {shlex.quote(model)}"
@@ -82,4 +81,5 @@ def run(given: dict[str, Any]) -> None:
 
 def _is_same_model(given: str, stored: str) -> bool:
     """For the user's code only the function names are compared, because the file may have moved."""
-    return given == stored or (is_user_code(given) and given.rpartition(":")[2] == stored.rpartition(":")[2])
+    is_same_function = is_user_code(given) and given.rpartition(":")[2] == stored.rpartition(":")[2]
+    return stored in (given, absolute_reference(given)) or is_same_function

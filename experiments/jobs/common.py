@@ -16,8 +16,9 @@ from amc_env.latency.constraint import describe_timing
 from amc_env.problem.setup import Setup, check_inputs
 from amc_env.settings import ProblemSettings
 from experiments.cli.command import Parser, as_flags
-from experiments.cli.flags import Output, Source, UserFunctions
+from experiments.cli.flags import STORED_SOURCE, Output, Source, UserFunctions
 from experiments.cli.source import Loaded, absolute_reference, load, split_public
+from models.loading.hugging_face import PREFIX
 from models.loading.user_code import load_function
 
 
@@ -39,7 +40,7 @@ def load_and_check(
 
 def with_stored_sources(run: Path, config: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Complete the `given` flags with the run's stored model, data, metric and timer, whose files must still exist."""
-    names = [field.name for part in (Source, UserFunctions) for field in fields(part)]
+    names = [*STORED_SOURCE, *(field.name for field in fields(UserFunctions))]
     stored = {name: config[name] for name in names if config.get(name) is not None and given.get(name) is None}
     if "model" not in config:
         stored = {}
@@ -48,6 +49,8 @@ def with_stored_sources(run: Path, config: Mapping[str, Any], given: dict[str, A
     for name, value in stored.items():
         if name in ("model", "metric", "timer") and str(value).rpartition(":")[0].endswith(".py"):
             file = Path(value.rpartition(":")[0])
+        elif name == "model" and str(value).startswith(PREFIX) and Path(value.removeprefix(PREFIX)).is_absolute():
+            file = Path(value.removeprefix(PREFIX))
         elif name in ("weights", "data"):
             file = split_public(str(value))[1]
         else:
@@ -60,7 +63,7 @@ def with_stored_sources(run: Path, config: Mapping[str, Any], given: dict[str, A
 
 def location_for(loaded: Loaded, functions: UserFunctions, out: Path | None, resume: bool = False) -> RunLocation:
     """The run's location: `out`, or else the first unused `runs/MODEL-N`."""
-    name = re.sub(r"\W+", "-", Path(loaded.source.model).name)
+    name = re.sub(r"\W+", "-", Path(loaded.source.model.removeprefix(PREFIX)).name)
     numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     references = {flag: reference and absolute_reference(reference) for flag, reference in asdict(functions).items()}
     return RunLocation(
@@ -75,9 +78,9 @@ def announce(loaded: Loaded, setup: Setup, run: Path, candidates: int = 1) -> No
         f"Network  {loaded.source.model}: {short_count(analysis.macs)} MACs, {short_count(analysis.params)} "
         f"parameters, {len(analysis.decisions)} prunable groups, {len(analysis.locked_decisions)} locked\n"
         f"Input    {shape}, {loaded.normalisation}\n"
-        f"Images   {len(setup.calibration):,} for calibration, {len(setup.splits.validation):,} for validation"
+        f"{loaded.noun:<9}{len(setup.calibration):,} for calibration, {len(setup.splits.validation):,} for validation"
         + (f", {len(setup.splits.held_out):,} held out to check --max-drop\n" if len(setup.splits.held_out) else "\n")
-        + "".join(f"{label:<9}{line}\n" for label, line in setup.notices())
+        + "".join(f"{label:<9}{line}\n" for label, line in (*loaded.notices, *setup.notices()))
         + (f"Latency  {timing}\n" if timing else "")
         + (f"Device   {setup.device}\n" if setup.settings.device != "cpu" else "")
         + f"Run      {run}",

@@ -7,7 +7,7 @@ from typing import Any
 from agents.run.reading import Run, read_run
 from amc_env.base.files import atomic_write
 from amc_env.deploy.onnx_export import checked_onnx, quantise, with_description
-from amc_env.deploy.onnx_file import require_onnx
+from amc_env.deploy.onnx_file import require_onnx, takes_any_size
 from amc_env.deploy.programs import PROGRAM, made_up_samples, read_samples
 from amc_env.deploy.pt2 import load_program, program_bytes
 from amc_env.errors import InputError
@@ -16,6 +16,7 @@ from experiments.cli.command import fill
 from experiments.cli.summary import command
 from experiments.export import Export
 from experiments.formats.action_lists import as_csv, as_json
+from experiments.jobs.export_folder import export_folder
 from experiments.jobs.export_network import RunData, compressed, scheduled
 
 WRITERS = {"json": as_json, "csv": as_csv}
@@ -26,6 +27,9 @@ def run(given: dict[str, Any]) -> None:
     if export.kind == "onnx":
         require_onnx("--format onnx")
     run = read_run(export.run)
+    if export.kind == "hf":
+        export_folder(export, run)
+        return
     programs = (run.best or {}).get("programs", [PROGRAM])
     if export.kind not in ("onnx", "pt2") or programs == [PROGRAM]:
         _write(export, run, PROGRAM)
@@ -82,7 +86,7 @@ def _network(export: Export, run: Run, program: Path) -> bytes:
         return program.read_bytes()
     model, example, description = load_program(program)
     samples = read_samples(export.run, example) or made_up_samples(example)
-    data = RunData(run.config, example, export.data) if export.int8 else None
+    data = RunData(run.config, example, export.data, export.trust_remote_code) if export.int8 else None
     runtime, batch = "onnx" if export.kind == "onnx" else "torch", export.batch or run.config.get("latency_batch", 1)
     timing = LatencySettings(runtime, batch, run.config.get("latency_threads", 1))
     axes = [{int(axis): name for axis, name in named.items()} for named in description.pop("axes", ())]
@@ -99,5 +103,5 @@ def _network(export: Export, run: Run, program: Path) -> bytes:
     if data is None:
         return float32_file
     int8_file = with_description(quantise(proto, data.calibration, export.batch), description)
-    print(data.compare(model, float32_file, int8_file, export.batch, timing))
+    print(data.compare(model, (float32_file, int8_file), export.batch, takes_any_size(proto), timing))
     return int8_file

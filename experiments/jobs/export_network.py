@@ -21,11 +21,13 @@ from amc_env.data.call_format import CallFormat
 from amc_env.data.padding import find_masks
 from amc_env.data.reading import BATCH_SIZE, Data
 from amc_env.data.samples import draw_split
+from amc_env.data.sizes import resized
 from amc_env.deploy.onnx_export import as_function
 from amc_env.deploy.onnx_file import input_names, onnx_for_timing, session
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.evaluation.evaluation_set import EvaluationSet
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.output_layout import Output, find_outputs
 from amc_env.graph.export import example_batch, run_example
 from amc_env.latency.profiler import SECONDS_PER_COMPARISON, describe_conditions
@@ -35,6 +37,11 @@ from amc_env.settings import A_FUNCTION, LatencySettings, RecoverySettings
 from amc_env.sparsity.pattern import Pattern
 from amc_env.sparsity.storage import as_compressed
 from experiments.cli.source import reload_data
+
+# The two files of a text model are compared on this many tokens of the validation samples.
+LABELLED_TOKENS, UNLABELLED_TOKENS = 2**16, 2**13
+# A batch's outputs take at most this much memory. Scores for a vocabulary are far larger than the tokens.
+OUTPUT_BYTES = 2**28
 
 
 def scheduled(model: nn.Module, example: Batch, settings: LatencySettings) -> tuple[nn.Module, str]:
@@ -74,7 +81,7 @@ def compressed(run: Path, in_blocks: bool) -> bytes:
 class RunData:
     """A run's calibration and validation samples, redrawn with its seed, and its test split."""
 
-    def __init__(self, config: Mapping[str, Any], example: Batch, data: str | None) -> None:
+    def __init__(self, config: Mapping[str, Any], example: Batch, data: str | None, trust: bool = False) -> None:
         try:
             settings = RecoverySettings(
                 **{key: config[key] for key in ("calibration_images", "validation_images", "seed")}
@@ -86,13 +93,19 @@ class RunData:
         counts = settings.calibration_images, settings.validation_images
         train: Data
         if "model" in config:
-            loaded = reload_data(config, example.sample_shapes[0], data, sum(counts), settings.seed)
+            loaded = reload_data(config, example.sample_shapes[0], data, sum(counts), settings.seed, trust)
             train, validation, self._test = loaded.train, loaded.validation, loaded.test
         else:
             train, validation, self._test = _read_inputs(data, example), None, None
         self._output = config.get("output")
         balanced = not config.get("max_drop")
         self.calibration, self._validation, _ = draw_split(train, validation, *counts, settings.seed, balanced)
+        self._is_text = "input_ids" in example.names
+        if self._is_text:
+            self.calibration = resized(self.calibration, example.sample_shapes)
+            length = example.sample_shapes[example.names.index("input_ids")][0]
+            tokens = UNLABELLED_TOKENS if self._validation.target is None else LABELLED_TOKENS
+            self._validation = self._validation[: max(tokens // length, 8)]
         if self.calibration.sample_shapes != example.sample_shapes:
             raise InputError(
                 f"the data's samples have the shape {self.calibration.sample_shapes} and the network takes "
@@ -100,38 +113,55 @@ class RunData:
             )
 
     def compare(
-        self, model: nn.Module, float32_file: bytes, int8_file: bytes, batch: int | None, settings: LatencySettings
+        self, model: nn.Module, files: tuple[bytes, bytes], batch: int | None, any_size: bool, settings: LatencySettings
     ) -> str:
         """A table of both ONNX files' size, accuracy, divergence and latency in ONNX Runtime."""
-        functions = [as_function(content, batch, self.calibration) for content in (float32_file, int8_file)]
-        validation = EvaluationSet.build(functions[0], self._validation, BATCH_SIZE, layout=self._layout(model))
-        before, after = map(validation.score_predictions, (validation.reference, validation.predict(functions[1])))
+        functions = [as_function(content, batch, self.calibration) for content in files]
+        samples, test = self._validation, self._test
+        if self._is_text and not any_size:  # the file cannot run the texts at their own lengths
+            samples, test = resized(samples, self.calibration.sample_shapes), None
+        layout = self._layout(model, samples)
+        # A program's embeddings are plain tensors. One of them has a row for each token of the vocabulary.
+        vocabularies = {len(weight) for weight in model.parameters() if weight.ndim == 2 and self._is_text}
+        batch_size = _batch_size(model, self.calibration)
+        validation = EvaluationSet.build(functions[0], samples, batch_size, layout=layout, vocabularies=vocabularies)
+        predictions = validation.reference, validation.predict(functions[1])
+        before, after = map(validation.score_predictions, predictions)
         accuracies = {"validation": [before.accuracy, after.accuracy]}
-        if self._test is not None and after.accuracy is not None:
-            accuracies["test"] = [validation.accuracy_on(self._test, function) for function in functions]
+        if test is not None and after.accuracy is not None:
+            accuracies["test"] = [validation.accuracy_on(test, function) for function in functions]
         rows = [
             ["", "float32", "int8", ""],
-            ["file", *(f"{len(file) / 1e6:.2f} MB" for file in (float32_file, int8_file)), ""],
+            ["file", *(f"{len(file) / 1e6:.2f} MB" for file in files), ""],
         ]
         for split, (old, new) in accuracies.items():
             if old is not None and new is not None:
                 rows.append([f"{split} accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points"])
-        rows.append(["divergence", "0", f"{after.divergence:.4f}", "squared error / output variance"])
+        unit = "squared error / output variance"
+        if isinstance(validation.task, LanguageModel):
+            unit, (old, new) = "KL divergence for each token", map(validation.task.perplexity, predictions)
+            rows.append(["validation perplexity", f"{old:.1f}", f"{new:.1f}", f"{new / old:.2f}x that of float32"])
+        rows.append(["divergence", "0", f"{after.divergence:.4f}", unit])
         inputs = example_batch(self.calibration, settings.latency_batch)
-        timing = _compare_latency(float32_file, int8_file, inputs=inputs, threads=settings.latency_threads)
+        timing = _compare_latency(*files, inputs=inputs, threads=settings.latency_threads)
         conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}
         times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
         return table(rows, "<>><")
 
-    def _layout(self, model: nn.Module) -> tuple[Output, ...]:
+    def _layout(self, model: nn.Module, samples: Batch) -> tuple[Output, ...]:
         """The files' outputs have no keys, so the program says which of them holds the scores."""
-        layout = find_outputs(model, self._validation)
+        layout = find_outputs(model, samples)
         if self._output in (None, A_FUNCTION):
             return layout
-        chosen, whole = run_example(put_first_(copy_module(model), self._output), example_batch(self._validation))
+        chosen, whole = run_example(put_first_(copy_module(model), self._output), example_batch(samples))
         scores = output_tensors(chosen)[0]
         return tuple(sorted(layout, key=lambda each: output_tensors(whole)[each.index] is not scores))
+
+
+def _batch_size(model: nn.Module, samples: Batch) -> int:
+    pair = sum(tensor.nbytes for tensor in output_tensors(run_example(model, example_batch(samples, 2))))
+    return min(max(2 * OUTPUT_BYTES // max(pair, 1), 2), BATCH_SIZE)
 
 
 def _read_inputs(path: str | None, example: Batch) -> Data:

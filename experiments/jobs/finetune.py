@@ -24,7 +24,7 @@ from amc_env.tuning.checkpoint import method_of
 from amc_env.tuning.preparation import TuningSetup
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
-from experiments.cli.flags import Source
+from experiments.cli.flags import Source, Text, Trust
 from experiments.cli.source import Loaded, absolute_reference, load_source_network, with_data
 from experiments.cli.summary import command, print_metrics
 from experiments.finetune import Finetune
@@ -61,17 +61,23 @@ def run(given: dict[str, Any]) -> None:
     settings, searched = TuningSettings.from_keywords(**typed), read_run(flags.run)
     if searched.best is None:
         raise InputError(f"{flags.run} has no pruned network yet: finish it with --resume")
-    _finetune(flags, settings, searched, config, out)
+    sources = {name: getattr(flags, name) for name in ("model", "weights", "data", "metric")}
+    sources |= flags_for(Text, given) | flags_for(Trust, given)
+    _finetune(flags, sources, settings, searched, config, out)
 
 
 def _finetune(
-    flags: Finetune, settings: TuningSettings, searched: Run, resumed_config: dict[str, Any] | None, out: Path
+    flags: Finetune,
+    given_sources: dict[str, Any],
+    settings: TuningSettings,
+    searched: Run,
+    resumed_config: dict[str, Any] | None,
+    out: Path,
 ) -> None:
     config = resumed_config or searched.config
-    sources = with_stored_sources(
-        searched.path, config | {"timer": None}, {n: getattr(flags, n) for n in ("model", "weights", "data", "metric")}
-    )
-    loaded = _load(fill(Source, sources), searched.path, config, check_data=not (flags.data or resumed_config))
+    sources = with_stored_sources(searched.path, config | {"timer": None}, given_sources)
+    has_new_data = bool(flags.data or flags_for(Text, given_sources))
+    loaded = _load(fill(Source, sources), searched.path, config, check_data=not (has_new_data or resumed_config))
     metric = sources.get("metric")
     if config.get("metric") and not metric:
         raise InputError(f"{searched.path} was scored by your metric: give it again with --metric FILE.py:FUNCTION")
@@ -91,7 +97,7 @@ def _finetune(
     if loaded.test is not None:
         setup.validation.check_test(loaded.test, loaded.model)
     fingerprints = {"weights": digest_weights(loaded.model)}
-    if not flags.data and "data" in config.get("fingerprints", {}):
+    if not has_new_data and "data" in config.get("fingerprints", {}):
         fingerprints["data"] = config["fingerprints"]["data"]
     metric_reference = metric and absolute_reference(metric)
     config = config | loaded.describe() | {"metric": metric_reference, "fingerprints": fingerprints}
@@ -100,8 +106,9 @@ def _finetune(
         f"Network  {searched.path}, distilled from {loaded.source.model}\n"
         f"Device   {setup.device}, in {setup.settings.precision}\n"
         f"Input    {loaded.normalisation}; {setup.augmentation}\n"
-        f"Images   {len(setup.training_set):,} for training, {len(setup.validation):,} for validation\n"
-        f"Run      {out}",
+        f"{loaded.noun:<9}{len(setup.training_set):,} for training, {len(setup.validation):,} for validation\n"
+        + "".join(f"{label:<9}{line}\n" for label, line in loaded.notices)
+        + f"Run      {out}",
         flush=True,
     )
     resume, progress = bool(flags.resume), Progress(flags.quiet)

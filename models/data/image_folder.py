@@ -6,8 +6,8 @@ import math
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,16 +43,24 @@ class Folder:
     """One split's folder.
 
     `classes` are always the training split's sorted class names, so labels agree even if this split lacks a class.
+    `labels` has their labels, if those are not their positions.
     """
 
     path: Path
     classes: tuple[str, ...]
+    labels: tuple[int, ...] = ()
+
+    def labelled_as(self, names: Mapping[int, str]) -> "Folder":
+        """With the labels that a model gives to these `names`, if it has one for each of the classes."""
+        by_name = {_nfc(name).casefold(): label for label, name in names.items()}
+        labels = tuple(by_name.get(_nfc(name).casefold(), -1) for name in self.classes)
+        return self if -1 in labels or len(set(labels)) < len(labels) else replace(self, labels=labels)
 
     def by_class(self) -> Iterator[tuple[int, Path]]:
         """Each class's label and subfolder. A folder without labels counts as class 0."""
         if not self.classes:
             yield 0, self.path
-        labels = {_nfc(name): label for label, name in enumerate(self.classes)}
+        labels = dict(zip(map(_nfc, self.classes), self.labels or range(len(self.classes)), strict=True))
         yield from ((labels[_nfc(name)], self.path / name) for name in _subfolders(self.path) if labels)
 
     def sample(self, max_samples: int, seed: int, balanced: bool = True) -> list[tuple[str, int]]:

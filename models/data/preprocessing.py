@@ -18,6 +18,7 @@ class Preprocessing:
     A single mean or std applies to every channel.
 
     If `size` is set, an image of another size is first resized to cover `size / crop`, then centre-cropped to `size`.
+    With `stretch`, the resizing does not keep the aspect ratio.
     `axes` is the number of axes after the channel axis: 2 for images, 1 for signals, 3 for volumes, 0 for table rows.
     """
 
@@ -27,6 +28,7 @@ class Preprocessing:
     crop: float = 1.0
     interpolation: str = "bilinear"
     axes: int = 2
+    stretch: bool = False
 
     def __post_init__(self) -> None:
         if not all(math.isfinite(value) for value in (*self.mean, *self.std)) or min(self.std) <= 0:
@@ -46,6 +48,8 @@ class Preprocessing:
         sides = [
             max(int(side * scale), minimum) for side, minimum in zip(images.shape[-2:], (height, width), strict=True)
         ]
+        if self.stretch:
+            sides = [round(side / min(self.crop, 1)) for side in (height, width)]
         mode = "bicubic" if self.interpolation == "bicubic" else "bilinear"
         resized = F.interpolate(images.reshape(-1, *images.shape[-3:]), sides, mode=mode, antialias=True)
         top, left = (sides[0] - height) // 2, (sides[1] - width) // 2

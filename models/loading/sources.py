@@ -14,6 +14,7 @@ from torch import nn
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
 from models.loading.checkpoints import Checkpoint, load_weights_, read_checkpoint
+from models.loading.hugging_face import Pretrained
 from models.loading.user_code import load_function
 from models.loading.zoo import find_architecture
 
@@ -26,12 +27,14 @@ class Network:
     """A trained network, its preprocessing, and the path of the data that ships with it, if any.
 
     `size_is_fixed` means that it accepts only `preprocessing.size`, like a transformer with learnt position embeddings.
+    A Hugging Face model has its config and tokenizer in `pretrained`.
     """
 
     model: nn.Module
     preprocessing: Preprocessing
     data: Path | None = None
     size_is_fixed: bool = False
+    pretrained: Pretrained | None = None
 
     @property
     def channels(self) -> int | None:
@@ -40,7 +43,7 @@ class Network:
 
 
 def is_user_code(name: str) -> bool:
-    return ":" in name and name.partition(":")[0] not in ("torchvision", "timm")
+    return ":" in name and name.partition(":")[0] not in ("torchvision", "timm", "hf")
 
 
 def load_network(name: str, weights: Checkpoint | Path | None, num_classes: int | None, size: Size | None) -> Network:

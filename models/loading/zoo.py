@@ -66,5 +66,5 @@ def find_architecture(name: str) -> Architecture:
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     raise LoadError(
         f"unknown model {name!r}: {hint}The built-in models are {', '.join(ARCHITECTURES)}; "
-        "for any other, give torchvision:NAME, timm:NAME or FILE.py:FUNCTION"
+        "for any other, give torchvision:NAME, timm:NAME, hf:NAME or FILE.py:FUNCTION"
     )
