@@ -5,7 +5,8 @@ level for each, so older versions stay available. `config.json` stores its versi
 
 1. Convolutions, Linears and embeddings. The data is read without regard to `forward`'s signature.
 2. Also nested graphs, matrix products with a weight, recurrent layers, channel shuffles and slices, indexing,
-   standardised weights, widths held in attributes, fake quantisation, and the parts of an untraceable network.
+   standardised weights, widths held in attributes, fake quantisation, the parts of an untraceable network, attention
+   heads, and sublayers.
 """
 
 FIRST_ANALYSIS = 1

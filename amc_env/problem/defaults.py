@@ -21,11 +21,13 @@ DISTILL_SAMPLES = 1024, 32_768
 # It sees each sample at most this many times.
 MAX_REPEATS = 32
 # A transformer's calibration and its validation each get as many samples as this much work allows.
-TRANSFORMER_MACS = 2400 * 10**9
+TRANSFORMER_MACS = 1600 * 10**9
 MIN_CALIBRATION_TOKENS, PROXY_TOKENS = 24_000, 3072
 MIN_LABELLED = 256
 # Where every token has an output, as in a language model, samples are counted in tokens.
-VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS, DISTILL_TOKENS = 8192, 2048, 1024, 2**18
+VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS = 8192, 2048, 1024
+# A transformer's distillation sees this many tokens, as far as this much work allows.
+DISTILL_TOKENS, TRANSFORMER_DISTILL_MACS = 2**18, 4 * DISTILL_MACS
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ def distill_samples(analysis: Analysis, available: int) -> int:
     work = analysis.macs + MACS_PER_BYTE * analysis.program.total_sample_bytes()
     count = _clip(DISTILL_MACS // work, *DISTILL_SAMPLES)
     if tokens := attended_tokens(analysis):
-        count = _clip(DISTILL_TOKENS // tokens, DISTILL_MACS // work, DISTILL_SAMPLES[1])
+        most = _clip(TRANSFORMER_DISTILL_MACS // work, *DISTILL_SAMPLES)
+        count = _clip(DISTILL_TOKENS // tokens, DISTILL_MACS // work, most)
     return min(count, MAX_REPEATS * available)
 
 

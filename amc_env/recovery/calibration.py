@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
 from amc_env.recovery.patches import by_group, patches_at, rows_at
+from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
 from amc_env.surgery.program import Program
@@ -80,12 +82,11 @@ def calibrate(
             if layer.name not in affected:
                 needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
                 positions = positions[: needed * program.chunk]
-            for chunk, here in zip(forward.chunks, positions.split(program.chunk), strict=False):
-                x = by_group(patches_at(layer, chunk[layer.input], here), 1)
-                sums.add(x, x[:, :, :0])
+            _advance_and_sum_(forward, layer, positions, sums)
             if layer is (uses := original.uses(layer))[-1]:
                 inputs |= dict.fromkeys((use.name for use in uses), sums_by_weight.pop(layer.weight).statistics())
-        forward.advance(layer)
+        else:
+            forward.advance(layer)
 
     input_variances, moments, targets = {}, {}, {}
     proxy_samples = samples[:proxy_count].clone()
@@ -102,3 +103,14 @@ def calibrate(
             rows = map(partial(rows_at, layer), outputs, positions.split(program.chunk))
             targets[layer.name] = positions, torch.cat(list(rows))
     return Calibration(proxy_samples, inputs, input_variances, moments, targets)
+
+
+def _advance_and_sum_(forward: LayerwisePass, layer: Layer, positions: Tensor, sums: RunningSums) -> None:
+    """Advance past the layer, and add its input patches to `sums`. `positions` may cover only the first samples."""
+    program = forward.network.program
+    for chunk, here in zip_longest(forward.chunks, positions.split(program.chunk)):
+        x = None if here is None else by_group(patches_at(layer, chunk[layer.input], here), 1)
+        output = chunk.advance(layer)
+        if x is not None:
+            weights = row_weights(rows_at(layer, output, here)) if has_row_weights(layer, program) else None
+            sums.add(x, x[:, :, :0], weights)

@@ -42,9 +42,10 @@ class RunningSums:
     def __init__(self, centred: bool) -> None:
         self._centred = centred
         self._rows = 0
+        self._weight: Tensor | int = 0
 
-    def add(self, x: Tensor, y: Tensor) -> None:
-        """`x` is groups x rows x fan-in; `y` is groups x rows x outputs."""
+    def add(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+        """`x` is groups x rows x fan-in; `y` is groups x rows x outputs; `weights` is a column for the rows."""
         groups, rows, fan_in = x.shape
         if not self._rows:
             self._origin = x.mean(1, keepdim=True) * self._centred
@@ -52,19 +53,21 @@ class RunningSums:
             self._xy = x.new_zeros(groups, fan_in, y.shape[2])
             self._x, self._y = x.new_zeros(groups, 1, fan_in), x.new_zeros(groups, 1, y.shape[2])
         x = x - self._origin
+        weighted = x if weights is None else x * weights
         # X'X is symmetric, so only the blocks on and above the diagonal are computed.
         for start in range(0, fan_in, GRAM_BLOCK):
             stop = start + GRAM_BLOCK
-            self._xx[:, start:stop, start:] += x[:, :, start:stop].mT @ x[:, :, start:]
-        self._xy += x.mT @ y
-        self._x += x.sum(1, keepdim=True)
-        self._y += y.sum(1, keepdim=True)
+            self._xx[:, start:stop, start:] += weighted[:, :, start:stop].mT @ x[:, :, start:]
+        self._xy += weighted.mT @ y
+        self._x += weighted.sum(1, keepdim=True)
+        self._y += (y if weights is None else y * weights).sum(1, keepdim=True)
         self._rows += rows
+        self._weight = self._weight + (rows if weights is None else weights.sum())
 
     def statistics(self) -> Statistics:
-        x_mean, y_mean = self._x / self._rows, self._y / self._rows
-        gram = (self._xx.triu() + self._xx.triu(1).mT) / self._rows
-        cross = self._xy / self._rows
+        x_mean, y_mean = self._x / self._weight, self._y / self._weight
+        gram = (self._xx.triu() + self._xx.triu(1).mT) / self._weight
+        cross = self._xy / self._weight
         if self._centred:
             gram -= x_mean.mT @ x_mean
             cross -= x_mean.mT @ y_mean

@@ -10,7 +10,7 @@ solved in the dual.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 
@@ -27,6 +27,7 @@ from amc_env.recovery.least_squares import AMPLE_ROWS_PER_WEIGHT, damped_cholesk
 from amc_env.recovery.moments import match_moments_
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
+from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
 from amc_env.recovery.wide import solve_wide
@@ -74,7 +75,8 @@ class ProxyRefit:
         )
         found = find_targets(self._program, plan.dropped)
         targets = {name: target.name for name, target in found.items() if target.name in calibration.targets}
-        changed = network.changed_layers(targets)
+        skipped = {layer.name for layer in network.layers if _reads_whole_tokens(network, layer)} - targets.keys()
+        changed = network.changed_layers(targets) - skipped
         forward = LayerwisePass(network, calibration.proxy_samples)
         for layer in forward.layers():
             if layer.name in changed and layer.is_shared:
@@ -118,7 +120,9 @@ class ProxyRefit:
             shortcut = _join([rows_at(layer, chunk[layer.shortcut], here) for chunk, here in parts])
             shortcut = by_group(shortcut[:, None], groups)
         rows = Rows(lambda: x, target, shortcut)
-        centre, mean = (values.mean(1, keepdim=True) * layer.has_offset for values in (x, rows.branch_target))
+        activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
+        weights = row_weights(target) if has_row_weights(layer, self._program) and not activation else None
+        centre, mean = (_mean(values, weights) * layer.has_offset for values in (x, rows.branch_target))
         shape = network.weights[layer.name].weight.shape
         # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
         variance = take(channels.outputs, self._calibration.moments[layer.name].variance)
@@ -135,8 +139,12 @@ class ProxyRefit:
             matrix = take(channels.outputs, solution.matrix, 2)
         is_scarce = x.shape[1] < AMPLE_ROWS_PER_WEIGHT * x.shape[2]
         equations = Equations(solution.solve, solution.damping * is_scarce, matrix, layer.has_offset)
-        activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
-        matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
+        if weights is None:
+            matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
+        else:  # the weighted means are already the best, and the rest is a plain fit of scaled rows
+            x *= (roots := (weights / weights.mean()).sqrt())
+            rows = Rows(lambda: x, (rows.branch_target - mean) * roots, None)
+            matrix, _ = refine(None, [rows], replace(equations, has_offset=False), matrix, 0 * mean, rounds)
         return Affine(as_weight(matrix, shape), (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
 
     def _solution_in(self, network: FoldedNetwork, layer: Layer) -> Solution:
@@ -187,6 +195,18 @@ def _solve_grouped(network: FoldedNetwork, layer: Layer, x: Tensor, y: Tensor) -
         matrix, mask = sparsify(gram, damping, matrix, weight, *sparsity)
         return Solution(matrix, masked_solver(gram, damping, mask), damping, matrix.nbytes)
     return Solution.dense(matrix, factor, damping)
+
+
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values.mean(1, keepdim=True) if weights is None else (values * weights).sum(1, keepdim=True) / weights.sum()
+
+
+def _reads_whole_tokens(network: FoldedNetwork, layer: Layer) -> bool:
+    """Whether the layer begins a transformer's sublayer and loses no input. The sublayer's last layer corrects for it."""
+    program = network.program
+    if not program.has_attention or layer.window or layer.shortcut or layer.positions == 1 or network.plan.nonzero:
+        return False
+    return network.selection.kept_indices(program.layer_channels(layer).inputs) is None
 
 
 def _join(parts: list[Tensor]) -> Tensor:

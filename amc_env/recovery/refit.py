@@ -24,6 +24,7 @@ from amc_env.recovery.least_squares import (
 from amc_env.recovery.moments import advance_and_measure_, match_moments_
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, row_count, rows_at
 from amc_env.recovery.recovered import Recovered, can_refit
+from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.recovery.shared import fit_shared_
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
@@ -129,7 +130,8 @@ class _Refit:
         sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
         chunks, boost = self._rows_and_boost(layer, target_layer, positions)
         for rows in chunks:
-            sums.add(x := rows.x(), rows.branch_target)
+            weights = row_weights(rows.target) if has_row_weights(layer, program) and not activation else None
+            sums.add(x := rows.x(), rows.branch_target, weights)
             if activation:
                 room -= x.nbytes
                 seen.append((x if room > 0 else rows.x, rows.target, rows.shortcut))

@@ -47,6 +47,7 @@ class Program:
         self, trace: Trace, groups: tuple[Group, ...], channels: ChannelMap, device: torch.device = CPU
     ) -> None:
         self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
+        self.has_attention = any(group.has_heads for group in groups)
         self._whole = self.select(Plan())
         steps = fuse_layers(trace, self._can_store)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))

@@ -11,6 +11,7 @@ from torch import Tensor
 from amc_env import analyze
 from amc_env.errors import InputError
 from experiments.benchmarks.peer import torch_pruning_variants
+from experiments.benchmarks.peer_heads import torch_pruning_transformer
 from experiments.benchmarks.reference_evaluator import flops
 from experiments.benchmarks.searches import run_search
 from experiments.cli.source import Source, load_source_network
@@ -22,6 +23,7 @@ CASES = {
     "imagenet-resnet50": ("timm:resnet50.a1_in1k", "refit", False),
     "imagenet-mobilenet-refit": ("timm:mobilenetv3_small_100.lamb_in1k", "refit", False),
     "imagenet-mobilenet": ("timm:mobilenetv3_small_100.lamb_in1k", "distill", False),
+    "imagenet-deit": ("timm:deit_tiny_patch16_224.fb_in1k", "distill", True),
 }
 BUDGET = 0.7
 HELD_OUT_EVERY = 5
@@ -66,7 +68,7 @@ def row(name: str, photographs: Path) -> list[str]:
         for some in (held_out, searched[:: len(searched) // PEER_IMAGES or 1][:PEER_IMAGES])
     )
     start = time.perf_counter()
-    analyze(network.model, x[:1])
+    has_heads = any(group.has_heads for group in analyze(network.model, x[:1]).groups)
     analysis_seconds = time.perf_counter() - start
     scores = _scores(network.model, x)
 
@@ -74,7 +76,10 @@ def row(name: str, photographs: Path) -> list[str]:
         return 100 * float((_scores(model, x).argmax(1) == scores.argmax(1)).float().mean())
 
     peer = "not run"
-    if with_peer:
+    if with_peer and has_heads:
+        rival, label = torch_pruning_transformer(network.model, {"x": x[:2]}, BUDGET)
+        peer = f"{agreement(rival):.1f} ({label})"
+    elif with_peer:
         variants = torch_pruning_variants(network.model, calibration, BUDGET, scores.shape[1])
         peer = "{:.1f} ({})".format(*max((agreement(model), label) for label, model in variants))
     macs = 100 * flops(pruned, x[:2]) / flops(network.model, x[:2])

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from amc_env import analyze
 from amc_env.data.batch import Batch
@@ -96,7 +96,7 @@ def torch_pruning_variants(
                 yield f"{importance}, {'global' if is_global else 'uniform'}", best.eval()
 
 
-def fine_tune_for(seconds: float, model: nn.Module, data: Dataset[Any], seed: int) -> nn.Module:
+def fine_tune_for(seconds: float, model: nn.Module, data: Any, seed: int) -> nn.Module:
     """A copy trained on the labels with SGD and augmentation. The learning rate falls to 0 as the time runs out."""
     torch.manual_seed(seed)
     model = copy.deepcopy(model).train().requires_grad_().to(memory_format=torch.channels_last)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from amc_env.errors import InputError
@@ -39,7 +40,7 @@ def source_of(name: str, folder: Path | None) -> Source:
 
 
 def flops(model: Network, x: Tensor) -> int:
-    with FlopCounterMode(display=False) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses a fused attention
         model(x)
     return counter.get_total_flops()
 

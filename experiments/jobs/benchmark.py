@@ -17,6 +17,7 @@ from experiments.benchmarks import (
     branches,
     dense_outputs,
     detectors,
+    families,
     imagenet,
     kills,
     latency,
@@ -26,6 +27,7 @@ from experiments.benchmarks import (
     reuse,
     scaling,
     searches,
+    text_models,
     wall,
     workers,
     zoo,
@@ -38,7 +40,7 @@ from experiments.cli.command import fill
 NEED_DATA = [
     name
     for name, models in NETWORKS.items()
-    if name in (*imagenet.CASES, "reported") or not all(map(is_bundled, models))
+    if name in (*imagenet.CASES, *text_models.CASES, "reported") or not all(map(is_bundled, models))
 ]
 PACKAGES = {
     **dict.fromkeys(zoo.LIBRARIES, ("timm", "torch_pruning")),
@@ -46,7 +48,8 @@ PACKAGES = {
     **dict.fromkeys(peer_comparison.NAMES, ("torch_pruning", "modelopt")),
     **dict.fromkeys(("latency", "cost-model"), onnx_file.PACKAGES),
     **dict.fromkeys(workers.CASES, ("ray",)),
-    **dict.fromkeys(("reported", "detr"), ("transformers",)),
+    **dict.fromkeys(("reported", "detr", "families"), ("transformers",)),
+    **dict.fromkeys(text_models.CASES, ("transformers", "torch_pruning", *onnx_file.PACKAGES)),
     "yolo": ("ultralytics",),
 }
 
@@ -74,6 +77,8 @@ def _check(name: str, data: Path | None) -> None:
         source_of(model, data)
     if name in imagenet.CASES:
         imagenet.find_photographs(data)
+    if name in text_models.CASES:
+        text_models.find_files(name, data)
     if name == "reported":
         reported_cases.find_cases(data)
     if name in ("detector", "divergence"):
@@ -109,6 +114,10 @@ def _run(name: str, benchmark: Benchmark) -> None:
         table(name, reported_cases.ANALYSIS_HEADER, [reported_cases.analysis_row()])
     elif name in ("detection", *detectors.OTHERS):
         table("detectors", detectors.HEADER, detectors.rows(name))
+    elif name in text_models.CASES:
+        table("text", text_models.HEADER, [text_models.row(name, benchmark.data, seeds)])
+    elif name == "families":
+        table(name, families.HEADER, families.rows())
     elif name == "reuse":
         table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
     elif name == "latency":

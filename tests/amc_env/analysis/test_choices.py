@@ -34,3 +34,12 @@ def test_bounds_exclusions_and_multiples():
 def test_bad_bounds(bounds):
     with pytest.raises(InputError):
         choices({"a": 64}, bounds=bounds)
+
+
+def test_a_group_norm_keeps_two_channels_in_each_group_if_one_would_fail():
+    class PerSample(nn.GroupNorm):
+        def forward(self, x):
+            return torch.cat([nn.GroupNorm.forward(self, x[:1]), nn.GroupNorm.forward(self, x[1:])])
+
+    model = nn.Sequential(nn.Conv2d(2, 16, 1), PerSample(4, 16), nn.Conv2d(16, 2, 1))
+    assert choices_for(analyze(model, torch.randn(2, 2, 1, 1)), WidthSettings())[0].tolist() == [8, 12, 16]

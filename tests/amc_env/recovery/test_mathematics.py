@@ -112,3 +112,13 @@ def test_patches_times_weights_are_the_layers_outputs(module, shape):
     products = by_group(patches_at(layer, x, positions), layer.groups) @ matrix
     torch.testing.assert_close(products.transpose(0, 1).flatten(1), rows_at(layer, module(x), positions))
     assert torch.equal(as_weight(matrix, weight.shape), weight)
+
+
+def test_a_row_with_twice_the_weight_counts_as_two_rows():
+    torch.manual_seed(0)
+    x, y, counts = torch.randn(1, 30, 5) + 3, torch.randn(1, 30, 2), torch.randint(1, 4, (30,))
+    weighted, repeated = RunningSums(centred=True), RunningSums(centred=True)
+    weighted.add(x, y, counts[:, None].float())
+    repeated.add(x.repeat_interleave(counts, 1), y.repeat_interleave(counts, 1))
+    for name in ("gram", "cross", "x_mean", "y_mean"):
+        torch.testing.assert_close(getattr(weighted.statistics(), name), getattr(repeated.statistics(), name))
