@@ -202,7 +202,7 @@ def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _reads_whole_tokens(network: FoldedNetwork, layer: Layer) -> bool:
-    """Whether the layer begins a transformer's sublayer and loses no input. The sublayer's last layer corrects for it."""
+    """Whether the layer begins a transformer's sublayer and loses no input. Its last layer corrects for this one."""
     program = network.program
     if not program.has_attention or layer.window or layer.shortcut or layer.positions == 1 or network.plan.nonzero:
         return False

@@ -1,0 +1,69 @@
+"""A tiny transformer through the features that were built for convolutions."""
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+from agents import search
+from amc_env import analyze, finetune, load_pruned, prune, shrink
+from amc_env.problem import defaults
+from amc_env.problem.setup import check_inputs
+from amc_env.settings import ProblemSettings
+
+SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def bert():
+    torch.manual_seed(0)
+    return hf.BertForSequenceClassification(hf.BertConfig(**SIZES, vocab_size=30, initializer_range=0.3)).eval()
+
+
+def sentences(count, length=8):
+    generator = torch.Generator().manual_seed(length)
+    mask = torch.arange(length) < torch.randint(3, length + 1, (count, 1), generator=generator)
+    return {"input_ids": torch.randint(30, (count, length), generator=generator), "attention_mask": mask.long()}
+
+
+def shapes(model):
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+
+def test_a_useless_attention_is_dropped_and_the_run_holds_that(tmp_path):
+    model, other = bert(), sentences(3, length=5)
+    for parameter in model.bert.encoder.layer[0].attention.output.dense.parameters():
+        nn.init.zeros_(parameter)
+    result = search(model, sentences(200), 0.73, agent="sensitivity", recovery="refit", out=tmp_path, quiet=True)
+    assert result.dropped == ["bert.encoder.layer.0.attention.self"]
+    assert result.after["divergence"] < 0.01
+    expected = result.model(**other).logits
+    torch.testing.assert_close(load_pruned(bert(), tmp_path)(**other).logits, expected)
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(**other)["logits"], expected)
+    page = (tmp_path / "report.html").read_text()
+    assert "attention dropped" in page and "of 4 heads" in page
+
+
+def test_gradual_pruning_ends_with_the_same_heads_and_sublayers():
+    model, data = bert(), sentences(40)
+    first, second = (group.name for group in analyze(model, data).groups if group.has_heads)
+    pruned = prune(model, data, {first: 0, second: 0.5})
+    tuned = finetune(pruned, data, teacher=model, gradual=True, epochs=1, batch_size=4, quiet=True)
+    assert shapes(tuned) == shapes(pruned)
+
+
+def test_shrink_removes_a_masked_head():
+    model, data = bert(), sentences(4)
+    model.bert.encoder.layer[1].attention.output.dense.weight.data[:, 4:8] = 0
+    smaller = shrink(model, data)
+    assert smaller.bert.encoder.layer[1].attention.self.num_attention_heads == 3
+    torch.testing.assert_close(smaller(**data).logits, model(**data).logits)
+
+
+@pytest.mark.parametrize("given", [{}, {"calibration_images": 90, "validation_images": 60}])
+def test_a_costly_transformer_gets_fewer_samples_unless_they_are_given(given, monkeypatch):
+    for name, value in (("TRANSFORMER_MACS", 1), ("MIN_CALIBRATION_TOKENS", 8 * 20), ("VALIDATION_TOKENS", 8 * 30)):
+        monkeypatch.setattr(defaults, name, value)
+    setup = check_inputs(bert(), sentences(200), ProblemSettings(**given))
+    calibration, validation = given.values() or (20, 30)
+    assert (len(setup.calibration), len(setup.splits.validation)) == (calibration, validation)
+    assert len(setup.training_set) == 200 - validation
