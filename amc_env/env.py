@@ -58,10 +58,10 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     `data` and `validation` are as in `agents.search`. Without `validation`, the validation samples are drawn from
     `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's
     timing. The other keywords are `reward`, `divergence`, `output`, `submodule`, `criterion`, `recovery`,
-    `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `runtime`, `latency_batch`,
-    `latency_threads`, `calibration_samples`, `validation_samples`, `episode_samples`, `device` and `seed`. The three
-    counts may also be written with `_images`. An episode's network is refitted unless `recovery` is "none", and is
-    never distilled.
+    `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `stock_config`, `runtime`,
+    `latency_batch`, `latency_threads`, `calibration_samples`, `validation_samples`, `episode_samples`, `device` and
+    `seed`. The three counts may also be written with `_images`. An episode's network is refitted unless `recovery` is
+    "none", and is never distilled.
 
     The constructor calibrates and measures sensitivities, which can take minutes. Episodes are deterministic, and
     `model` is never changed.

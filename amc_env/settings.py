@@ -96,7 +96,16 @@ class PartSettings(Settings):
 
 
 @dataclass(frozen=True)
-class RecoverySettings(PartSettings, GranularitySettings):
+class StockSettings(Settings):
+    stock_config: bool = option(
+        "for a transformers model, only plans that its own config can describe, so that the export needs no custom "
+        "code: equal layers, and fewer of them",
+        False,
+    )
+
+
+@dataclass(frozen=True)
+class RecoverySettings(StockSettings, PartSettings, GranularitySettings):
     """Together with the network, the data and an action list, these settings determine the pruned weights."""
 
     criterion: str = option(f"how channels are ranked: {', '.join(CRITERIA)}", "elimination")
@@ -132,6 +141,8 @@ class RecoverySettings(PartSettings, GranularitySettings):
         check_choice("criterion", self.criterion, CRITERIA)
         if self.pattern and self.criterion != RecoverySettings.criterion:
             raise InputError("the criterion ranks channels, so it does not apply to sparse weights: use --pooling")
+        if self.pattern and self.stock_config:
+            raise InputError("sparse weights keep their shapes, so they need no --stock-config: leave it out")
         check_whole_number("calibration_samples", self.calibration_images, 1)
         check_whole_number("validation_samples", self.validation_images, 1)
         check_whole_number("seed", self.seed, 0, MAX_SEED)

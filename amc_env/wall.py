@@ -46,13 +46,7 @@ class Wall:
     """
 
     def __init__(self, choices: Sequence[np.ndarray], limits: Sequence[Limit], gates: np.ndarray | None = None) -> None:
-        self.choices, self.limits = list(choices), list(limits)
-        self.has_estimate = any(limit.is_estimate for limit in limits)
-        self.gates = np.arange(len(choices)) if gates is None else gates
-        self._costs = [limit.cost for limit in limits]
-        self._maxima = np.array([limit.maximum for limit in limits])
-        self.min_levels = np.array([options[0] for options in choices], dtype=np.int64)
-        self.max_levels = np.array([options[-1] for options in choices], dtype=np.int64)
+        self._set_limits(choices, limits, np.arange(len(choices)) if gates is None else gates)
         if not self.fits(self.min_levels):
             raise ValueError("no plan meets the limits")
 
@@ -65,6 +59,18 @@ class Wall:
         self._set_slack(np.clip(largest, SLACK * self._maxima, widest))
         while not self._can_fill(self.min_levels, self.max_levels):
             self._set_slack(np.maximum(1.5 * self._slack, 1e-9))
+
+    def _set_limits(self, choices: Sequence[np.ndarray], limits: Sequence[Limit], gates: np.ndarray) -> None:
+        self.choices, self.limits, self.gates = list(choices), list(limits), gates
+        self.has_estimate = any(limit.is_estimate for limit in limits)
+        self._costs = [limit.cost for limit in limits]
+        self._maxima = np.array([limit.maximum for limit in limits])
+        self.min_levels = np.array([options[0] for options in choices], dtype=np.int64)
+        self.max_levels = np.array([options[-1] for options in choices], dtype=np.int64)
+
+    def with_limits_of(self, other: "Wall") -> "Wall":
+        """`other`, with any further restrictions that a subclass adds."""
+        return other
 
     def costs(self, levels: np.ndarray) -> np.ndarray:
         """The cost under each limit, along a new last axis."""

@@ -127,7 +127,7 @@ def meet_latency_budget(problem: Problem, candidates: Candidates, say: Callable[
         say(f"The plan takes {last.timing.share:.2f} of the original's time ({last.timing.ms:.3g} ms): cutting more")
         levels = latency.fastest
         if margin is not None:
-            wall = latency.tightened(last.levels, last.timing, margin)
+            wall = problem.constraints.wall.with_limits_of(latency.tightened(last.levels, last.timing, margin))
             levels = greedy_levels(wall, problem.prior.sensitivities, last.levels)
         smaller = Candidates.refit(problem, problem.analysis.widen_failing(levels), last.origin)
         candidates, last = candidates.merge(smaller), smaller.best

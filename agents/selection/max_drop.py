@@ -16,6 +16,7 @@ from agents.selection.candidates import Candidates
 from agents.selection.distilling import Distiller
 from agents.selection.leakage import find_leakage
 from amc_env.errors import InputError, NotPromisedWarning
+from amc_env.evaluation.evaluation_set import Network
 from amc_env.evaluation.evaluator import Evaluator
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.problem import Problem, build_problem
@@ -163,7 +164,10 @@ class AccuracyFloor:
         """
         validation, samples = problem.splits.validation, len(self._held_out)
         recovered = problem.evaluator.recover(problem.plan(problem.prior.levels), ESTIMATE_SAMPLES)
-        before, after = validation.reference[0].argmax(1), validation.predict(recovered.network.outputs)[0].argmax(1)
+        network: Network = recovered.network.outputs
+        if validation.needs_module:  # the trace takes only one size
+            network = validation.prepare(recovered.as_module(problem.evaluator.original), self._setup.device)
+        before, after = validation.reference[0].argmax(1), validation.predict(network)[0].argmax(1)
         lost, gained = (
             float((probabilities.gather(1, c[:, None])[:, 0] * (before != after)).mean()) for c in (before, after)
         )

@@ -9,10 +9,12 @@ import numpy as np
 
 from amc_env.analysis.analyze import Analysis
 from amc_env.analysis.choices import choices_for
+from amc_env.analysis.stock_analysis import StockAnalysis
 from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError
 from amc_env.latency.constraint import LatencyConstraint
 from amc_env.latency.profiler import Profiler
+from amc_env.prior.stock_plans import StockWall
 from amc_env.settings import ProblemSettings
 from amc_env.wall import Limit, Wall
 
@@ -30,6 +32,7 @@ class Constraints:
         """The limits on MACs and parameters. This is quick, and raises InputError if they cannot be met."""
         parsed = settings.read_budget(budget)
         choices = choices_for(analysis, settings, is_timed=parsed.latency is not None)
+        choices = analysis.restrict(choices) if isinstance(analysis, StockAnalysis) else choices
         return cls(parsed, build_wall(analysis, choices, parsed))
 
     def with_latency(self, analysis: Analysis, profiler: Profiler) -> Self:
@@ -37,7 +40,7 @@ class Constraints:
         if self.budget.latency is None:
             return self
         latency = LatencyConstraint(analysis, self.wall, self.budget, profiler)
-        return type(self)(self.budget, latency.wall, latency)
+        return type(self)(self.budget, self.wall.with_limits_of(latency.wall), latency)
 
 
 def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget) -> Wall:
@@ -50,11 +53,14 @@ def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget
     for cost, maximum in (budget.limits(original) or {"macs": analysis.macs}).items():
         if analysis.costs[cost]([options[0] for options in choices]) > maximum:
             parts = f" (only these parts are pruned: {analysis.describe_parts()})" if analysis.scope.reason else ""
+            parts = " with --stock-config" if isinstance(analysis, StockAnalysis) else parts
             raise InputError(
                 f"the budget of {maximum:,} {cost} is out of reach{parts}: the smallest reachable is "
                 f"{min_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
         limits.append(Limit(analysis.costs[cost], maximum, original[cost]))
+    if isinstance(analysis, StockAnalysis):
+        return StockWall(choices, limits, analysis.gates, [tie.members for tie in analysis.ties])
     return Wall(choices, limits, analysis.gates)
 
 

@@ -1,7 +1,7 @@
 """`Problem`: what all episodes at one budget share, and the slow steps that build it from a `Setup`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from amc_env.evaluation.evaluator import Evaluator, Pool
 from amc_env.evaluation.splits import Split, Splits
 from amc_env.prior.block_search import Prior, search_blocks
 from amc_env.prior.sensitivity import measure_sensitivities
+from amc_env.prior.stock_plans import StockWall, best_stock_plan
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.setup import Setup
 from amc_env.recovery.pruner import Pruner
@@ -66,6 +67,9 @@ def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) 
 
     wall = constraints.wall
     sensitivities = measure_sensitivities(setup.analysis, wall, evaluator.pruner.errors, partial(probe, "probe"))
+    if isinstance(wall, StockWall):
+        wall, levels = best_stock_plan(wall, sensitivities, partial(probe, "block_probe"))
+        return Problem.of(setup, replace(constraints, wall=wall), Prior(levels, sensitivities), evaluator)
     return Problem.of(setup, constraints, search_blocks(wall, sensitivities, partial(probe, "block_probe")), evaluator)
 
 

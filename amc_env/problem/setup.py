@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from amc_env.analysis.analyze import Analysis, analyze_within
+from amc_env.analysis.stock_analysis import StockAnalysis
 from amc_env.base.copying import check_module, copy_module, working_copy
 from amc_env.base.devices import CPU, find_device
 from amc_env.base.formatting import format_shape
@@ -122,6 +123,7 @@ def check_inputs(
     analysis = analysis.with_granularity(settings.pattern)
     analysis = analysis.with_program(analysis.program.on(device))
     analysis.require_dynamic_batch()
+    analysis = StockAnalysis(analysis, model) if settings.stock_config else analysis
     constraints = Constraints.of(analysis, settings, settings.budget)
     if limits := sample_limits(analysis, samples.target is not None):
         if settings.calibration_images == ProblemSettings.calibration_images:

@@ -80,7 +80,7 @@ def staged(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     beside = folder if folder.is_dir() else folder.parent
-    with tempfile.TemporaryDirectory(".partial", ".", beside) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=beside) as scratch:
         (staging := Path(scratch, folder.name)).mkdir()
         yield staging
         if not folder.exists():

@@ -11,6 +11,8 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
@@ -52,11 +54,10 @@ def on_meta(model_class: Any, config: Any) -> nn.Module:
 
 def as_stock(model: Any, example: Batch | None) -> Any:
     """A stock model that has `model`'s weights and gives its outputs on `example`, or None if no config has one."""
+    if example is None or (config := find_config(model)) is None:
+        return None
     model_class, kept = stock_class(type(model)), _kept_layers(model)
     state = {_renumbered(name, kept): tensor for name, tensor in model.state_dict().items()}
-    config = _find_config(model_class, model.config, {name: list(t.shape) for name, t in state.items()}, kept)
-    if config is None or example is None:
-        return None
     with contextlib.suppress(Exception), suppress_output():  # a config may build a model that cannot run
         with torch.random.fork_rng(devices=[]):
             stock = model_class.from_pretrained(None, config=config, state_dict=state, dtype=model.dtype)
@@ -122,8 +123,10 @@ def _renumbered(name: str, kept: Mapping[str, list[bool]]) -> str:
     return name
 
 
-def _find_config(model_class: Any, config: Any, wanted: Shapes, kept: Mapping[str, list[bool]]) -> Any:
-    """Greedily, each change of one key that brings the model's shapes closer to those `wanted`."""
+def find_config(model: Any) -> Any:
+    """A config that gives `model`'s shapes, or None. It takes each change of one key that brings the shapes closer."""
+    model_class, kept = stock_class(type(model)), _kept_layers(model)
+    wanted = {_renumbered(name, kept): shape for name, shape in state_shapes(model).items()}
 
     def shapes_of(config: Any) -> Shapes | None:
         with contextlib.suppress(Exception):  # a config or a model may refuse the sizes in any way
@@ -132,12 +135,15 @@ def _find_config(model_class: Any, config: Any, wanted: Shapes, kept: Mapping[st
             return state_shapes(on_meta(model_class, config))
         return None
 
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(model.config)
     vars(config).pop(KEY, None)
-    if (shapes := shapes_of(config)) is None or _has_unequal_layers(shapes, wanted):
+    if not (shapes := shapes_of(config) or {}) or _has_unequal_layers(shapes, wanted):
         return None
+    for parent, layers in kept.items():
+        built = ((trial, shapes_of(trial) or {}) for trial in _shallower(config, layers))
+        config, shapes = next((pair for pair in built if _depth(pair[1], parent) == sum(layers)), (config, shapes))
     while distance := _distance(shapes, wanted):
-        for trial in _trials(config, shapes, wanted, kept):
+        for trial in _narrower(config, shapes, wanted):
             if (found := shapes_of(trial)) and _distance(found, wanted) < distance:
                 config, shapes = trial, found
                 break
@@ -165,17 +171,28 @@ def _differences(shapes: Shapes, wanted: Shapes) -> list[tuple[int, int]]:
     return [(old, new) for old, new in pairs if old != new]
 
 
-def _trials(config: Any, shapes: Shapes, wanted: Shapes, kept: Mapping[str, list[bool]]) -> Iterator[Any]:
-    """Configs with another depth, then with sizes scaled as an axis must be, then with a value for an unset key."""
+def _depth(shapes: Shapes, parent: str) -> int:
+    return len({name.removeprefix(f"{parent}.").partition(".")[0] for name in shapes if name.startswith(f"{parent}.")})
+
+
+def _shallower(config: Any, layers: list[bool]) -> Iterator[Any]:
+    """For each key that may be the number of these layers, the config without the dropped ones."""
+    values = dict(_entries(config))
+    for *path, key in [key for key, value in values.items() if type(value) is int and value == len(layers)]:
+        changes = {(*path, key): sum(layers)}
+        lists = {k: v for k, v in values.items() if list(k[:-1]) == path and type(v) is list and len(v) == len(layers)}
+        trial = _changed(config, changes | {k: list(compress(v, layers)) for k, v in lists.items()})
+        if stages := values.get((*path, "stage_names")):  # a vision backbone names the stem and each layer
+            backbone = reduce(getattr, path, trial)
+            backbone.stage_names = stages[: sum(layers) + 1]
+            vars(backbone).update(_out_features=[backbone.stage_names[-1]], _out_indices=[sum(layers)])
+        yield trial
+
+
+def _narrower(config: Any, shapes: Shapes, wanted: Shapes) -> Iterator[Any]:
+    """Configs with a size scaled as one of the axes must be, then with a value for an unset key."""
     values, differences = dict(_entries(config)), sorted(set(_differences(shapes, wanted)))
     sizes = {key: value for key, value in values.items() if type(value) is int and value > 0}
-    for layers in kept.values():
-        for key in [key for key, size in sizes.items() if size == len(layers)]:
-            lists = {
-                k: v for k, v in values.items() if k[:-1] == key[:-1] and type(v) is list and len(v) == len(layers)
-            }
-            shorter = {k: [item for item, stays in zip(v, layers, strict=True) if stays] for k, v in lists.items()}
-            yield _changed(config, {key: sum(layers), **shorter})
     for old, new in differences:
         scaled = {key: size * new // old for key, size in sizes.items() if old % size == 0 == size * new % old}
         # A smaller head size would give the same shapes as fewer heads, so counts of heads are tried first.
@@ -196,8 +213,5 @@ def _entries(config: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
 def _changed(config: Any, changes: Mapping[Key, Any]) -> Any:
     config = copy.deepcopy(config)
     for (*path, key), value in changes.items():
-        holder = config
-        for name in path:
-            holder = getattr(holder, name)
-        vars(holder)[key] = value
+        vars(reduce(getattr, path, config))[key] = value
     return config

@@ -78,6 +78,8 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
             ]
         elif name == "submodule":
             flags += [f"{flag}={part}" for part in (value if isinstance(value, list) else str(value).split())]
+        elif name == "stock_config":
+            flags += [flag] * (str(value).lower() not in ("false", "0"))
         elif name == "text_column":  # in a CSV cell, several names are written as JSON, because they may hold spaces
             flags += [f"{flag}={column}" for column in _as_names(value)]
         else:

@@ -88,7 +88,8 @@ class Loaded:
 
 def load_source_network(source: Source) -> Network:
     if source.model.startswith(PREFIX):
-        network = load_transformer(source)
+        origin = read_origin(source.weights) if source.weights else None
+        network = load_transformer(source, _stored_preprocessing(origin[1]) if origin else None)
     elif source.weights and (origin := read_origin(source.weights)):
         network = _pruned_network(source, source.weights, *origin)
     else:

@@ -20,11 +20,12 @@ from models.loading.sources import Network
 UNCHANGED = Preprocessing((0.0,), (1.0,))
 
 
-def load_transformer(source: Source) -> Network:
+def load_transformer(source: Source, stored: Preprocessing | None) -> Network:
+    """`stored` is the preprocessing of the run that `--weights` names, if it had one."""
     if source.num_classes:
         raise InputError(f"the config of {source.model} states its classes: omit --num-classes")
     pretrained = Pretrained.open(source.model, source.trust_remote_code)
-    preprocessing = _image_preprocessing(source, pretrained) if pretrained.takes_images else UNCHANGED
+    preprocessing = stored or (_image_preprocessing(source, pretrained) if pretrained.takes_images else UNCHANGED)
     model = load_model(pretrained)
     if source.weights and read_origin(source.weights):
         model = load_pruned(model, source.weights)
@@ -32,8 +33,8 @@ def load_transformer(source: Source) -> Network:
         checkpoint = read_checkpoint(source.weights)
         # `save_pretrained` writes only one of several tied tensors.
         state = model.state_dict(keep_vars=True)
-        stored = {id(state[name]): tensor for name, tensor in checkpoint.tensors.items() if name in state}
-        tied = {name: stored[id(tensor)] for name, tensor in state.items() if id(tensor) in stored}
+        by_id = {id(state[name]): tensor for name, tensor in checkpoint.tensors.items() if name in state}
+        tied = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
         load_weights_(model, replace(checkpoint, tensors=tied | checkpoint.tensors))
     return Network(model, preprocessing, size_is_fixed=True, pretrained=pretrained)
 
@@ -48,9 +49,10 @@ def example_without_data(source: Source, pretrained: Pretrained, model: nn.Modul
     example = made_up_inputs(model)
     if example is None:
         raise InputError(f"the inputs of {source.model} are not known: give --data")
-    limit = getattr(pretrained.config, "max_position_embeddings", None) or BLOCK_LENGTH
+    config = pretrained.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     # Some models start counting positions at 2.
-    length = source.max_length or (BLOCK_LENGTH if limit > BLOCK_LENGTH + 2 else max(limit - 2, 2))
+    length = source.max_length or (min(BLOCK_LENGTH, limit - 2) if limit and limit > 4 else BLOCK_LENGTH)
     inputs = {
         name: x if x.is_floating_point() else x[:, torch.arange(length) % x.shape[1]]
         for name, x in example.kwargs.items()

@@ -118,7 +118,8 @@ def read_action_list(path: Path, rank: int | None = None) -> ActionList:
 
 
 def _stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: config[name] for name in STORED_SETTINGS if config.get(name) not in (None, [], ())}
+    given = {name: config[name] for name in STORED_SETTINGS if config.get(name) not in (None, [], ())}
+    return {name: value for name, value in given.items() if value is not False}
 
 
 def _decode(raw: bytes) -> str:

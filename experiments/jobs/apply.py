@@ -10,6 +10,7 @@ from agents.run.folder import open_run
 from agents.searching import distiller_for, finish
 from agents.selection.candidates import Candidates
 from amc_env.analysis.action_list import in_newest_version
+from amc_env.analysis.stock_analysis import StockAnalysis
 from amc_env.base.folders import check_unused
 from amc_env.base.progress import Progress
 from amc_env.errors import InputError
@@ -63,6 +64,11 @@ def run(given: dict[str, Any]) -> None:
 
     (loaded, setup), levels = in_newest_version(levels_in)
     levels = setup.analysis.widen_failing(levels)
+    if isinstance(setup.analysis, StockAnalysis) and not setup.analysis.is_describable(levels):
+        raise InputError(
+            f"the model's config cannot describe the layers of {actions.actions}: give the same width in every layer, "
+            "or leave stock_config out of the flags and the file"
+        )
     location = location_for(loaded, functions, output.out)
     announce(loaded, setup, location.path)
     with open_run(location, setup, 1) as folder:

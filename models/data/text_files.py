@@ -137,8 +137,8 @@ def _reader(text: str, delimiter: str, strict: bool = False) -> "csv.Reader":  #
 def _split(text: str, delimiter: str, width: int, path: Path) -> Rows:
     """Quotes enclose cells, as in a spreadsheet's file. But in files such as GLUE's they are plain characters.
 
-    There, a quote at the start of a cell would join all rows up to the next quote into one. So if each of those lines is
-    a whole row, quotes are taken as plain. Commas also occur in text, so with them it takes three such lines.
+    There, a quote at the start of a cell would join all rows up to the next quote. So if each of those lines is a
+    whole row, quotes are taken as plain. Commas also occur in text, so with them it takes three such lines.
     """
     lines = [(number, line.split(delimiter)) for number, line in _lines(text)]
     lines_fit = all(len(cells) == width for _, cells in lines)
