@@ -52,7 +52,7 @@ def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[s
     if floor:
         allowance = f"sampling error may add {floor['allowance']:.2f}, at {floor['confidence']:.0%} confidence"
         lines.append(
-            f"On {floor['images']:,} images that did not guide the search, the accuracy drops by {floor['drop']:.2f} "
+            f"On {floor['images']:,} samples that did not guide the search, the accuracy drops by {floor['drop']:.2f} "
             f"points of the {floor['max_drop']:g} allowed" + (f"; {allowance}." if floor["allowance"] else ".")
         )
         lines += [f"Not guaranteed: {caveat}." for caveat in floor["caveats"]]

@@ -177,14 +177,14 @@ class AccuracyFloor:
         caveats = []
         if len(self._held_out) < self._needed:
             caveats.append(
-                f"{len(self._held_out):,} held-out images are too few to check --max-drop {self._points:g} at "
-                f"{CONFIDENCE:.0%} confidence ({self._needed:,} are needed): give more validation images, or allow a "
+                f"{len(self._held_out):,} held-out samples are too few to check --max-drop {self._points:g} at "
+                f"{CONFIDENCE:.0%} confidence ({self._needed:,} are needed): give more validation samples, or allow a "
                 "larger drop"
             )
         if evidence := find_leakage(self._setup):
             caveats.append(
-                f"the validation images look like the network's training images ({evidence}), so the drop on new "
-                "images may be larger: give a validation split that it has never seen"
+                f"the validation samples look like the network's training samples ({evidence}), so the drop on new "
+                "samples may be larger: give a validation split that it has never seen"
             )
         return caveats
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from amc_env.analysis.analyze import Analysis
 from amc_env.analysis.decisions import Decision
+from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.constraints.bounds import as_patterns, parse_bounds
 from amc_env.errors import InputError, suggest
 from amc_env.graph.blocks import is_within
@@ -27,10 +28,15 @@ def choices_for(analysis: Analysis, settings: WidthSettings, is_timed: bool = Fa
         np.array([0] * (decision.name in gates) + _within(decision, *ranges[decision.name], settings, is_timed))
         for decision in analysis.decisions
     ]
-    # Some `forward`s break when a group has a single channel. Remove that choice where the dry run shows it.
-    pairs = list(zip(analysis.decisions, choices, strict=True))
-    failing = analysis.failing_groups([1 if 1 in options else decision.size for decision, options in pairs])
-    return [options[options != 1] if d.name in failing and options[-1] > 1 else options for d, options in pairs]
+    # Some `forward`s break when a group, or each group of a GroupNorm, has a single channel. Remove that choice where
+    # the dry run shows it.
+    decisions, is_first = analysis.decisions, analysis.scope.version == FIRST_ANALYSIS
+    rows = list(zip(decisions, choices, [1 if is_first else decision.step for decision in decisions], strict=True))
+    failing = analysis.failing_groups([least if least in options else d.size for d, options, least in rows])
+    return [
+        options[options != least] if d.name in failing and options[-1] > least else options
+        for d, options, least in rows
+    ]
 
 
 def _match_patterns(analysis: Analysis, settings: WidthSettings) -> tuple[dict[str, tuple[float, float]], list[str]]:

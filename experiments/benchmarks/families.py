@@ -116,8 +116,9 @@ def row(family: str) -> list[str]:
     seconds, pruned = time.perf_counter() - start, result.model
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         pruned.save_pretrained(folder)  # type: ignore[operator]
-        auto_map = json.loads(Path(folder, "config.json").read_text())["auto_map"]
-        auto_class = next(getattr(transformers, name) for name in auto_map if name.startswith("AutoModel"))
+        auto_map = json.loads(Path(folder, "config.json").read_text()).get("auto_map", {})
+        names = sorted((name for name in auto_map if name.startswith("AutoModel")), key=len)
+        auto_class: Any = getattr(transformers, names[-1]) if names else type(model)  # equal layers need no code
         loaded = auto_class.from_pretrained(folder, trust_remote_code=True)
         reloads = outputs_match(*(output_tensors(plain_output(each(**data))) for each in (pruned, loaded)))
     heads = [group for group in analysis.groups if group.has_heads]

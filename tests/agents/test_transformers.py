@@ -67,3 +67,13 @@ def test_a_costly_transformer_gets_fewer_samples_unless_they_are_given(given, mo
     calibration, validation = given.values() or (20, 30)
     assert (len(setup.calibration), len(setup.splits.validation)) == (calibration, validation)
     assert len(setup.training_set) == 200 - validation
+
+
+@pytest.mark.filterwarnings("ignore::amc_env.errors.NotPromisedWarning")
+def test_an_accuracy_floor_takes_texts_of_different_lengths():
+    model, batches = bert(), [sentences(150, length) for length in (5, 8)]
+    with torch.no_grad():
+        labelled = [batch | {"labels": model(**batch).logits.argmax(1)} for batch in batches]
+    result = search(model, labelled, max_drop=20, agent="sensitivity", recovery="refit", quiet=True)
+    assert result.after["macs"] < result.before["macs"]
+    assert result.floor["drop"] <= 20
