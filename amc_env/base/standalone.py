@@ -16,17 +16,23 @@ class Dropped(nn.Module):
     """Returns zeros in the shape of its first input or, with `passes_input`, that input itself.
 
     If `outputs` is above 0, the result is a tuple of that length, filled up with None. `cache_index` is the place that
-    the module `replaced` had in a key-value cache.
+    the module `replaced` had in a key-value cache, and `is_cross` says that it attended to an encoder.
     """
 
     def __init__(
-        self, replaced: nn.Module, outputs: int = 0, cache_index: int | None = None, passes_input: bool = False
+        self,
+        replaced: nn.Module,
+        outputs: int = 0,
+        cache_index: int | None = None,
+        passes_input: bool = False,
+        is_cross: bool = False,
     ) -> None:
         super().__init__()
         # The calling code may still read the replaced module's settings, or test whether it has a weight.
         settings = {key: value for key, value in vars(replaced).items() if isinstance(value, int | float | str)}
         vars(self).update(dict.fromkeys(replaced._parameters) | settings)
         self.outputs, self.cache_index, self.passes_input = outputs, cache_index, passes_input
+        self.is_cross = is_cross
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
@@ -34,12 +40,19 @@ class Dropped(nn.Module):
         if x is None:  # the replaced module made something like a position bias, for another that is dropped too
             return None
         for cache in given:
-            # A cache reads the number of past tokens from a layer's keys, so this layer stores one zero for each.
             if self.cache_index is not None and hasattr(cache, "get_seq_length"):
-                keys = x.new_zeros(x.shape[0], 1, x.shape[1], 1)
-                getattr(cache, "self_attention_cache", cache).update(keys, keys, self.cache_index)
+                self._fill_(cache, x)
         result = x if self.passes_input else torch.zeros_like(x)
         return (result, *[None] * (self.outputs - 1)) if self.outputs else result
+
+    def _fill_(self, cache: Any, x: Tensor) -> None:
+        """A cache reads the number of past tokens from a layer's keys, so this layer stores one zero for each."""
+        keys = x.new_zeros(x.shape[0], 1, x.shape[1], 1)
+        if not self.is_cross:
+            getattr(cache, "self_attention_cache", cache).update(keys, keys, self.cache_index)
+        elif hasattr(cache, "cross_attention_cache") and not cache.is_updated.get(self.cache_index):
+            cache.cross_attention_cache.update(keys[:, :, :1], keys[:, :, :1], self.cache_index)
+            cache.is_updated[self.cache_index] = True
 
 
 class NarrowMultiheadAttention(nn.MultiheadAttention):

@@ -63,7 +63,7 @@ class EvaluationSet:
         elif outputs := Task(layout=layout).outputs(pair, 2):
             labels = None if layout[0].varying and not needs_accuracy else samples.target
             task = replace(infer_task(outputs, labels, user_metric, needs_accuracy), layout=layout)
-            task = as_language_model(task, original, probe, samples, vocabularies)
+            task = as_language_model(task, original, samples, vocabularies)
         else:
             raise InputError(NO_FLOATS)
         if by_channel and len(samples) > 2:

@@ -26,11 +26,12 @@ class LanguageModel(Task):
 
     The vocabulary's scores are never kept. The first of the `predictions` is each next token's negative log-likelihood.
     Three more follow those of the other outputs: which positions are real, and the log-probabilities and indices of
-    the original's `TOP_TOKENS`.
+    the original's `TOP_TOKENS`. `other_masks` numbers those of a batch's masks that are for an encoder's input.
     """
 
     tokens: int
     length: int
+    other_masks: frozenset[int]
 
     @property
     def max_batch(self) -> int:
@@ -39,6 +40,12 @@ class LanguageModel(Task):
     def by_channel(self, outputs: Sequence[Tensor], samples: int) -> Self:
         return replace(self, scales={i: scale for i, scale in super().by_channel(outputs, samples).scales.items() if i})
 
+    def valid(self, logits: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        """Which positions are not padding."""
+        own = [mask for index, mask in enumerate(masks) if index not in self.other_masks]
+        valid = valid_on(own, logits.shape[1:2], may_resample=False)
+        return logits.new_ones(logits.shape[:2], dtype=torch.bool) if valid is None else valid.to(logits.device)
+
     def predict(self, network: Callable[..., Any], batch: Batch, reference: Sequence[Tensor] = ()) -> list[Tensor]:
         (logits, *others), masks = self.outputs(batch.feed(network), len(batch)), batch.valid()
         log_probabilities, length = logits.log_softmax(2), logits.shape[1]
@@ -46,7 +53,7 @@ class LanguageModel(Task):
             indices = reference[-1][:, :length].to(logits.device).expand(len(batch), -1, -1)
         else:
             indices = logits.topk(min(TOP_TOKENS, logits.shape[2])).indices
-        valid = _valid(logits, masks)
+        valid = self.valid(logits, masks)
         losses = _losses(log_probabilities, batch.tensors[self.tokens], valid)
         first, *last = (
             F.pad(each, (0, 0) * (each.ndim - 2) + (0, self.length - each.shape[1]))
@@ -72,7 +79,7 @@ class LanguageModel(Task):
         with torch.random.fork_rng(devices=[]):
             for part in (part for batch in Reader.of(data) for _, part in by_size(batch, batch_size)):
                 logits = self.outputs(part.at_least_two().feed(network), max(len(part), 2))[0][: len(part)]
-                valid = _valid(logits, part.valid())
+                valid = self.valid(logits, part.valid())
                 total += float(_losses(logits.log_softmax(2), part.tensors[self.tokens], valid).sum())
                 count += int((valid[:, :-1] & valid[:, 1:]).sum())
         return float(torch.tensor(total / max(count, 1)).exp())
@@ -80,7 +87,7 @@ class LanguageModel(Task):
     def _loss(self, index: int, ours: Tensor, theirs: Tensor, masks: Sequence[Tensor]) -> Tensor:
         if index:
             return super()._loss(index, ours, theirs, masks)
-        valid = _valid(ours, masks)
+        valid = self.valid(ours, masks)
         ours, theirs = (each.flatten(0, 1) if valid.all() else each[valid] for each in (ours, theirs))
         target = theirs.softmax(1)
         return F.cross_entropy(ours, target) - torch.special.entr(target).sum() / len(target)
@@ -90,31 +97,35 @@ def vocabulary_sizes(model: nn.Module) -> set[int]:
     return {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
 
 
-def as_language_model(
-    task: Task, network: Callable[..., Any], pair: Batch, samples: Batch, vocabularies: Collection[int]
-) -> Task:
+@torch.no_grad()
+def as_language_model(task: Task, network: Callable[..., Any], samples: Batch, vocabularies: Collection[int]) -> Task:
     """A `LanguageModel` if the first output scores a vocabulary, and no position sees a later token. Else `task`."""
-    with torch.no_grad():
-        logits = task.outputs(pair.map(Tensor.clone).feed(network), 2)[0] if vocabularies else torch.zeros(0)
-        if logits.ndim != 3 or logits.shape[2] not in vocabularies:
-            return task
-        *earlier, last = _valid(logits, pair.valid())[0].nonzero().flatten().tolist() or [0]
-        for index, tokens in enumerate(pair.tensors):
-            is_mask = any(mask.index == index for mask in pair.masks)
-            if tokens.is_floating_point() or tokens.shape != logits.shape[:2] or is_mask or not earlier:
-                continue
-            changed = pair.map(Tensor.clone)
-            changed.tensors[index][0, last] = tokens[0, last] == 0
-            change = (task.outputs(changed.feed(network), 2)[0][0] - logits[0]).abs().amax(1)
-            if change[earlier].max() < 1e-3 * change[last] and tokens.max() < logits.shape[2]:
-                length = samples.tensors[index].shape[1]
-                return LanguageModel(index, length, user_metric=task.user_metric, layout=task.layout)
+    if not vocabularies or all(tensor.is_floating_point() for tensor in samples.tensors):
+        return task
+    pair = _longest(samples).at_least_two()
+    logits = task.outputs(pair.map(Tensor.clone).feed(network), 2)[0]
+    if logits.ndim != 3 or logits.shape[2] not in vocabularies:
+        return task
+    in_decoder = ["decoder" in name for name in pair.names]
+    for index, tokens in enumerate(pair.tensors):
+        if tokens.is_floating_point() or tokens.shape != logits.shape[:2] or any(m.index == index for m in pair.masks):
+            continue
+        others = frozenset(i for i, mask in enumerate(pair.masks) if in_decoder[mask.index] != in_decoder[index])
+        length = samples.tensors[index].shape[1]
+        found = LanguageModel(index, length, others, user_metric=task.user_metric, layout=task.layout)
+        *earlier, last = found.valid(logits, pair.valid())[0].nonzero().flatten().tolist() or [0]
+        changed = pair.map(Tensor.clone)
+        changed.tensors[index][0, last] = tokens[0, last] == 0
+        change = (task.outputs(changed.feed(network), 2)[0][0] - logits[0]).abs().amax(1)
+        if earlier and change[earlier].max() < 1e-3 * change[last] and tokens.max() < logits.shape[2]:
+            return found
     return task
 
 
-def _valid(logits: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    valid = valid_on(masks, logits.shape[1:2], may_resample=False)
-    return logits.new_ones(logits.shape[:2], dtype=torch.bool) if valid is None else valid.to(logits.device)
+def _longest(samples: Batch) -> Batch:
+    largest = max((part for _, part in by_size(samples, len(samples))), key=lambda part: part.sample_bytes)
+    lengths = sum((valid.flatten(1).sum(1).cpu() for valid in largest.valid()), torch.zeros(len(largest)))
+    return largest[lengths.argmax()[None]]
 
 
 def _losses(log_probabilities: Tensor, tokens: Tensor, valid: Tensor) -> Tensor:

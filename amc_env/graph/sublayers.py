@@ -5,7 +5,7 @@ zeros. The dry run must prove that the code between those modules accepts this.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,9 @@ from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.operators import LINEARS
 from amc_env.graph.trace import Operation, Trace
 
+# The attributes in which an attention keeps its place in a key-value cache.
+CACHE_INDICES = ("layer_idx", "layer_id")
+
 
 class SublayerFinder:
     """`model` is the traced module, and `example` an input for it."""
@@ -24,7 +27,7 @@ class SublayerFinder:
     def __init__(self, model: nn.Module, example: Batch, trace: Trace, channels: ChannelMap) -> None:
         self._model, self._trace, self._channels = model, trace, channels
         self._members = operations_by_module(trace) | {"": list(trace.operations)}
-        self._output_lengths = _output_lengths(model, example)
+        self._output_lengths, self._with_cache = _observe_calls(model, example)
 
     def sublayers(self, groups: Sequence[Group]) -> list[Block]:
         """One for each of `groups` that a single Linear consumes, whose result is then added to a shortcut."""
@@ -65,7 +68,10 @@ class SublayerFinder:
         if not inputs or name is None:
             return None
         sources = {op.inputs[0] for op in operations if op.kind in LINEARS and op is not consumers[0]} - trace.static
-        stand_ins = {module: self._stand_in(module, group.has_heads and len(sources) == 1) for module in modules}
+        cross = {"is_cross": True} if group.has_heads and len(sources) > 1 else {}
+        stand_ins = {module: self._stand_in(module) | cross for module in modules}
+        if name in self._with_cache and group.has_heads and stand_ins[name]["cache_index"] is None:
+            return None  # its stand-in could not keep the cache in step
         block = Block(name, (group.name,), inputs[0], output, frozenset(values), stand_ins, is_sublayer=True)
         return block if block.holds(group) else None
 
@@ -81,9 +87,7 @@ class SublayerFinder:
         inner = tuple(group.name for group in groups if all(is_within(layer, name) for layer in group.layers))
         if len(outputs) != 1 or not inputs or not inner:
             return None
-        return Block(
-            name, inner, inputs[0], outputs[0], values, {name: self._stand_in(name, True) | {"passes_input": True}}
-        )
+        return Block(name, inner, inputs[0], outputs[0], values, {name: self._stand_in(name) | {"passes_input": True}})
 
     def _branch(self, value: str) -> tuple[str, Operation] | None:
         """The residual sum that `value` leads to through no other layer, and that sum's operand."""
@@ -115,10 +119,10 @@ class SublayerFinder:
                 return path
         return None
 
-    def _stand_in(self, name: str, fills_cache: bool) -> dict[str, Any]:
+    def _stand_in(self, name: str) -> dict[str, Any]:
         """The keywords of `Dropped`."""
-        indices = (vars(module).get("layer_idx") for module in self._model.get_submodule(name).modules())
-        index = next((index for index in indices if isinstance(index, int) and fills_cache), None)
+        indices = (vars(each).get(key) for each in self._model.get_submodule(name).modules() for key in CACHE_INDICES)
+        index = next((index for index in indices if isinstance(index, int)), None)
         return {"outputs": self._output_lengths.get(name, 0), "cache_index": index}
 
 
@@ -132,15 +136,18 @@ def _ancestors(path: str) -> Iterator[str]:
         path = path.rpartition(".")[0]
 
 
-def _output_lengths(model: nn.Module, example: Batch) -> Mapping[str, int]:
-    """For each submodule that is called, the length of the tuple that it returns, or 0 for any other result."""
+def _observe_calls(model: nn.Module, example: Batch) -> tuple[dict[str, int], set[str]]:
+    """The length of the tuple that each called submodule returns (0 for other results), and those that get a cache."""
     names, lengths = {module: name for name, module in model.named_modules()}, dict[str, int]()
+    with_cache = set[str]()
 
-    def record(module: nn.Module, _: Any, output: Any) -> None:
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         lengths[names[module]] = len(output) if isinstance(output, tuple) else 0
+        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
+            with_cache.add(names[module])
 
-    handles = [module.register_forward_hook(record) for module in names]
+    handles = [module.register_forward_hook(record, with_kwargs=True) for module in names]
     run_example(model, example)
     for handle in handles:
         handle.remove()
-    return lengths
+    return lengths, with_cache

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from amc_env.base.copying import copy_module, working_copy
 from amc_env.base.outputs import output_tensors
+from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.errors import InputError, first_line
 from amc_env.graph.blocks import Block
@@ -135,6 +136,8 @@ class DryRun:
         what, hint = ("at a smaller width", f": {HARD_CODED_HINT}") if plan.kept else ("without it", "")
         if plan.kept and all(group.has_heads for group in self.program.groups if group.name in plan.kept):
             hint = f": {HEADS_HINT}"
+        if self.scope.version == FIRST_ANALYSIS and not _attention_widths(narrower) <= _attention_widths(self._model):
+            return "nn.MultiheadAttention takes only its full width"
         try:
             if self.scope.wiring:
                 run_example(narrower, example_batch(self._whole_example, 1))
@@ -201,6 +204,10 @@ def outputs_match(first: list[Tensor], second: list[Any]) -> bool:
     return len(first) == len(others) and all(
         a.shape == b.shape and is_near(a, b) for a, b in zip(first, others, strict=True)
     )
+
+
+def _attention_widths(model: nn.Module) -> set[tuple[str, int]]:
+    return {(name, each.embed_dim) for name, each in model.named_modules() if isinstance(each, nn.MultiheadAttention)}
 
 
 def _perturbed(example: Batch, program: Program) -> Batch:

@@ -56,6 +56,10 @@ def read_rows(
     if label in given:
         raise LoadError(f"the column {label_column!r} is given for both the text and the labels: give two columns")
     rows = [(number, cells) for number, cells in table.rows if cells[indices[0]].strip()]
+    if nested := [name for index, name in enumerate(table.columns) if index in indices and name in table.nested]:
+        raise LoadError(
+            f"the column {nested[0]!r} of {path} holds lists or objects: give a column with one text in each row"
+        )
     if not classes or label is None or all(cells[label].strip() in NO_LABEL for _, cells in rows):
         label = labels = None
     else:
@@ -125,6 +129,12 @@ def _labelled(
         numbers = {value: _number(value) for value in values}
         by_name = {name: index for name, index in by_name.items() if _number(name) is None}
         by_name |= {value: int(number) for value, number in numbers.items() if number is not None and number in classes}
+    used = {by_name[value] for value in values if value in by_name}
+    if "-1" in values - by_name.keys() and len(used) == len(classes) - 1:
+        raise LoadError(
+            f"{path} has the label -1 and lacks one of the model's classes, so -1 may be a class or a missing label: "
+            f"number the classes from 0 to {max(classes)}, and leave a missing label empty"
+        )
     kept, labels = [], []
     for line, cells in rows:
         if (value := cells[column].strip().casefold()) in by_name:

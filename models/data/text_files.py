@@ -22,11 +22,12 @@ Rows = list[tuple[int, list[str]]]
 
 @dataclass(frozen=True)
 class Table:
-    """Every row has a cell for each of `columns`."""
+    """Every row has a cell for each of `columns`. Those in `nested` hold JSON lists or objects."""
 
     path: Path
     columns: list[str]
     rows: Rows
+    nested: frozenset[str] = frozenset()
 
     def cells(self, index: int) -> list[str]:
         return [cells[index] for _, cells in self.rows]
@@ -90,7 +91,8 @@ def _from_json_lines(text: str, path: Path) -> Table:
         records.append((number, record))
     columns = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, ["" if row.get(key) is None else str(row[key]) for key in columns]) for number, row in records]
-    return Table(path, columns, rows)
+    nested = {key for _, record in records for key, value in record.items() if isinstance(value, list | dict)}
+    return Table(path, columns, rows, frozenset(nested))
 
 
 def _from_delimited(text: str, path: Path, known: Collection[str]) -> Table:
@@ -146,7 +148,11 @@ def _split(text: str, delimiter: str, width: int, path: Path) -> Rows:
     try:
         for cells in reader:
             breaks = reader.line_num - last - 1
-            if (breaks and _holds_rows(cells, width)) if delimiter == "\t" else (breaks > 1 and lines_fit):
+            if (
+                (breaks and width > 1 and _holds_rows(cells, width))
+                if delimiter == "\t"
+                else (breaks > 1 and lines_fit)
+            ):
                 return lines
             rows.append((last + 1, cells))
             last = reader.line_num

@@ -51,6 +51,9 @@ class Pretrained:
         # Many models on the Hub still carry the code of classes that transformers has since taken in.
         if not trust_remote_code and not all(hasattr(transformers, str(each).rpartition(".")[2]) for each in custom):
             raise LoadError(f"{name} runs Python code of its own: if you trust that code, give --trust-remote-code")
+        if not trust_remote_code and any(not str(each).startswith("modeling_pruned.") for each in custom):
+            message = f"{name} is loaded with transformers' classes of the same names: --trust-remote-code runs its own"
+            warnings.warn(message, stacklevel=1)
         with _loading(name, "check its config.json, or upgrade transformers"):
             config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=trust_remote_code)
             return cls(location, trust_remote_code, config, _find_class(location, config, trust_remote_code))
@@ -92,10 +95,16 @@ class Pretrained:
         tokens = (getattr(self.config, f"{name}_token_id", None) for name in ("decoder_start", "bos", "pad"))
         return next((int(token) for token in tokens if token is not None), 0)
 
-    @property
+    @cached_property
     def max_length(self) -> int | None:
         """The most tokens that the model takes, if its config or its tokenizer states a limit."""
-        limits = getattr(self.config, "max_position_embeddings", None), self.tokenizer.model_max_length
+        positions = getattr(self.config, "max_position_embeddings", None)
+        with _loading(self.name, "check its config.json"), torch.device("meta"):
+            modules = self.model_class(copy.deepcopy(self.config)).named_modules()
+        for name, table in modules:  # RoBERTa's positions start after the padding token's index
+            if "position" in name and isinstance(table, nn.Embedding) and table.padding_idx is not None:
+                positions = table.num_embeddings - table.padding_idx - 1
+        limits = positions, self.tokenizer.model_max_length
         return min((int(limit) for limit in limits if limit and 0 < limit < MAX_REAL_LIMIT), default=None)
 
     @cached_property

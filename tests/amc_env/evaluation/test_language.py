@@ -47,6 +47,28 @@ def test_a_network_that_sees_later_tokens_is_no_language_model():
     assert not isinstance(task, LanguageModel)
 
 
+def test_texts_of_one_token_do_not_hide_a_language_model():
+    data = text(20)
+    data["attention_mask"][1:, 1:] = 0
+    setup = check_inputs(network(), data, ProblemSettings(), validation=data)
+    assert isinstance(setup.splits.validation.task, LanguageModel)
+
+
+@torch.no_grad()
+def test_an_encoders_mask_does_not_count_a_decoders_padding():
+    torch.manual_seed(0)
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=40, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    )
+    data = text(20) | {f"decoder_{name}": values for name, values in text(20, seed=1).items()}
+    validation = check_inputs(model.eval(), data, ProblemSettings(budget=0.9), validation=data).splits.validation
+    is_real = data["decoder_attention_mask"][:, 1:] == 1
+    loss = torch.nn.functional.cross_entropy(
+        model(**data).logits[:, :-1][is_real], data["decoder_input_ids"][:, 1:][is_real]
+    )
+    assert validation.task.perplexity(validation.reference) == pytest.approx(float(loss.exp()), rel=1e-3)
+
+
 def test_a_search_reports_perplexities_and_its_result_trains():
     model, test = network(vocabulary=4096), text(10, seed=1)
     result = search(model, text(120), 0.98, test=test, agent="sensitivity", distill_samples=128, quiet=True)

@@ -140,9 +140,13 @@ def test_cutting_equals_masking_and_costs_are_exact(case, tmp_path):
         assert first_output(loaded, inputs).equal(first_output(pruned, inputs))
 
 
-@pytest.mark.parametrize("case", ["fused, addmm", "grouped queries, rotary"])
-def test_generating_needs_no_first_attention_for_its_cache(case):
-    model = randomised(CASES[case][0])
+def gpt_neo():
+    return built("GPTNeoForCausalLM", **TEXT, attention_types=[[["global"], 2]], num_layers=2, num_heads=4)
+
+
+@pytest.mark.parametrize("build", [CASES["fused, addmm"][0], CASES["grouped queries, rotary"][0], gpt_neo])
+def test_generating_needs_no_first_attention_for_its_cache(build):
+    model = randomised(build)
     first, second = (group.name for group in analyze(model, TOKENS).groups if group.has_heads)
     pruned = prune(model, TOKENS, {first: 0, second: 0.5})
     prompt = {"input_ids": IDS, "attention_mask": TOKENS["attention_mask"].flip(1)}
@@ -150,6 +154,24 @@ def test_generating_needs_no_first_attention_for_its_cache(case):
     cached, plain = (pruned.generate(**prompt, **options, use_cache=cache) for cache in (True, False))
     assert cached.sequences.equal(plain.sequences)
     torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_dropped_cross_attention_keeps_its_place_in_the_cache():
+    sizes = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")}
+    model = randomised(
+        lambda: built("BartModel", **sizes, d_model=8, encoder_layers=1, decoder_layers=1, vocab_size=30)
+    )
+    inputs = TOKENS | {"decoder_input_ids": IDS}
+    cache = prune(model, inputs, {"decoder.layers.0.encoder_attn.q_proj": 0})(**inputs).past_key_values
+    assert (cache.self_attention_cache.get_seq_length(), cache.cross_attention_cache.get_seq_length()) == (7, 1)
+
+
+def test_a_list_for_the_first_analysis_leaves_the_attention_and_its_input_whole():
+    model = nn.Sequential(
+        nn.Embedding(30, 24), nn.TransformerEncoderLayer(24, 4, 40, batch_first=True), nn.Linear(24, 2)
+    )
+    layer = prune(model.eval(), IDS, [0.5])[1]
+    assert (layer.linear1.weight.shape, layer.self_attn.in_proj_weight.shape) == ((20, 24), (72, 24))
 
 
 def test_a_ratio_of_zero_in_a_list_without_heads_still_drops_the_whole_layer():

@@ -11,6 +11,7 @@ import amc_env
 from experiments.cli.source import Source, load, load_source_network
 from models.errors import LoadError
 from models.loading import memory
+from models.loading.hugging_face import Pretrained
 from tests.experiments.test_commands import amc
 from tests.tiny_transformers import SIZES, bert, build, save, tokens
 
@@ -35,6 +36,22 @@ def test_the_class_is_the_configs_in_float32_and_loading_is_silent(tmp_path, cap
     model = load_source_network(Source(name)).model
     assert type(model) is transformers.BertForSequenceClassification and model.dtype == torch.float32
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_longest_text_fits_positions_that_start_after_the_padding(tmp_path):
+    config = transformers.RobertaConfig(vocab_size=40, hidden_size=8, num_attention_heads=2, num_hidden_layers=1)
+    model = transformers.RobertaModel(config).eval()
+    length = Pretrained.open(save(model, tmp_path), trust_remote_code=False).max_length
+    model(torch.full((1, length), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, length + 1), 5))
+
+
+def test_a_model_warns_if_its_own_code_is_passed_over(tmp_path):
+    name = save(bert(), tmp_path)
+    edit_config(tmp_path, auto_map={"AutoModelForSequenceClassification": "own.BertForSequenceClassification"})
+    with pytest.warns(UserWarning, match="--trust-remote-code"):
+        Pretrained.open(name, trust_remote_code=False)
 
 
 def test_remote_code_runs_only_with_the_flag_and_is_exported(tmp_path):

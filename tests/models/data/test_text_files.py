@@ -52,9 +52,9 @@ def test_stray_quotes_swallow_no_rows(tmp_path, delimiter, last):
 
 
 def test_pairs_and_rows_without_a_label(tmp_path):
-    content = "hypothesis,premise,label\nb,a,1\nd,c,-1\nf,e,\n"
-    assert (rows := read(tmp_path, "a.csv", content)).texts == [("a", "b")] and rows.skipped == 2
-    assert read(tmp_path, "a.csv", content, ["Hypothesis", "premise"]).texts == [("b", "a")]
+    content = "hypothesis,premise,label\nb,a,1\nd,c,-1\nf,e,\nh,g,0\n"
+    assert (rows := read(tmp_path, "a.csv", content)).texts == [("a", "b"), ("g", "h")] and rows.skipped == 2
+    assert read(tmp_path, "a.csv", content, ["Hypothesis", "premise"]).texts == [("b", "a"), ("h", "g")]
     assert read(tmp_path, "a.csv", content, classes={}).labels is None
 
 
@@ -74,6 +74,7 @@ def test_classes_that_are_named_by_numbers(tmp_path):
         ("text,label\na,1\nb,2\n", [], "line 3 has the label '2'"),
         ("text,label\ngood, really,1\n", [], "line 2 has 3 cell"),
         ('text,label\n"a, b",1\n"c,0\n', [], "line 3 has a quote"),
+        ("text,label\na,1\nb,-1\n", [], "-1 may be a class"),
         ("text,label\n", [], "no rows"),
         ("text,label\né,1\n".encode("utf-16"), [], "not UTF-8"),
     ],
@@ -81,6 +82,15 @@ def test_classes_that_are_named_by_numbers(tmp_path):
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, columns, message):
     with pytest.raises(LoadError, match=message):
         read(tmp_path, "a.csv", content, columns)
+
+
+def test_a_json_object_is_no_text(tmp_path):
+    with pytest.raises(LoadError, match="holds lists or objects"):
+        read(tmp_path, "a.jsonl", '{"translation": {"en": "a", "de": "b"}}')
+
+
+def test_a_single_column_keeps_a_quoted_line_break(tmp_path):
+    assert read(tmp_path, "a.tsv", 'text\n"a\nb"\nc\n').texts == [("a\nb",), ("c",)]
 
 
 def test_the_splits_of_a_folder(tmp_path):
