@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchvision  # noqa: F401 (it registers deform_conv2d)
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.networks.mobilenet import SeparableBlock
@@ -123,10 +124,11 @@ def blobs(count, seed):
 
 
 def counted_macs(model, *inputs):
-    """Without oneDNN, an LSTM runs as products that PyTorch counts. A deformable layer counts as a plain one."""
+    """Unfused, LSTMs and attention run as products that PyTorch counts. A deformable layer counts as a plain one."""
     plain = {torch.ops.torchvision.deform_conv2d: lambda x, w, *_, out_shape: 2 * out_shape.numel() * w[1:].numel()}
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+        sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False, custom_mapping=plain) as counter,
     ):
         model(*inputs)

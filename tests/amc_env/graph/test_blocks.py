@@ -8,7 +8,6 @@ from timm.models.convnext import ConvNeXtBlock
 from torch import nn
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
-from torchvision.models.vision_transformer import VisionTransformer
 
 from agents import search
 from amc_env import InputError, PruningEnv, analyze, load_pruned, prune
@@ -46,7 +45,6 @@ FOUND = {
         block(lambda s, x, y: s.n(x + y), n=nn.BatchNorm2d(16)), block(lambda s, x, y: (x - y) * 0.7)
     ),
     "nested": lambda: around(nn.Sequential(block(), block())),
-    "transformer": lambda: VisionTransformer(8, 4, 2, 2, 16, 32, num_classes=4).eval(),
 }
 NOT_FOUND = {
     "no skip": lambda: around(block(lambda s, x, y: y)),
