@@ -259,7 +259,7 @@ def _repaired(dry_run: DryRun, groups: Sequence[Group]) -> tuple[DryRun, dict[st
         return dry_run, dry_run.locks()
     dry_run = dry_run.repaired([group for group in groups if group.has_heads])
     if not groups or dry_run.passes():
-        return dry_run, {}
+        return dry_run, dry_run.known_failures
     dry_run = dry_run.repaired([group for group in groups if not group.has_heads])
     failures = dry_run.locks()
     # The group that was tried for its kind may have needed no attribute, while others do.

@@ -52,6 +52,7 @@ class DryRun:
         self._matches_trace = outputs_match(original, self.example.feed(FoldedNetwork(program).outputs))
         self._runs_in_training = _training_error_(copy_module(model), self._whole_example) is None
         self._has_backward: bool | None = None
+        self.known_failures: dict[str, str] = {}
 
     def with_attributes(self, attributes: Attributes) -> "DryRun":
         """The dry run of a program that also changes these size attributes."""
@@ -60,19 +61,32 @@ class DryRun:
         return other
 
     def repaired(self, groups: Sequence[Group]) -> "DryRun":
-        """With the size attributes that let `groups` be cut. Of groups that the same code handles, one is tried."""
-        found, widths = dict(self.program.channels.attributes), self._probed_widths()
-        solutions: dict[frozenset[Kind], Collection[Kind]] = {frozenset(): ()}
-        for group in groups:
+        """With the size attributes that let `groups` be cut. Of groups that the same code handles, one is tried.
+
+        If no attributes help some heads, all such heads count as failing. Trying each would take two dry runs.
+        """
+        found, widths, hopeless = dict(self.program.channels.attributes), self._probed_widths(), dict[str, str]()
+        tried: dict[object, tuple[Collection[Kind], str | None]] = {}
+        for group in (group for group in groups if group in widths):
             candidates = Candidates(self._model, self.program, group)
-            if candidates.kinds not in solutions:
-                works = partial(self._works_with, self._plan({group: widths[group]}, ()))
-                solutions[candidates.kinds] = candidates.search(works)
-            found |= candidates.of(solutions[candidates.kinds])
-        return self.with_attributes(found) if found.keys() != self.program.channels.attributes.keys() else self
+            if (candidates.kinds or group.has_heads) and candidates.signature not in tried:
+                plan = self._plan({group: widths[group]}, ())
+                kinds = candidates.search(partial(self._works_with, plan))
+                tried[candidates.signature] = (
+                    kinds or (),
+                    self._failure(plan) if kinds is None and group.has_heads else None,
+                )
+            kinds, failure = tried.get(candidates.signature, ((), None))
+            found |= candidates.of(kinds)
+            hopeless |= {group.name: failure} if failure else {}
+        if found.keys() == self.program.channels.attributes.keys() and not hopeless:
+            return self
+        repaired = self.with_attributes(found)
+        repaired.known_failures = self.known_failures | hopeless
+        return repaired
 
     def passes(self) -> bool:
-        """Whether `locks` would be empty. This takes one dry run."""
+        """Whether `locks` would find no more than the `known_failures`. This takes one dry run."""
         return self._failure(self._plan(self._probed_widths(), ())) is None
 
     @property
@@ -86,7 +100,7 @@ class DryRun:
         The cut is deep so that any arithmetic with a width changes the outputs noticeably. It differs between groups to
         expose a `forward` that assumes two widths are equal.
         """
-        return self.failing_groups(self._probed_widths())
+        return self.known_failures | self.failing_groups(self._probed_widths())
 
     def undroppable(self, blocks: Sequence[Block]) -> dict[str, str]:
         """Those of `blocks` that cannot be dropped, with the reasons.
@@ -115,7 +129,7 @@ class DryRun:
         for index, group in enumerate(group for group in self.program.groups if group.lock is None):
             units = group.width // group.step
             widths[group] = group.step * max(units - max(units // 3, 1) - index % 3, min(2, units - 1))
-        return widths
+        return {group: width for group, width in widths.items() if group.name not in self.known_failures}
 
     def _works_with(self, plan: Plan, attributes: Attributes) -> bool:
         return self.with_attributes(attributes)._failure(plan) is None

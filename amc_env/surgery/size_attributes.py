@@ -28,7 +28,7 @@ PER_KEY = "key_value_groups"
 class Candidates:
     """The attributes that equal a number of the group's channels, in the modules that work on those channels.
 
-    Instances of one class are tried together. `kinds` is equal for groups that the same code handles.
+    Instances of one class are tried together. `signature` is equal for groups that the same code handles.
     """
 
     def __init__(self, model: nn.Module, program: Program, group: Group) -> None:
@@ -36,8 +36,9 @@ class Candidates:
         heads = (product.ids for product in program.channels.products.values())
         has_several_keys = any(len(ids) > group.width and span.start <= ids[0] < span.stop for ids in heads)
         self._by_kind: dict[Kind, dict[tuple[str, str], np.ndarray]] = defaultdict(dict)
+        classes = set()
         for name, ids in _widths(program, group):
-            module = model.get_submodule(name)
+            classes.add(type(module := model.get_submodule(name)))
             if type(module).__module__.startswith("torch.nn"):
                 continue  # surgery/module.py resizes PyTorch's own layers
             settings = vars(module)
@@ -49,6 +50,7 @@ class Candidates:
                         continue
                     self._by_kind[type(module), key].setdefault((name, key), ids)
         self.kinds = frozenset(self._by_kind)
+        self.signature = self.kinds, frozenset(classes)
 
     def of(self, kinds: Collection[Kind]) -> Attributes:
         return {key: ids for kind in kinds for key, ids in self._by_kind[kind].items()}
@@ -59,15 +61,15 @@ class Candidates:
             kind for kind in self._by_kind if self._has_heads and HEAD_SIZES.fullmatch(kind[1]) and "." not in kind[1]
         ]
 
-    def search(self, works: Callable[[Attributes], bool]) -> Collection[Kind]:
-        """The `named` kinds and the fewest others with which cutting the group `works`. Empty if none are found."""
+    def search(self, works: Callable[[Attributes], bool]) -> Collection[Kind] | None:
+        """The `named` kinds and the fewest others with which cutting the group `works`. None if none are found."""
         named = self.named()
         others = sorted((kind for kind in self._by_kind if kind not in named), key=lambda kind: "." not in kind[1])
         subsets = (subset for count in range(len(others)) for subset in combinations(others, count))
         trials = [(*named, *subset) for subset in (*islice(subsets, MAX_TRIALS), others)]
         if named:  # a name may mislead, since sizes can be equal by chance
             trials += [(), *combinations(named, len(named) - 1)]
-        return next((kinds for kinds in dict.fromkeys(trials) if works(self.of(kinds))), ())
+        return next((kinds for kinds in dict.fromkeys(trials) if works(self.of(kinds))), None)
 
 
 def _widths(program: Program, group: Group) -> Iterator[tuple[str, np.ndarray]]:

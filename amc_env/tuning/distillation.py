@@ -34,6 +34,8 @@ FEATURE_WEIGHT = 4.0
 RATE, MIN_RATE, MAX_RATE = 0.006, 1e-4, 0.01
 # With more weights than this for each training sample, the rate falls as the square root, but by at most MIN_SHARE.
 WEIGHTS_PER_SAMPLE, MIN_SHARE = 500, 0.3
+# At the usual rate, a transformer ends further from the original than its refit.
+TRANSFORMER_SHARE = 0.1
 WARM_UP_STEPS = 20
 # A checkpoint is written after about this many samples, which the training loop sees as an epoch.
 EPOCH_SAMPLES = 4096
@@ -80,6 +82,7 @@ class Distillation(TrainingLoop):
             first_loss = float(self._loss(probe[:size]))
         weights = sum(tensor.numel() for tensor in self._student.parameters.values())
         share = min(max(math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1)), MIN_SHARE), 1)
+        share = TRANSFORMER_SHARE if _is_transformer(start) else share
         self.rate = share * min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)
         self.optimizer = Muon(self._student.parameter_groups(self.rate))
 
@@ -153,6 +156,12 @@ class Distillation(TrainingLoop):
             self._student.parameters[name].copy_(values)
         restore_optimizer_(self.optimizer, self._student.parameters.items(), tensors)
         return int(record["epoch"])
+
+
+def _is_transformer(network: FoldedNetwork) -> bool:
+    """Whether it has attention, and most of its weights are not in convolutions."""
+    sizes = [(layer.window is None, network.weights[layer.name].weight.numel()) for layer in network.layers]
+    return network.program.has_attention and sum(size if is_linear else -size for is_linear, size in sizes) > 0
 
 
 def _run(network: FoldedNetwork, batch: Batch, features: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
