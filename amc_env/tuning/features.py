@@ -7,6 +7,7 @@ import math
 
 from amc_env.graph.export import TRACED_BATCH
 from amc_env.graph.layers import Layer
+from amc_env.graph.operators import LINEARS
 from amc_env.surgery.folded import FoldedNetwork
 
 
@@ -37,7 +38,8 @@ def last_features(network: FoldedNetwork) -> list[str]:
             maps.add(name)
             continue
         step = steps[name]
-        earlier = {(step.input, True)} if isinstance(step, Layer) else {(each, is_past_a_layer) for each in step.inputs}
+        is_layer = isinstance(step, Layer) or step.kind in LINEARS  # a language model's head is no `Layer`
+        earlier = {(step.inputs[0], True)} if is_layer else {(each, is_past_a_layer) for each in step.inputs}
         pending += earlier - seen
         seen |= earlier
     return [name for name in steps if name in maps]

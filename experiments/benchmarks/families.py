@@ -122,7 +122,7 @@ def row(family: str) -> list[str]:
         loaded = auto_class.from_pretrained(folder, trust_remote_code=True)
         reloads = outputs_match(*(output_tensors(plain_output(each(**data))) for each in (pruned, loaded)))
     heads = [group for group in analysis.groups if group.has_heads]
-    sublayers = {block.groups[0] for block in analysis.blocks if block.is_sublayer}
+    sublayers = {block.groups[0] for block in analysis.blocks}
     counts = len(heads), len(sublayers - {group.name for group in heads}), len(sublayers)
     share = f"{100 * result.after['macs'] / result.before['macs']:.1f}"
     return [family, share, *map(str, counts), "yes" if reloads else "no", f"{seconds:.0f}"]

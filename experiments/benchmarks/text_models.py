@@ -50,6 +50,9 @@ CASES = {
     "distilbert-20": Case(DISTILBERT, "sst2", 0.2),
     "distilbert-25-refit": Case(DISTILBERT, "sst2", 0.25, ("--recovery", "refit")),
     "distilgpt2": Case("distilbert/distilgpt2", "wikitext2", 0.75),
+    "distilgpt2-refit": Case(
+        "distilbert/distilgpt2", "wikitext2", 0.75, ("--agent", "sensitivity", "--recovery", "refit")
+    ),
     "smollm2": Case(SMOLLM2, "wikitext2", 0.8),
     "smollm2-uniform": Case(SMOLLM2, "wikitext2", 0.8, ("--agent", "uniform")),
 }

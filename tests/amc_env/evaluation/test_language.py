@@ -5,10 +5,12 @@ import torch
 import transformers as hf
 
 from agents import search
-from amc_env import finetune, prune
+from amc_env import analyze, finetune, prune
 from amc_env.evaluation.language import TOP_TOKENS, LanguageModel
 from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.tuning.features import last_features
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -67,6 +69,12 @@ def test_an_encoders_mask_does_not_count_a_decoders_padding():
         model(**data).logits[:, :-1][is_real], data["decoder_input_ids"][:, 1:][is_real]
     )
     assert validation.task.perplexity(validation.reference) == pytest.approx(float(loss.exp()), rel=1e-3)
+
+
+def test_the_distilled_features_are_the_input_of_the_vocabularys_layer():
+    program = analyze(network(vocabulary=4096), text(2)).program
+    (name,) = last_features(FoldedNetwork(program))
+    assert [use.module for use in program.trace.consumers[name]] == ["lm_head"]
 
 
 def test_a_search_reports_perplexities_and_its_result_trains():

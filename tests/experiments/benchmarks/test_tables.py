@@ -6,6 +6,7 @@ from experiments.benchmarks import (
     branches,
     dense_outputs,
     detectors,
+    families,
     imagenet,
     kills,
     latency,
@@ -15,6 +16,7 @@ from experiments.benchmarks import (
     reuse,
     scaling,
     searches,
+    text_models,
     wall,
     workers,
     zoo,
@@ -38,10 +40,9 @@ def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
     modules = agent_comparison, branches, imagenet, kills, latency, peer_comparison, recovery, reuse, scaling, searches
     written = {
         f"| {' | '.join(value)} |"
-        for module in (*modules, dense_outputs, detectors, reported_cases, wall, workers, zoo)
+        for module in (*modules, dense_outputs, detectors, families, reported_cases, text_models, wall, workers, zoo)
         for name, value in vars(module).items()
         if name.endswith("HEADER")
     }
     page = (Path(__file__).parents[3] / "docs" / PAGE).read_text()
-    without_figures = {f"| {' | '.join(peer_comparison.HEADER)} |"}
-    assert set(re.findall(r"-->\n(\|.*)", page)) == written - without_figures
+    assert set(re.findall(r"-->\n(\|.*)", page)) == written
