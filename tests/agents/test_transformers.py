@@ -40,7 +40,7 @@ def test_a_useless_attention_is_dropped_and_the_run_holds_that(tmp_path):
     torch.testing.assert_close(load_pruned(bert(), tmp_path)(**other).logits, expected)
     torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(**other)["logits"], expected)
     page = (tmp_path / "report.html").read_text()
-    assert "attention dropped" in page and "of 4 heads" in page
+    assert "heads dropped" in page and "of 4 heads" in page
 
 
 def test_gradual_pruning_ends_with_the_same_heads_and_sublayers():
