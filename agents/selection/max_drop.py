@@ -16,7 +16,6 @@ from agents.selection.candidates import Candidates
 from agents.selection.distilling import Distiller
 from agents.selection.leakage import find_leakage
 from amc_env.errors import InputError, NotPromisedWarning
-from amc_env.evaluation.evaluation_set import Network
 from amc_env.evaluation.evaluator import Evaluator
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.problem import Problem, build_problem
@@ -164,9 +163,7 @@ class AccuracyFloor:
         """
         validation, samples = problem.splits.validation, len(self._held_out)
         recovered = problem.evaluator.recover(problem.plan(problem.prior.levels), ESTIMATE_SAMPLES)
-        network: Network = recovered.network.outputs
-        if validation.needs_module:  # the trace takes only one size
-            network = validation.prepare(recovered.as_module(problem.evaluator.original), self._setup.device)
+        network = validation.runnable(recovered.network.outputs, lambda: recovered.as_module(self._setup.model))
         before, after = validation.reference[0].argmax(1), validation.predict(network)[0].argmax(1)
         lost, gained = (
             float((probabilities.gather(1, c[:, None])[:, 0] * (before != after)).mean()) for c in (before, after)

@@ -113,7 +113,11 @@ class EvaluationSet:
 
     def score(self, network: Network, as_module: Callable[[], nn.Module]) -> Score:
         """`as_module` builds a new module equal to `network`, for the user's metric and for `needs_module`."""
-        return self._score(self.prepare(as_module(), self.device) if self.needs_module else network, as_module)
+        return self._score(self.runnable(network, as_module), as_module)
+
+    def runnable(self, network: Network, as_module: Callable[[], nn.Module]) -> Network:
+        """`network` or, with `needs_module`, the equal module that `as_module` builds."""
+        return self.prepare(as_module(), self.device) if self.needs_module else network
 
     def score_module(self, model: nn.Module, device: torch.device) -> Score:
         return self._score(self.prepare(model, device), lambda: copy_module(model))

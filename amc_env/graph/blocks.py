@@ -1,7 +1,7 @@
 """Finds blocks: submodules with a skip connection, which can be dropped by replacing them with an identity."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,14 +57,19 @@ def is_within(name: str, module: str) -> bool:
     return name == module or name.startswith(f"{module}.")
 
 
+def ancestors(path: str) -> Iterator[str]:
+    """The dotted path itself, and then each module that holds it."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
 def operations_by_module(trace: Trace) -> dict[str, list[Operation]]:
     """For each submodule, the operations that it or its own submodules run."""
     members: dict[str, list[Operation]] = defaultdict(list)
     for operation in trace.operations:
-        path = operation.module
-        while path:
+        for path in ancestors(operation.module):
             members[path].append(operation)
-            path = path.rpartition(".")[0]
     return dict(members)
 
 

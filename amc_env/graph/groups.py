@@ -63,6 +63,11 @@ class ChannelMap:
         """The range of the group's channel ids."""
         return slice(self.starts[group.name], self.starts[group.name] + group.width)
 
+    def occurs_in(self, group: Group, ids: np.ndarray) -> bool:
+        """Whether any of `ids` is a channel of the group."""
+        span = self.span(group)
+        return bool(((ids >= span.start) & (ids < span.stop)).any())
+
     def layer_width(self, group: Group) -> int:
         """How many outputs of its first layer the group holds. Tied channels count once in `group.width`."""
         ids, span = self.producers[group.producers[0]].ids, self.span(group)

@@ -21,7 +21,7 @@ def find_head_axes(trace: Trace) -> dict[str, int]:
             found = list(product_axes(operation, trace).items())
         else:
             found = list(_operand_axes(operation, axes[operation.output], trace)) if operation.output in axes else []
-        axes = {name: axis for name, axis in found if trace.shapes[name][axis] > 1} | axes
+        axes |= {name: axis for name, axis in found if trace.shapes[name][axis] > 1 and name not in axes}
     return axes
 
 

@@ -5,13 +5,13 @@ zeros. The dry run must prove that the code between those modules accepts this.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from amc_env.data.batch import Batch
-from amc_env.graph.blocks import Block, is_within, operations_by_module
+from amc_env.graph.blocks import Block, ancestors, is_within, operations_by_module
 from amc_env.graph.export import run_example
 from amc_env.graph.groups import ChannelMap, Group
 from amc_env.graph.operators import LINEARS
@@ -38,23 +38,23 @@ class SublayerFinder:
         """The numbered modules that hold `sublayers`, as blocks whose stand-in passes its input on."""
         counts: dict[str, int] = defaultdict(int)
         for block in sublayers:
-            for path in _ancestors(block.name):
+            for path in ancestors(block.name):
                 counts[path] += path.rpartition(".")[2].isdigit()
         # The innermost numbered module with the most sublayers: T5 also numbers the sublayers of one layer.
-        names = {max(_ancestors(block.name), key=lambda path: min(counts[path], 2)): block for block in sublayers}
+        names = {max(ancestors(block.name), key=lambda path: min(counts[path], 2)): block for block in sublayers}
         return [layer for name in names if counts[name] and (layer := self._whole_layer(name, groups))]
 
     def _sublayer(self, group: Group) -> Block | None:
-        trace, span = self._trace, self._channels.span(group)
+        trace = self._trace
         consumers = [
             trace.producers[name]
             for name, layer in self._channels.layer_channels.items()
-            if ((layer.inputs >= span.start) & (layer.inputs < span.stop)).any()
+            if self._channels.occurs_in(group, layer.inputs)
         ]
         if len(consumers) != 1 or consumers[0].kind not in LINEARS or not (ends := self._branch(consumers[0].output)):
             return None
         output, total = ends
-        scope = next((path for path in _ancestors(total.module) if all(is_within(n, path) for n in group.layers)), "")
+        scope = next((path for path in ancestors(total.module) if all(is_within(n, path) for n in group.layers)), "")
         values = {output}
         for operation in reversed(self._members.get(scope, ())):
             readers = trace.consumers[operation.output]
@@ -113,7 +113,7 @@ class SublayerFinder:
     def _outermost(self, module: str, values: set[str]) -> str | None:
         """The outermost called module around `module` that computes nothing but `values`."""
         static = self._trace.static
-        for path in reversed(list(_ancestors(module))):
+        for path in reversed(list(ancestors(module))):
             own = [op for op in self._members[path] if op.output not in static or _reads_state(op, path)]
             if path in self._output_lengths and own and all(op.output in values for op in own):
                 return path
@@ -128,12 +128,6 @@ class SublayerFinder:
 
 def _reads_state(operation: Operation, module: str) -> bool:
     return any(is_within(name, module) for name in operation.inputs)
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
 
 
 def _observe_calls(model: nn.Module, example: Batch) -> tuple[dict[str, int], set[str]]:

@@ -123,10 +123,10 @@ class Program:
 
     def consumers(self, group: Group) -> list[Layer]:
         """The layers that mix the group's channels into new ones. A depthwise layer only passes them on."""
-        span, found = self.channels.span(group), []
+        found = []
         for layer in self.layers:
             inputs = self.layer_channels(layer).inputs
-            if layer.groups < len(inputs) and ((inputs >= span.start) & (inputs < span.stop)).any():
+            if layer.groups < len(inputs) and self.channels.occurs_in(group, inputs):
                 found.append(layer)
         return found
 
@@ -162,8 +162,7 @@ class Program:
 
     def _has_free_channels(self, layer: Layer) -> bool:
         ids = np.concatenate([self.layer_channels(layer).inputs, self.layer_channels(layer).outputs])
-        spans = (self.channels.span(group) for group in self.groups if group.lock is None)
-        return any(((ids >= span.start) & (ids < span.stop)).any() for span in spans)
+        return any(self.channels.occurs_in(group, ids) for group in self.groups if group.lock is None)
 
     def _sample_bytes(self, name: str) -> int:
         return 4 * math.prod(self.trace.shapes[name]) // TRACED_BATCH if name in self.trace.batched else 0

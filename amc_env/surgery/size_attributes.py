@@ -74,7 +74,7 @@ class Candidates:
 
 def _widths(program: Program, group: Group) -> Iterator[tuple[str, np.ndarray]]:
     """Each size argument, operand and layer output that holds channels of the group, with its module's name."""
-    channels, span = program.channels, program.channels.span(group)
+    channels = program.channels
     for operation in program.trace.operations:
         found = [size.ids for size in channels.sizes.get(operation.output, ())]
         if found and (operand := channels.values.get((*operation.inputs, "")[0])):
@@ -82,5 +82,5 @@ def _widths(program: Program, group: Group) -> Iterator[tuple[str, np.ndarray]]:
         if layer := channels.layer_channels.get(operation.output):
             found.append(layer.outputs)
         for ids in found:
-            if ((ids >= span.start) & (ids < span.stop)).any():
+            if channels.occurs_in(group, ids):
                 yield operation.module, ids
