@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from agents.loop.early_stopping import EarlyStopping
+from agents.loop.episode import Episode
 from agents.loop.interrupt import Interrupt
-from agents.loop.rollout import Episode
-from agents.loop.train import train
-from agents.parallel.pool import WorkerPool, worker_pool
+from agents.loop.running import run_episodes
+from agents.parallel.pool import worker_pool
 from agents.parallel.ray_session import require_ray
-from agents.policies.actor_critic import OffPolicyAgent
+from agents.policies.actor_critic import ActorCriticAgent
 from agents.policies.checkpoint import save_policy
-from agents.policies.registry import build_agent, read_policy
+from agents.policies.registry import read_policy
 from agents.run.folder import RunFolder, open_run
 from agents.run.location import RunLocation
 from agents.run.metric_tables import describe_programs
@@ -30,6 +30,7 @@ from agents.selection.max_drop import AccuracyFloor
 from agents.selection.result import Result, build_result
 from agents.settings import SearchSettings
 from amc_env.base.folders import check_unused
+from amc_env.base.pool import Pool
 from amc_env.base.progress import Progress
 from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.constraints.budget import BudgetLike
@@ -66,7 +67,8 @@ def search(
     `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's timing. A run
     folder is written only if `out` is given, and `resume` continues one. The other keywords are `max_drop`, `sweep`,
     `agent`, `episodes`, `finalists`, `distill_samples`, `start_from`, `workers`, `ray_address` and those of
-    `PruningEnv`. Ctrl-C returns the best so far.
+    `PruningEnv`. `agent(env)` may build any Stable-Baselines3 algorithm, and `reward(info) -> float` may replace the
+    reward. Ctrl-C returns the best so far.
     """
     path, checked = check_search(settings | ({} if budget is None else {"budget": budget}), out, resume)
     location = RunLocation(path, {"metric": evaluate and "evaluate="}, resume is not None) if path else None
@@ -136,21 +138,22 @@ class Search:
                     write_curve(location.path, results)
         return replace(results[-1], sweep=results)
 
-    def _search(self, constraints: Constraints, folder: RunFolder | None, pool: WorkerPool | None) -> Result:
+    def _search(self, constraints: Constraints, folder: RunFolder | None, pool: Pool) -> Result:
         setup, say = self._setup, self._progress.say
         if constraints.budget.latency is not None:
             say("Measuring the latency model")
         constraints = constraints.with_latency(setup.analysis, setup.profiler)
         if constraints.latency and not constraints.latency.model.cache.added:
             say("All timings were cached by an earlier search")
-        say(f"Measuring the sensitivity of {len(setup.analysis.decisions)} groups")
+        measured = "Ranking the channels" if self._settings.prior == "none" else "Measuring the sensitivity"
+        say(f"{measured} of {len(setup.analysis.decisions)} groups")
         self._evaluator = self._evaluator or build_evaluator(setup, pool)  # a sweep's budgets share it
         problem = build_problem(setup, constraints, self._evaluator)
         with self._interrupt:
             candidates = self._select(problem, *self._train(problem, folder), folder)
             return finish(setup, problem, candidates, folder, self._test, self._progress, self._interrupt)
 
-    def _search_with_floor(self, floor: AccuracyFloor, folder: RunFolder | None, pool: WorkerPool | None) -> Result:
+    def _search_with_floor(self, floor: AccuracyFloor, folder: RunFolder | None, pool: Pool) -> Result:
         setup, progress = self._setup, self._progress
         progress.say("Looking for the smallest budget that keeps the accuracy")
         evaluator = build_evaluator(setup, pool)
@@ -165,21 +168,25 @@ class Search:
     def _train(self, problem: Problem, folder: RunFolder | None) -> tuple[list[Episode], bool]:
         """The episodes, and whether they stopped early without any gain on the prior."""
         settings, episodes, logged = self._settings, list[Episode](), folder.logged if folder else []
-        agent, stopping, has_stalled = build_agent(problem, settings, self._episodes), EarlyStopping(problem), False
-        with self._progress.bar(f"Searching with {settings.agent}", self._episodes) as bar:
-            for episode, metrics in train(problem, agent, self._episodes, settings.workers, logged):
+        stopping, has_stalled = EarlyStopping(problem), False
+        may_stall = settings.episodes is None and problem.prior.is_measured
+        with self._progress.bar(f"Searching with {settings.agent_name}", self._episodes) as bar:
+
+            def report(episode: Episode, metrics: dict[str, float]) -> bool:
+                nonlocal has_stalled
                 episodes.append(episode)
                 if folder:
                     folder.record(episode, metrics)
-                bar.set_postfix_str(f"best reward {max(each.reward for each in episodes):.4f}", refresh=False)
+                bar.set_postfix_str(f"best objective {max(each.objective for each in episodes):.4f}", refresh=False)
                 bar.update()
-                has_stalled = settings.episodes is None and stopping.should_stop(episodes)
-                if (has_stalled or self._interrupt.requested) and len(episodes) >= len(logged):
-                    break
+                has_stalled = may_stall and stopping.should_stop(episodes)
+                return not (has_stalled or self._interrupt.requested) or len(episodes) < len(logged)
+
+            agent = run_episodes(problem, settings, self._episodes, logged, report)
         if has_stalled and len(episodes) < self._episodes:
             self._progress.say(f"Stopped after {len(episodes)} episodes, because the best plan no longer improved")
-        if folder and isinstance(agent, OffPolicyAgent):
-            save_policy(folder.path, settings.agent, agent.weights())
+        if folder and isinstance(agent, ActorCriticAgent):
+            save_policy(folder.path, settings.agent_name, settings.prior, agent.weights())
         return episodes, has_stalled and not stopping.has_gained
 
     def _select(
@@ -194,10 +201,12 @@ class Search:
             say("Rebuilding the earlier result")
             candidates = incumbent = Candidates.refit(problem, folder.incumbent["widths"], folder.incumbent["origin"])
             chosen = [levels for levels in chosen if levels != incumbent.best.levels]
-        with self._progress.bar("Building the candidates", len(chosen), chosen) as bar:
-            for levels in takewhile(lambda levels: levels is chosen[0] or not self._interrupt.requested, bar):
-                refitted = Candidates.refit(problem, levels)
+        with self._progress.bar("Building the candidates", len(chosen)) as bar:
+            for refitted in Candidates.refit_each(problem, chosen[:1] if self._interrupt.requested else chosen):
                 candidates = candidates.merge(refitted) if candidates else refitted
+                bar.update()
+                if self._interrupt.requested:
+                    break
         assert candidates is not None
         distil = distiller_for(self._setup, folder, self._progress, self._interrupt)
         return distil(meet_latency_budget(problem, candidates, say), incumbent)

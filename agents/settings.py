@@ -1,7 +1,7 @@
 """The settings of a search."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any, Self
 from amc_env.base.options import option, with_stored_names
 from amc_env.constraints.budget import Budget, BudgetLike
 from amc_env.errors import InputError, check_choice, check_whole_number
-from amc_env.settings import ProblemSettings
+from amc_env.settings import ProblemSettings, check_not_a_lost_function
 
 TRAINED_AGENTS = ("ddpg", "sac")
 FIXED_AGENTS = ("sensitivity", "uniform")
 AGENTS = (*TRAINED_AGENTS, "evolution", "random", *FIXED_AGENTS)
 MAX_EPISODES = 100_000
+# As in AMC's paper: 100 episodes of warm-up, and 300 of learning.
+COLD_EPISODES = 400
 MAX_WORKERS = 1024
 # `--max-drop` draws more validation images. Only this share guides the search: the rest are held out to check the drop.
 MAX_DROP_IMAGES = 6000
@@ -33,9 +35,10 @@ class SearchSettings(ProblemSettings):
     sweep: Sequence[BudgetLike] = option(
         "instead of a budget: search at each of these, and plot accuracy against cost", (), nargs="+", metavar="BUDGET"
     )
-    agent: str = option(f"the search algorithm: {', '.join(AGENTS)}", "ddpg")
+    agent: str | Callable[[Any], Any] = option(f"the search algorithm: {', '.join(AGENTS)}", "ddpg")
     episodes: int | None = option(
-        f"number of episodes (default: until they stop gaining, up to 80; 1 for {' and '.join(FIXED_AGENTS)})",
+        f"number of episodes (default: until they stop gaining, up to 80; {COLD_EPISODES} with --prior none; "
+        f"1 for {' and '.join(FIXED_AGENTS)})",
         None,
         type=int,
     )
@@ -43,7 +46,7 @@ class SearchSettings(ProblemSettings):
     start_from: str | os.PathLike[str] | None = option(
         "start from this run's trained agent; its budget and network may differ", None, type=Path, metavar="RUN"
     )
-    workers: int | None = option("score this many episodes at once, on Ray", None, type=int, metavar="N")
+    workers: int | None = option("spread the search over this many processes, on Ray", None, type=int, metavar="N")
     ray_address: str | None = option(
         "address of your Ray cluster (default: start a local one)", None, metavar="HOST:PORT"
     )
@@ -65,13 +68,21 @@ class SearchSettings(ProblemSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("agent", self.agent, AGENTS)
+        check_not_a_lost_function("agent", self.agent)
+        if isinstance(self.agent, type):
+            raise InputError(
+                f'agent is a class: give a function, as in lambda env: {self.agent.__name__}("MlpPolicy", env)'
+            )
+        if not callable(self.agent):
+            check_choice("agent", self.agent, AGENTS)
+        if self.prior == "none" and self.agent == "sensitivity":
+            raise InputError("the sensitivity agent returns the prior, and --prior none has none: give another agent")
         if self.episodes is not None:
             check_whole_number("episodes", self.episodes, 1, MAX_EPISODES)
         check_whole_number("finalists", self.finalists, 1)
         if self.start_from is not None and self.agent not in TRAINED_AGENTS:
             agents = " or ".join(TRAINED_AGENTS)
-            raise InputError(f"the {self.agent} agent has no policy to load from start_from: use {agents}")
+            raise InputError(f"the {self.agent_name} agent has no policy to load from start_from: use {agents}")
         if not isinstance(self.start_from, str | os.PathLike | None):
             raise InputError(f"start_from is a {type(self.start_from).__name__}: give the path of a run folder")
         if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 < self.max_drop < 100):
@@ -82,6 +93,10 @@ class SearchSettings(ProblemSettings):
             check_whole_number("workers", self.workers, 1, MAX_WORKERS)
         elif self.ray_address is not None:
             raise InputError("--ray-address has no effect without workers: give --workers N too")
+
+    @property
+    def agent_name(self) -> str:
+        return self.agent if isinstance(self.agent, str) else "custom"
 
     @property
     def sweep_budgets(self) -> list[Budget]:
@@ -96,7 +111,9 @@ class SearchSettings(ProblemSettings):
         return count if self.max_drop is None else max(round(SEARCH_SHARE * count), 1)
 
     def episode_count(self, default: int) -> int:
-        return self.episodes or (1 if self.agent in FIXED_AGENTS else default)
+        return self.episodes or (
+            1 if self.agent in FIXED_AGENTS else COLD_EPISODES if self.prior == "none" else default
+        )
 
     def describe(self) -> dict[str, Any]:
         return (

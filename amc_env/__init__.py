@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from amc_env.oneshot.shrinking import shrink
     from amc_env.scheduling.scheduler import schedule
     from amc_env.tuning.api import finetune
+    from amc_env.wrappers import ResidualAction
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
         analyze="analysis.analyze",
         load_pruned="deploy.weights",
         PruningEnv="env",
+        ResidualAction="wrappers",
         finetune="tuning.api",
         prune="oneshot.pruning",
         schedule="scheduling.scheduler",
@@ -46,6 +48,7 @@ __all__ = [
     "NotDistilledWarning",
     "NotPromisedWarning",
     "PruningEnv",
+    "ResidualAction",
     "UnbalancedMaskError",
     "UncountedWarning",
     "analyze",
@@ -57,3 +60,4 @@ __all__ = [
 ]
 
 gymnasium.register("amc_env/Pruning-v0", entry_point="amc_env.env:PruningEnv")
+gymnasium.register("amc_env/Pruning-v1", entry_point="amc_env.stepwise_env:StepwisePruningEnv")

@@ -29,7 +29,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     - 1: its structure: 0 plain, 1/3 inside a residual block, 2/3 through a depthwise layer, 1 a residual sum.
     - 2 to 5: the input channels, output channels, stride and kernel elements of the first layer that produces it.
     - 6, 7: the parameters and MACs of all layers that it touches.
-    - 8: its sensitivity, the divergence expected if it alone is halved.
+    - 8: its sensitivity, the divergence expected if it alone is halved. With `prior="none"` it is 0.
     - 9: the share of the budgeted cost that earlier steps removed.
     - 10: the share of that cost that would be saved if every group after this one had width 0.
     - 11: the previous step's preserve ratio, or 1 at the first step.
@@ -44,7 +44,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     **Reward**: 0 until the last step. That step prunes the network, applies the proxy refit, and returns the accuracy
     on validation samples. With `reward="flops"` it returns -(1 - accuracy) * log(MACs), and with `"divergence"` minus
-    the divergence from the original's outputs.
+    the divergence from the original's outputs. `reward` may also be a function of the last `info`.
 
     **End**: terminated after the last group; never truncated.
 
@@ -57,7 +57,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     `data` and `validation` are as in `agents.search`. Without `validation`, the validation samples are drawn from
     `data`. `evaluate(model) -> float` replaces the accuracy, and `timer(onnx_path) -> ms` replaces this machine's
-    timing. The other keywords are `reward`, `divergence`, `output`, `submodule`, `criterion`, `recovery`,
+    timing. The other keywords are `reward`, `prior`, `divergence`, `output`, `submodule`, `criterion`, `recovery`,
     `granularity`, `pooling`, `bounds`, `exclude`, `round_to`, `keep_blocks`, `stock_config`, `runtime`,
     `latency_batch`, `latency_threads`, `calibration_samples`, `validation_samples`, `episode_samples`, `device` and
     `seed`. The three counts may also be written with `_images`. An episode's network is refitted unless `recovery` is
@@ -94,8 +94,11 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def _bind(self, problem: Problem) -> None:
         self.observation_space = Box(0, 1, (len(FEATURES),), np.float32)
         self.action_space = Box(-1, 1, (1,), np.float32)
-        self._problem, self._decisions, self._wall = problem, problem.analysis.decisions, problem.constraints.wall
-        self._static_features = static_features(problem.analysis, problem.prior.sensitivities)
+        # The environment is sent to the workers, so it keeps no part of `problem` that holds the user's module.
+        self._decisions, self._wall, prior = problem.analysis.decisions, problem.constraints.wall, problem.prior
+        self._evaluator, self._outcomes = problem.evaluator.episodes, problem.outcomes
+        self._static_features = static_features(problem.analysis, prior.sensitivities if prior.is_measured else None)
+        self._samples = len(problem.splits.episode)
         self._levels: list[int] = []
 
     @property
@@ -116,6 +119,17 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        info = self._decide(action)
+        if len(self._levels) < len(self._decisions):
+            return self._observe(), 0.0, False, False, info
+        reward, outcome = self._pay(self._outcome(self._levels))
+        return self._observe(), reward, True, False, info | outcome
+
+    def _pay(self, outcome: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+        return outcome["reward"], {key: value for key, value in outcome.items() if key not in ("reward", "objective")}
+
+    def _decide(self, action: np.ndarray) -> dict[str, Any]:
+        """Give the next decision its level, and return the step's `info`."""
         values = np.asarray(action, dtype=np.float64).flatten()
         if len(values) != 1 or np.isnan(values[0]):
             raise InputError(f"the action is {action!r}: give one number in [-1, 1]")
@@ -126,16 +140,15 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         level = self._wall.step(self._levels, wanted)
         self._levels.append(level)
         is_in_dropped_block = not level and int(self._wall.gates[index]) != index
-        info = {
+        return {
             "group": decision.name,
             "width": level,
             "action": level / decision.size,
             "wall_hit": not is_in_dropped_block and level != nearest(self._wall.choices[index], wanted),
         }
-        if len(self._levels) < len(self._decisions):
-            return self._observe(), 0.0, False, False, info
-        reward, outcome = self._problem.score_episode(self._levels)
-        return self._observe(), reward, True, False, info | outcome
+
+    def _outcome(self, levels: list[int]) -> dict[str, Any]:
+        return self._outcomes(levels, self._evaluator.score(levels), self._samples)
 
     def _require_episode(self) -> None:
         if len(self._levels) == len(self._decisions):
@@ -143,5 +156,12 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def _observe(self) -> np.ndarray:
         static = self._static_features[min(len(self._levels), len(self._decisions) - 1)]
-        dynamic = dynamic_features(self._wall.limits[0], self._problem.analysis.sizes, self._levels)
+        dynamic = dynamic_features(self._wall.limits[0], self._outcomes.space.sizes, self._levels)
         return np.concatenate([static, dynamic], dtype=np.float32)
+
+
+class ObjectiveEnv(PruningEnv):
+    """For a search: `Pruning-v0`, except that the last step pays the objective, and its `info` has both numbers."""
+
+    def _pay(self, outcome: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+        return outcome["objective"], outcome

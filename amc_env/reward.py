@@ -1,9 +1,11 @@
 """The reward of an episode, and the objective by which plans are compared."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from amc_env.evaluation.metrics import Score
+from amc_env.evaluation.metrics import as_finite_number
 
 # On this many samples, the objective weighs 0.01 of divergence as much as one point of accuracy.
 BALANCE_SAMPLES = 2500
@@ -11,28 +13,39 @@ BALANCE_SAMPLES = 2500
 
 @dataclass(frozen=True)
 class Reward:
-    """`kind` is the value of `--reward`. With `is_user_metric`, a score's `accuracy` is the user's own metric."""
+    """`kind` is the value of `--reward`, or the user's function. With `is_user_metric`, "accuracy" is their metric.
 
-    kind: str
+    Both methods take an episode's last `info`, of which the built-in kinds read "accuracy", "divergence" and "macs".
+    """
+
+    kind: str | Callable[[dict[str, Any]], float]
     is_user_metric: bool = False
 
-    def __call__(self, score: Score, macs: int) -> float:
+    def __call__(self, info: Mapping[str, Any]) -> float:
         """The reward for a network with this score and cost.
 
         - "accuracy": the accuracy.
         - "flops": -(1 - accuracy) * log(MACs), AMC's reward for accuracy-guaranteed compression (He et al., 2018).
-        - "divergence", or any kind if there is no accuracy: -divergence.
+        - "divergence", or either of those if there is no accuracy: -divergence.
         """
-        if self.kind == "divergence" or score.accuracy is None:
-            return -score.divergence
-        return score.accuracy if self.kind == "accuracy" else -(1 - score.accuracy) * math.log(macs)
+        if callable(self.kind):
+            return as_finite_number(self.kind(dict(info)), "the reward function")
+        if self.kind == "divergence" or info["accuracy"] is None:
+            return -float(info["divergence"])
+        return float(info["accuracy"] if self.kind == "accuracy" else -(1 - info["accuracy"]) * math.log(info["macs"]))
 
-    def objective(self, score: Score, macs: int, samples: int) -> float:
+    def objective(self, info: Mapping[str, Any], samples: int) -> float:
         """The reward with accuracy - (2500 / samples) * divergence in place of the accuracy.
 
-        Accuracy on a few hundred samples is mostly noise, and divergence varies far less. The user's own metric has an
-        unknown scale, so it is left unchanged.
+        Accuracy on a few hundred samples is mostly noise, and divergence varies far less. The user's own metric or
+        reward has an unknown scale, so it is left unchanged.
         """
-        if score.accuracy is not None and not self.is_user_metric:
-            score = replace(score, accuracy=score.accuracy - score.divergence * BALANCE_SAMPLES / samples)
-        return self(score, macs)
+        if info["accuracy"] is not None and not self.is_user_metric and not callable(self.kind):
+            info = {**info, "accuracy": info["accuracy"] - info["divergence"] * BALANCE_SAMPLES / samples}
+        return self(info)
+
+    def divergence_weight(self, info: Mapping[str, Any], samples: int) -> float:
+        """How much the objective falls for a unit of divergence. It is 0 if the user defines the objective."""
+        if callable(self.kind):
+            return 0.0
+        return self.objective({**info, "divergence": 0.0}, samples) - self.objective({**info, "divergence": 1}, samples)

@@ -19,6 +19,7 @@ CRITERIA = ("elimination", "l1", "bn")
 RECOVERIES = ("distill", "refit", "none")
 DIVERGENCES = ("channel", "tensor")
 REWARDS = ("accuracy", "flops", "divergence")
+PRIORS = ("sensitivity", "none")
 RUNTIMES = ("torch", "onnx")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 AUGMENTATIONS = ("auto", "none", "shift", "mirror")
@@ -33,11 +34,15 @@ WHEN_NOT_STORED = {"recovery": "refit", "divergence": "tensor"}
 A_FUNCTION = "<function>"
 
 
-def check_output(output: object) -> None:
-    if output == A_FUNCTION:
+def check_not_a_lost_function(name: str, value: object) -> None:
+    if value == A_FUNCTION:
         raise InputError(
-            "the run chose its output with a Python function: go on from Python, and give output= that function"
+            f"the run chose its {name} with a Python function: go on from Python, and give {name}= that function"
         )
+
+
+def check_output(output: object) -> None:
+    check_not_a_lost_function("output", output)
     if not (isinstance(output, str | int | None) or callable(output)):
         raise InputError(f"output is a {type(output).__name__}: give a key, an index or a function")
 
@@ -189,8 +194,13 @@ class GoalSettings:
         type=str,
         action="append",
     )
-    reward: str | None = option(
+    reward: str | Callable[[dict[str, Any]], float] | None = option(
         f"an episode's reward: {', '.join(REWARDS)} (default: accuracy, or divergence for data without labels)", None
+    )
+    prior: str = option(
+        "where the search starts: sensitivity (a plan from measured sensitivities, which the agent adjusts) or none "
+        "(the agent starts cold and asks for whole preserve ratios, as in AMC's paper)",
+        "sensitivity",
     )
     episode_images: int | None = option(
         "number of validation samples that score an episode; the rest compare the candidates "
@@ -200,8 +210,10 @@ class GoalSettings:
     )
 
     def __post_init__(self) -> None:
-        if self.reward is not None:
+        check_not_a_lost_function("reward", self.reward)
+        if self.reward is not None and not callable(self.reward):
             check_choice("reward", self.reward, REWARDS)
+        check_choice("prior", self.prior, PRIORS)
         if self.episode_images is not None:
             check_whole_number("episode_samples", self.episode_images, 1)
 

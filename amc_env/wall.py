@@ -21,13 +21,18 @@ MAX_LOOKAHEAD = 400
 class Limit:
     """The constraint cost(levels) <= maximum. `cost` takes one vector of levels, or a matrix with one in each row.
 
-    `original` is the cost of the unpruned network. `is_estimate` marks a cost that is predicted, such as latency.
+    `original` is the cost of the unpruned network. `name` is "macs", "params" or "latency".
     """
 
     cost: Callable[[np.ndarray], Any]
     maximum: float
     original: float
-    is_estimate: bool = False
+    name: str = "macs"
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the cost is predicted and not exact."""
+        return self.name == "latency"
 
 
 class Wall:
@@ -119,8 +124,8 @@ class Wall:
             low[index], high[index] = options[-1], options[0]
             if self.fits(low) and self._is_full(high):
                 return options, lambda row: True
-        options = options[self.fits(_vary(low, index, options))]
-        lows, highs = _vary(low, index, options), _vary(high, index, options)
+        options = options[self.fits(vary(low, index, options))]
+        lows, highs = vary(low, index, options), vary(high, index, options)
         is_full = self._is_full(highs)
 
         def fills(row: int) -> bool:
@@ -135,7 +140,7 @@ class Wall:
 
     def _largest_jump(self, index: int) -> np.ndarray:
         """For each limit, the largest change in cost between two neighbouring choices of one decision."""
-        costs = self.costs(_vary(self.max_levels, index, self.choices[index]))
+        costs = self.costs(vary(self.max_levels, index, self.choices[index]))
         return np.asarray(np.diff(costs, axis=0).max(0, initial=0))
 
     def _is_full(self, levels: np.ndarray) -> np.ndarray:
@@ -154,7 +159,7 @@ class Wall:
             visited += 1
             if index is None or visited > MAX_LOOKAHEAD:
                 return True
-            lows, highs = _vary(low, index, self.choices[index]), _vary(high, index, self.choices[index])
+            lows, highs = vary(low, index, self.choices[index]), vary(high, index, self.choices[index])
             rows = np.flatnonzero(self.fits(lows) & self._is_full(highs))
             # Try the middle levels first: they leave the most room on both sides.
             rows = rows[np.argsort(np.abs(np.arange(len(rows)) - len(rows) // 2), kind="stable")]
@@ -163,7 +168,7 @@ class Wall:
         return search(lowest, highest)
 
 
-def _vary(levels: np.ndarray, index: int, options: np.ndarray) -> np.ndarray:
+def vary(levels: np.ndarray, index: int, options: np.ndarray) -> np.ndarray:
     """A copy of `levels` for each option of decision `index`."""
     rows = np.tile(levels, (len(options), 1))
     rows[:, index] = options

@@ -11,9 +11,10 @@ MAY_IMPORT = {"amc_env": set(), "models": set(), "agents": {"amc_env"}, "experim
 # Within a package, each entry may import only those before it.
 ORDER = {
     "amc_env": """errors base data graph parts sparsity constraints wall settings surgery analysis recovery deploy
-        evaluation latency prior scheduling oneshot tuning reward problem embedding env""",
+        evaluation latency prior scheduling oneshot tuning reward problem embedding shaping env stepwise_env
+        wrappers""",
     "agents": "settings policies parallel loop selection run searching",
-    "models": "errors names networks data loading embedded",
+    "models": "errors names networks data loading examples embedded",
     "experiments": "cli search inspect export apply finetune train benchmark formats benchmarks jobs __main__",
 }
 

@@ -10,6 +10,7 @@ import torch
 
 import agents
 import amc_env
+import models
 from agents.settings import SearchSettings
 from amc_env.settings import ProblemSettings, TuningSettings
 from tests.networks import deep_resnet, images
@@ -19,6 +20,8 @@ SIGNATURES = {
     "amc_env.PruningEnv": (
         lambda model, data, budget=0.5, *, validation=None, evaluate=None, timer=None, render_mode=None, **settings: ...
     ),
+    "amc_env.ResidualAction": lambda env: ...,
+    "models.load_example": lambda name="resnet": ...,
     "amc_env.analyze": lambda model, example: ...,
     "amc_env.finetune": (
         lambda pruned, data, teacher=None, epochs=10, *, validation=None, evaluate=None, out=None, resume=None,
@@ -55,6 +58,7 @@ KEYWORDS = {
 VALUES = {
     (SearchSettings, "agent"): "ddpg sac evolution random sensitivity uniform",
     (SearchSettings, "reward"): "accuracy flops divergence",
+    (SearchSettings, "prior"): "sensitivity none",
     (SearchSettings, "criterion"): "elimination l1 bn",
     (SearchSettings, "granularity"): "channel 1x1 4x4 2:4",
     (SearchSettings, "runtime"): "torch onnx",
@@ -138,7 +142,7 @@ def test_returned_objects_keep_their_attributes():
 
 def test_nothing_is_public_that_these_lists_do_not_hold():
     listed = {*SIGNATURES, "agents.Result", *(f"amc_env.{name}" for name in BASE_CLASSES)}
-    assert {f"{package.__name__}.{name}" for package in (amc_env, agents) for name in package.__all__} == listed
+    assert {f"{package.__name__}.{name}" for package in (amc_env, agents, models) for name in package.__all__} == listed
 
 
 @pytest.mark.parametrize("path", ["scheduling.scheduled.Scheduled", "scheduling.lanes.Lanes", "errors.InputError"])

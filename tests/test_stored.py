@@ -68,6 +68,9 @@ def test_an_interrupted_search_keeps_its_episodes_and_finishes(tmp_path):
     assert (run / "episodes.jsonl").read_bytes().startswith(played)
     assert [line["episode"] for line in read_lines(run / "episodes.jsonl")] == list(range(8))
     assert not read_json(run / "best.json")["interrupted"]
+    for episode in read_run(run).episodes:  # the old ones too, so that all are ranked alike
+        samples = read_json(run / "config.json")["scored_samples"]
+        assert episode.objective == pytest.approx(episode.accuracy - 2500 / samples * episode.divergence)
     assert networks.counted_macs(result.model, images()[0]) <= networks.counted_macs(cnn(), images()[0]) / 2
 
 
@@ -85,7 +88,11 @@ def test_a_stored_agent_starts_a_search(tmp_path):
     stored = STORED / "interrupted-search/agent.safetensors"
     # Two episodes are too few for a gradient step, so the new run must save the weights that it was given.
     search(trained(cnn), images(), 0.4, start_from=stored, episodes=2, out=tmp_path, quiet=True)
-    torch.testing.assert_close(load_file(tmp_path / "agent.safetensors"), load_file(stored))
+    old, new = load_file(stored), load_file(tmp_path / "agent.safetensors")
+    first = new["actor.mu.0.weight"]
+    assert not first[:, 12:18].any()  # the measurements, which that agent did not observe
+    new["actor.mu.0.weight"] = torch.cat([first[:, :12], 4 * first[:, 18:]], 1)
+    assert all(torch.equal(new[name], old[name]) for name in old if name.startswith("actor."))
 
 
 @pytest.mark.parametrize(("file", "rank"), [("top.json", 1), ("top.csv", 2)])

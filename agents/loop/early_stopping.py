@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agents.loop.rollout import Episode, episode_objective
+from agents.loop.episode import Episode
 from amc_env.problem.problem import Problem
 
 # The best episode is checked after every CHECK_EVERY episodes. PATIENCE checks in a row without a gain end the search.
@@ -25,7 +25,7 @@ class EarlyStopping:
     def should_stop(self, episodes: Sequence[Episode]) -> bool:
         """Call it after each episode, with all episodes so far."""
         if len(episodes) % CHECK_EVERY == 0:
-            best = max(episodes, key=lambda episode: episode_objective(self._problem, episode))
+            best = max(episodes, key=lambda episode: episode.sort_key)
             if self._is_better(best, episodes[self._confirmed]):
                 self._confirmed, self._failures = best.episode, 0
             else:
@@ -36,10 +36,9 @@ class EarlyStopping:
         problem = self._problem
         if challenger.widths == incumbent.widths:
             return False
-        if problem.reward.is_user_metric:  # the metric brings its own data, so there are no other samples to try
-            return challenger.reward > incumbent.reward
-        plans = [problem.plan(episode.widths) for episode in (challenger, incumbent)]
-        new, old = (evaluation.score for evaluation in problem.evaluator.map(plans, "shortlist"))
-        objective, samples = problem.reward.objective, len(problem.splits.shortlist)
-        is_higher = objective(new, challenger.macs, samples) > objective(old, incumbent.macs, samples)
-        return is_higher and new.divergence <= (1 - MIN_GAIN) * old.divergence
+        reward = problem.outcomes.reward
+        if reward.is_user_metric:  # the metric brings its own data, so there are no other samples to try
+            return challenger.objective > incumbent.objective
+        new, old = problem.evaluate([challenger.widths, incumbent.widths], "shortlist")
+        is_closer = callable(reward.kind) or new["divergence"] <= (1 - MIN_GAIN) * old["divergence"]
+        return bool(new["objective"] > old["objective"] and is_closer)

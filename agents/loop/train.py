@@ -1,32 +1,44 @@
-"""The training loop: the agent proposes action lists, each is rolled out, and the agent learns from it."""
+"""The training loop of AMC (He et al., 2018): act at every decision, then learn from the episode's transitions."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
 
-from agents.loop.rollout import Episode, episode_objective, final_levels, rollout
-from agents.policies.agent import Agent
-from amc_env.env import PruningEnv
+from agents.loop.episode import Episode
+from agents.policies.agent import Agent, FixedActions, Policy
 from amc_env.problem.problem import Problem
+from amc_env.wrappers import Env, Transition
+
+
+def rollout(env: Env, policy: Policy) -> list[Transition]:
+    observation, done, transitions = env.reset()[0], False, []
+    while not done:
+        action = policy(observation)
+        next_observation, reward, done, _, info = env.step(action)
+        transitions.append(Transition(observation, action, float(reward), next_observation, done, info))
+        observation = next_observation
+    return transitions
 
 
 def train(
-    problem: Problem, agent: Agent, episodes: int, workers: int | None = None, logged: Sequence[Episode] = ()
+    problem: Problem, agent: Agent, numbers: range, at_once: int = 1, logged: Sequence[Episode] = ()
 ) -> Iterator[tuple[Episode, dict[str, float]]]:
-    """Yield each episode with the agent's training metrics. With `workers`, that many are proposed at a time.
+    """Yield the episodes with these `numbers`, each with the agent's training metrics. `at_once` run in parallel."""
+    pool = problem.evaluator.pool
+    env = pool.share(agent.env)
+    for start in range(0, len(numbers), at_once):
+        policies = {number: agent.policy() for number in numbers[start : start + at_once]}
+        replayed = (replay(problem, env, logged[number]) for number in policies if number < len(logged))
+        played = pool.map([partial(rollout, env, policies[number]) for number in policies if number >= len(logged)])
+        for number, transitions in zip(policies, chain(replayed, played), strict=True):
+            episode = logged[number] if number < len(logged) else Episode.from_transitions(number, transitions)
+            yield episode, agent.learn(transitions)
 
-    To resume a run, its `logged` episodes are replayed with their logged scores. That runs no network, and it brings
-    the agent and its random generators back to the same state, so none of that state has to be stored.
+
+def replay(problem: Problem, env: Env, episode: Episode) -> list[Transition]:
+    """A logged episode's transitions, from its logged actions and measurements. This runs no network.
+
+    Learning from them again brings the agent back to the same state, so none of that state has to be stored.
     """
-    env, at_once = PruningEnv._from_problem(problem), workers or 1
-    for episode in logged:
-        problem.evaluator.cache_score(problem.plan(episode.widths), "episode", episode.score)
-    for first in range(0, episodes, at_once):
-        proposals = agent.propose(min(at_once, episodes - first))
-        if workers:  # score the new plans in parallel, so that the rollouts find them in the evaluator's cache
-            new = proposals[max(len(logged) - first, 0) :]
-            problem.evaluator.map([problem.plan(final_levels(problem, action_list)) for action_list in new], "episode")
-        for number, action_list in enumerate(proposals, first):
-            if number < len(logged):
-                episode, observations = logged[number], rollout(env, logged[number].action_list, number)[1]
-            else:
-                episode, observations = rollout(env, action_list, number)
-            yield episode, agent.learn(observations, episode.action_list, episode_objective(problem, episode))
+    problem.evaluator.episodes.remember(episode.widths, episode.score, episode.errors)
+    return rollout(env, FixedActions(episode.actions))

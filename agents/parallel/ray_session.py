@@ -1,21 +1,12 @@
-"""Starting a local Ray cluster or joining the user's, and pickling what the workers need."""
+"""Starting a local Ray cluster or joining the user's."""
 
 import importlib.util
-import io
 import logging
-import operator
 import os
-import site
-import sys
-import sysconfig
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 from unittest import mock
-
-import torch
 
 from amc_env.errors import InputError, first_line
 
@@ -28,7 +19,6 @@ NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 # By default Ray waits a quarter of an hour for an address that does not respond.
 SHORT_TIMEOUTS = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
 OBJECT_STORE_BYTES = 2**30
-LIBRARY_PATHS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 def require_ray() -> None:
@@ -74,53 +64,3 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
     finally:
         if not was_connected:
             ray.shutdown()
-
-
-def pack(value: Any) -> bytes:
-    """Pickle `value` with cloudpickle, to send it to the workers. The bytes are never stored in a run folder.
-
-    The user's modules are pickled by value, since another machine may not have their files.
-    """
-    from ray import cloudpickle
-
-    class Packer(cloudpickle.CloudPickler):
-        dispatch_table = ChainMap(  # noqa: RUF012
-            {torch._ops.OpOverload: lambda op: (operator.attrgetter(str(op)), (_Operators(),))},
-            cloudpickle.CloudPickler.dispatch_table,
-        )
-
-    modules, buffer = list(filter(_is_user_code, list(sys.modules.values()))), io.BytesIO()
-    try:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        Packer(buffer).dump(value)
-    except Exception as error:  # the user's objects can raise anything
-        raise InputError(
-            f"the metric or the network cannot be sent to the workers ({first_line(error)[:120]}): remove any open "
-            "files or locks from it, or leave --workers out"
-        ) from error
-    finally:
-        for module in modules:
-            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.unregister_pickle_by_value(module)
-    return buffer.getvalue()
-
-
-class _Operators:
-    """Unpickles as `torch.ops`. An operator cannot be pickled, so the worker looks it up there by name."""
-
-    def __reduce__(self) -> Any:
-        return importlib.import_module, ("torch.ops",)
-
-
-def _is_user_code(module: ModuleType) -> bool:
-    """Whether `module` is outside the installed libraries and `amc_env`.
-
-    This project's `models` always counts as user code, since a worker's folder may hold another module of that name.
-    """
-    attributes = getattr(module, "__dict__", {})
-    file, name = attributes.get("__file__"), attributes.get("__name__", "")
-    if not isinstance(file, str) or not os.path.isabs(file) or sys.modules.get(name) is not module:
-        return False
-    package = name.partition(".")[0]
-    return package == "models" or (package != "amc_env" and not file.startswith(LIBRARY_PATHS))

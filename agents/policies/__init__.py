@@ -1,1 +1,1 @@
-"""The agents, which propose action lists and learn from their objectives."""
+"""The agents: each acts in an environment, and learns from the transitions."""

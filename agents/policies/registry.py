@@ -1,58 +1,67 @@
-"""The agents by name. `AGENTS` in `agents/settings.py` lists the same names, for `--help`."""
+"""The agents by name, each with its environment. `AGENTS` in `agents/settings.py` lists the same names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
-
-from agents.policies.actor_critic import DDPGAgent, OffPolicyAgent, SACAgent
+from agents.policies.actor_critic import ActorCriticAgent
 from agents.policies.agent import Agent
-from agents.policies.baselines import EvolutionAgent, FixedAgent, RandomAgent
-from agents.policies.checkpoint import load_policy
-from agents.policies.neighbourhood import REACH, Neighbourhood
+from agents.policies.baselines import FixedAgent, RandomAgent
+from agents.policies.checkpoint import StoredPolicy, load_policy
+from agents.policies.evolution import EvolutionAgent, Round
 from agents.settings import SearchSettings
+from amc_env.env import ObjectiveEnv
+from amc_env.evaluation.splits import Split
 from amc_env.prior.allocation import uniform_levels
 from amc_env.problem.problem import Problem
-
-# Sparse layers keep much smaller shares than groups of channels do, so agents explore them in smaller steps. Under
-# 2:4 the only possible step is 0.5.
-SPARSE_REACH = 0.1
-TWO_OF_FOUR_REACH = 0.5
+from amc_env.stepwise_env import StepwisePruningEnv
+from amc_env.wrappers import DepthObservation, Env, ResidualAction
 
 
-def _neighbourhood(problem: Problem, settings: SearchSettings) -> Neighbourhood:
-    pattern, prior = settings.pattern, problem.prior
-    reach = REACH if pattern is None else TWO_OF_FOUR_REACH if pattern.is_two_of_four else SPARSE_REACH
-    return Neighbourhood(problem.constraints.wall, problem.analysis.sizes, prior.levels, prior.sensitivities, reach)
+def learning_env(problem: Problem) -> Env:
+    """Where an agent that observes acts: `Pruning-v1` around the prior, or without one, AMC's own environment."""
+    if not problem.prior.is_measured:
+        return ObjectiveEnv._from_problem(problem)
+    return DepthObservation(ResidualAction(StepwisePruningEnv._from_problem(problem)), len(problem.analysis.decisions))
 
 
-def _actor_critic(name: str, problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    agent = ACTOR_CRITICS[name](_neighbourhood(problem, settings), episodes, settings.seed)
-    if (weights := read_policy(settings)) is not None:
-        agent.start_from(weights)
+def _actor_critic(name: str, problem: Problem, settings: SearchSettings) -> Agent:
+    steps, has_prior = len(problem.analysis.decisions), problem.prior.is_measured
+    agent = ActorCriticAgent(name, learning_env(problem), steps, has_prior, settings.seed)
+    if policy := read_policy(settings):
+        agent.start_from(policy.weights)
     return agent
 
 
-def _evolution(problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    return EvolutionAgent(_neighbourhood(problem, settings), settings.seed)
+def _evolution(problem: Problem, settings: SearchSettings) -> Agent:
+    def objectives(split: Split, rows: Sequence[Sequence[int]]) -> list[float]:
+        """On the scale of the episodes' objective, whose divergence penalty depends on their number of samples."""
+        scores = problem.evaluator.map(list(map(problem.plan, rows)), split)
+        return [problem.outcomes(*pair, samples)["objective"] for pair in zip(rows, scores, strict=True)]
+
+    # The user's metric brings its own data, so there are no other samples to race on.
+    splits: list[Split] = [] if problem.outcomes.reward.is_user_metric else ["second_round", "third_round"]
+    rounds: list[Round] = [(len(problem.splits[s]), partial(objectives, s)) for s in splits if len(problem.splits[s])]
+    env, wall, samples = ObjectiveEnv._from_problem(problem), problem.constraints.wall, len(problem.splits.episode)
+    return EvolutionAgent(env, wall, problem.analysis.sizes, problem.prior.levels, samples, rounds, settings.seed)
 
 
-def _random(problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    return RandomAgent(_neighbourhood(problem, settings), settings.seed)
+def _random(problem: Problem, settings: SearchSettings) -> Agent:
+    return RandomAgent(learning_env(problem), len(problem.analysis.decisions), problem.prior.is_measured, settings.seed)
 
 
-def _sensitivity(problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    return FixedAgent(problem.analysis.action_list(problem.prior.levels))
+def _sensitivity(problem: Problem, settings: SearchSettings) -> Agent:
+    return FixedAgent(ObjectiveEnv._from_problem(problem), problem.analysis.action_list(problem.prior.levels))
 
 
-def _uniform(problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    return FixedAgent(problem.analysis.action_list(uniform_levels(problem.constraints.wall, problem.analysis.sizes)))
+def _uniform(problem: Problem, settings: SearchSettings) -> Agent:
+    levels = uniform_levels(problem.constraints.wall, problem.analysis.sizes)
+    return FixedAgent(ObjectiveEnv._from_problem(problem), problem.analysis.action_list(levels))
 
 
-ACTOR_CRITICS: dict[str, type[OffPolicyAgent]] = {"ddpg": DDPGAgent, "sac": SACAgent}
-BUILDERS: dict[str, Callable[[Problem, SearchSettings, int], Agent]] = {
-    **{name: partial(_actor_critic, name) for name in ACTOR_CRITICS},
+BUILDERS: dict[str, Callable[[Problem, SearchSettings], Agent]] = {
+    "ddpg": partial(_actor_critic, "ddpg"),
+    "sac": partial(_actor_critic, "sac"),
     "evolution": _evolution,
     "random": _random,
     "sensitivity": _sensitivity,
@@ -60,12 +69,13 @@ BUILDERS: dict[str, Callable[[Problem, SearchSettings, int], Agent]] = {
 }
 
 
-def build_agent(problem: Problem, settings: SearchSettings, episodes: int) -> Agent:
-    return BUILDERS[settings.agent](problem, settings, episodes)
+def build_agent(problem: Problem, settings: SearchSettings) -> Agent:
+    assert isinstance(settings.agent, str)
+    return BUILDERS[settings.agent](problem, settings)
 
 
-def read_policy(settings: SearchSettings) -> dict[str, Tensor] | None:
+def read_policy(settings: SearchSettings) -> StoredPolicy | None:
     """The weights that `--start-from` names, if it is given."""
     if settings.start_from is None:
         return None
-    return load_policy(Path(settings.start_from), settings.agent, ACTOR_CRITICS[settings.agent].shapes())
+    return load_policy(Path(settings.start_from), str(settings.agent), settings.prior)

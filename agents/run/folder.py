@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from agents.loop.rollout import Episode
+from agents.loop.episode import Episode
 from agents.run.layout import BEST, CONFIG, DISTILLATION, EPISODES, REPORT, to_json
 from agents.run.location import RunLocation
 from agents.run.reading import read_run
@@ -60,7 +60,7 @@ class RunFolder:
     def __init__(self, location: RunLocation, setup: Setup, episodes: int) -> None:
         self.path, self._setup = location.path, setup
         self._config, stored = location.configs(setup)
-        run, self._is_new = stored and read_run(self.path), stored is None
+        run, self._is_new = stored and read_run(self.path, self._config), stored is None
         self.logged, self._best = (run.episodes, run.best) if run else ([], None)
         check_episodes(self.path, len(self.logged), episodes)
         complete = self._best if self._best and not self._best["interrupted"] else None

@@ -27,7 +27,6 @@ LIBRARIES = (
     "numpy",
     "gymnasium",
     "stable-baselines3",
-    "cmaes",
     "onnxruntime",
     "transformers",
 )
@@ -66,6 +65,7 @@ class RunLocation:
             **{name: value for name, value in setup.settings.describe().items() if name not in self.source},
             "analysis": setup.analysis.scope.version,
             "groups": [{"name": d.name, "original_width": d.size} for d in setup.analysis.decisions],
+            "scored_samples": len(setup.splits.episode),
             "fingerprints": fingerprints(setup),
             "threads": torch.get_num_threads(),
             "versions": _versions(),

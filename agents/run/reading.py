@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agents.loop.rollout import Episode, by_reward, distinct
+from agents.loop.episode import Episode, best_first, distinct
 from agents.run.layout import BEST, CONFIG, EPISODES
 from amc_env.base.files import check_format
 from amc_env.errors import InputError
+from amc_env.reward import Reward
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Run:
     candidates: list[Episode]
 
     def ranking(self) -> list[Episode]:
-        """The distinct action lists: the candidates as the full refit ranked them, then the rest by reward."""
-        return distinct(self.candidates + by_reward(self.episodes))
+        """The distinct action lists: the candidates as the full refit ranked them, then the rest by objective."""
+        return distinct(self.candidates + best_first(self.episodes))
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -40,8 +41,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_run(path: Path) -> Run:
-    config = read_config(path)
+def read_run(path: Path, config: dict[str, Any] | None = None) -> Run:
+    """`config` takes the place of the stored one."""
+    config = config or read_config(path)
     if config.get("sweep"):
         budgets = sorted(file.parent.name for file in path.glob(f"*/{CONFIG}"))
         raise InputError(f"{path} is a sweep: give the run of one of its budgets ({', '.join(budgets) or 'none yet'})")
@@ -49,7 +51,7 @@ def read_run(path: Path) -> Run:
         # What follows the last newline is a line still being written.
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
         records = [_parse_record(line.decode(), file) for line in lines]
-        episodes = [Episode(**{f.name: row[f.name] for f in fields(Episode) if f.name in row}) for row in records]
+        episodes = [Episode.from_record(_with_objective(record, config)) for record in records]
     with _reading(path / BEST) as file:
         best = _parse_record(file.read_text(), file) if file.exists() else None
         numbered, rows = {episode.episode: episode for episode in episodes}, best["finalists"] if best else []
@@ -67,12 +69,23 @@ def _reading(file: Path) -> Iterator[Path]:
         raise InputError(f"{file} is damaged: restore it from a copy, or search again") from error
 
 
+def _with_objective(record: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """An older release logged no objective. Until its run is resumed, it ranks by reward, as that release did."""
+    if "objective" in record:
+        return record
+    if "scored_samples" not in config:
+        return record | {"objective": record["reward"]}
+    reward = Reward(config["reward"], is_user_metric=bool(config.get("metric")))
+    return record | {"objective": reward.objective(record, config["scored_samples"])}
+
+
 def _as_episode(episode: Episode, row: dict[str, Any], config: dict[str, Any]) -> Episode:
     """The candidate in `row` as an episode. Its levels may have been changed by a latency budget or `--max-drop`."""
     if row["widths"] == episode.widths:
         return episode
     ratios = [level / group["original_width"] for level, group in zip(row["widths"], config["groups"], strict=True)]
-    return replace(episode, action_list=ratios, **{key: row[key] for key in ("widths", "reward", "macs", "params")})
+    stored = {key: row[key] for key in ("widths", "reward", "macs", "params")}
+    return replace(episode, action_list=ratios, objective=row["merit"], **stored)
 
 
 def _parse_record(text: str, file: Path) -> Any:

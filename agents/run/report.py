@@ -9,13 +9,14 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from agents.loop.rollout import Episode
+from agents.loop.episode import Episode
 from agents.run.chart import svg_chart
 from agents.run.metric_tables import before_and_after, describe_programs, remarks
 from amc_env.base.files import FORMAT
 from amc_env.base.formatting import format_shape
 from amc_env.constraints.budget import Budget
 from amc_env.deploy.programs import PROGRAM
+from amc_env.settings import A_FUNCTION
 
 COST_LABELS = {"latency": "latency", "macs": "MACs", "params": "parameters"}
 
@@ -24,14 +25,16 @@ def render(page: str, config: Mapping[str, Any], network: str, **content: Any) -
     loader = FileSystemLoader(Path(__file__).with_name("pages"))
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     name = Path(config["model"]).name if config.get("model") else network
-    return pages.get_template(f"{page}.html.jinja").render(format=FORMAT, name=name, config=config, **content)
+    agent = "your own agent" if config.get("agent") == A_FUNCTION else config.get("agent")
+    template = pages.get_template(f"{page}.html.jinja")
+    return template.render(format=FORMAT, name=name, agent=agent, config=config, **content)
 
 
 def render_report(
     run: Path, config: Mapping[str, Any], best: Mapping[str, Any], episodes: Sequence[Episode], network: str
 ) -> str:
-    rewards = [(episode.episode, episode.reward) for episode in episodes]
-    best_so_far = list(enumerate(accumulate((episode.reward for episode in episodes), max)))
+    objectives = [(episode.episode, episode.objective) for episode in episodes]
+    best_so_far = list(enumerate(accumulate((episode.objective for episode in episodes), max)))
     return render(
         "report",
         config,
@@ -40,7 +43,7 @@ def render_report(
         episodes=len(episodes),
         metrics=before_and_after(best["before"], best["after"], bool(config.get("metric"))),
         remarks=remarks(best["after"], best.get("floor")) + _part_remarks(best),
-        rewards=svg_chart(("episode", "reward"), rewards, line=best_so_far, integer_x=True),
+        objectives=svg_chart(("episode", "objective"), objectives, line=best_so_far, integer_x=True),
         plans=_cost_chart(config, best, episodes),
         tuning=_tuning_chart(config, best["finetune"]) if "finetune" in best else None,
         widest=max(group["original_width"] for group in best["groups"]),

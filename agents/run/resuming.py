@@ -35,7 +35,7 @@ def fingerprints(setup: Setup) -> dict[str, Any]:
     return {
         "weights": digest_weights(setup.model),
         "data": setup.data_digest,
-        "start_from": digest_tensors(policy[name] for name in sorted(policy)) if policy else None,
+        "start_from": digest_tensors(policy.stored[name] for name in sorted(policy.stored)) if policy else None,
         "outputs": _output_fingerprint(setup),
         "metric": setup.original_metric,
     }
@@ -57,8 +57,7 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> SearchSettings:
     stored = WHEN_NOT_STORED | {
         field.name: config[field.name] for field in fields(SearchSettings) if field.name in config
     }
-    if stored.get("output") == A_FUNCTION and callable(given.get("output")):
-        stored["output"] = given["output"]
+    stored |= {name: value for name, value in given.items() if callable(value) and stored.get(name) == A_FUNCTION}
     goals = {"budget": None, "max_drop": None, "sweep": None} if {"budget", "max_drop", "sweep"} & set(given) else {}
     before, now = (SearchSettings.from_keywords(**keywords) for keywords in (stored, stored | goals | dict(given)))
     old, new = (json.loads(to_json(settings.describe())) for settings in (before, now))

@@ -7,7 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy import asarray
 
-from agents.loop.rollout import Episode
+from agents.loop.episode import Episode
 from amc_env.base.event_file import EventFile
 
 MAX_LABELS = 60
@@ -24,10 +24,12 @@ class TensorBoardLogger:
             self._best = episode
             self.draw("ratios/best", episode.action_list, episode.episode)
         scalars = {
+            "objective/episode": episode.objective,
+            "objective/best": self._best.objective,
             "reward/episode": episode.reward,
             "reward/best": self._best.reward,
             # TensorBoard sorts its sections by name, and opens only the first two. The tags below are named to sort
-            # after "reward/", so that the reward curves are visible when the page loads.
+            # after these, so that the learning curves are visible when the page loads.
             "score/accuracy": episode.accuracy,
             "score/divergence": episode.divergence,
             "size/cost_macs": episode.macs,

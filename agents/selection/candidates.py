@@ -3,15 +3,16 @@
 The highest of many episode scores is partly luck, so the episodes' own samples cannot pick the winner.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
 from torch import nn
 
-from agents.loop.rollout import Episode, distinct, episode_objective
+from agents.loop.episode import Episode, best_first, distinct
 from amc_env.errors import InputError
+from amc_env.evaluation.evaluator import Evaluation
 from amc_env.evaluation.metrics import Score
 from amc_env.latency.constraint import LATER_MARGINS
 from amc_env.latency.timing import Timing
@@ -59,19 +60,30 @@ class Candidates:
     @classmethod
     def refit(cls, problem: Problem, levels: Sequence[int], origin: Sequence[int] | None = None) -> Self:
         """A single candidate: the plan for `levels`, refitted and scored."""
-        (evaluation,) = problem.evaluator.map([problem.plan(levels)], "selection", "full")
+        (evaluation,) = problem.evaluator.refit([problem.plan(levels)], "selection")
+        return cls._of(problem, levels, origin or levels, evaluation)
+
+    @classmethod
+    def refit_each(cls, problem: Problem, rows: Sequence[Sequence[int]]) -> Iterator[Self]:
+        """`refit` for each of `rows`. Workers refit them at the same time."""
+        evaluations = problem.evaluator.refit(list(map(problem.plan, rows)), "selection")
+        if problem.evaluator.pool.is_remote and problem.constraints.latency:  # no worker may be busy during a timing
+            evaluations = iter(list(evaluations))
+        return (cls._of(problem, levels, levels, each) for levels, each in zip(rows, evaluations, strict=True))
+
+    @classmethod
+    def _of(cls, problem: Problem, levels: Sequence[int], origin: Sequence[int], evaluation: Evaluation) -> Self:
         score, recovered, latency = evaluation.score, evaluation.recovered, problem.constraints.latency
-        assert recovered is not None
         model = recovered.as_module(problem.evaluator.original)
         timing = latency.profiler.time_checked(model) if latency else None
         if timing and list(levels) == problem.analysis.sizes:  # nothing is pruned, so any difference is noise
             timing = replace(timing, share=1.0)
-        macs = int(problem.analysis.costs["macs"](levels))
+        outcome = problem.outcomes(levels, score, len(problem.splits.selection))
         candidate = Candidate(
             list(levels),
-            list(origin or levels),
-            problem.reward.objective(score, macs, len(problem.splits.selection)),
-            problem.reward(score, macs),
+            list(origin),
+            outcome["objective"],
+            outcome["reward"],
             score,
             timing,
             latency is None or timing is None or latency.is_met(timing),
@@ -95,12 +107,12 @@ class Candidates:
 def choose_candidates(
     problem: Problem, episodes: list[Episode], count: int, hurry: bool = False, prior_first: bool = False
 ) -> list[list[int]]:
-    """The levels of `count` episodes: the best, then the first (which is the prior), then the next best."""
-    ranked = distinct(sorted(episodes, key=lambda episode: (-episode_objective(problem, episode), episode.divergence)))
+    """The levels of `count` episodes: the best, then the prior if there is one, then the next best."""
+    ranked, prior = best_first(episodes), episodes[:1] if problem.prior.is_measured else []
     # The user's metric brings its own data, so scoring a second time would tell nothing new.
-    if len(ranked) > count and not hurry and not prior_first and not problem.reward.is_user_metric:
+    if len(ranked) > count and not hurry and not prior_first and not problem.outcomes.reward.is_user_metric:
         ranked[:SHORTLIST] = _rank_on_new_samples(problem, ranked[:SHORTLIST])
-    rows = [episode.widths for episode in distinct([episodes[0] if prior_first else ranked[0], episodes[0], *ranked])]
+    rows = [episode.widths for episode in distinct([episodes[0] if prior_first else ranked[0], *prior, *ranked])]
     # Episodes run the traced graph, so the user's own `forward` has not yet been tried at these widths.
     chosen = list(islice((levels for levels in rows if not problem.analysis.failing_groups(levels)), count))
     if not chosen:
@@ -138,9 +150,6 @@ def meet_latency_budget(problem: Problem, candidates: Candidates, say: Callable[
 
 
 def _rank_on_new_samples(problem: Problem, episodes: list[Episode]) -> list[Episode]:
-    evaluations = problem.evaluator.map([problem.plan(episode.widths) for episode in episodes], "shortlist")
-    objectives = {
-        episode.episode: problem.reward.objective(evaluation.score, episode.macs, len(problem.splits.shortlist))
-        for episode, evaluation in zip(episodes, evaluations, strict=True)
-    }
+    outcomes = problem.evaluate([episode.widths for episode in episodes], "shortlist")
+    objectives = {episode.episode: outcome["objective"] for episode, outcome in zip(episodes, outcomes, strict=True)}
     return sorted(episodes, key=lambda episode: -objectives[episode.episode])

@@ -97,4 +97,4 @@ class Distiller:
     def _sort_key(self, score: Score) -> tuple[float, float]:
         """It ignores `--reward`, so that `apply` decides as the search did."""
         reward = Reward("accuracy", is_user_metric=self.setup.user_metric is not None)
-        return reward.objective(score, self.setup.analysis.macs, len(self.setup.splits.validation)), -score.divergence
+        return reward.objective(asdict(score), len(self.setup.splits.validation)), -score.divergence

@@ -6,12 +6,13 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from amc_env.analysis.costs import build_costs
 from amc_env.analysis.counting import Counts, count, warn_of_uncounted
 from amc_env.analysis.decisions import Decision, HeadsDecision, SparsityDecision, WidthDecision
 from amc_env.analysis.droppable import find_droppable
+from amc_env.analysis.search_space import SearchSpace
 from amc_env.base.copying import without_masks, working_copy
 from amc_env.base.formatting import short_count, table
 from amc_env.base.versions import FIRST_ANALYSIS
@@ -36,15 +37,14 @@ MAX_GROUPS = 2000
 MAX_LAYERS = 4000
 
 
-class Analysis:
+class Analysis(SearchSpace):
     """The search space of one network. Printing it gives a table.
 
     Public: `groups` can be cut, and are in the order of an action list. `locked` are the groups that cannot, each with
     its reason in `lock`. `blocks` can be dropped whole. `macs` and `params` are those of the unpruned network.
     `parts` names the submodules that are pruned, and is empty if the whole network is.
 
-    Internal: `decisions` are the steps of an episode, and `sizes` their levels in the unpruned network. `costs` maps
-    "macs" and "params" to functions of the levels. `gates` is as in `Wall`.
+    Internal: what `SearchSpace` has, and `gates`, which is as in `Wall`.
     """
 
     def __init__(
@@ -56,15 +56,15 @@ class Analysis:
         dry_run: DryRun,
         not_droppable: Mapping[str, str] | None = None,
     ) -> None:
-        self.decisions = tuple(decision for decision in decisions if decision.lock is None)
+        free = [decision for decision in decisions if decision.lock is None]
+        super().__init__(free, blocks, build_costs(counts, program, free, blocks))
         self.locked_decisions = tuple(decision for decision in decisions if decision.lock is not None)
         self.groups = tuple(decision.group for decision in self.decisions if decision.group)
         locked = (decision.group for decision in self.locked_decisions if decision.group)
         self.locked = tuple(replace(group, width=program.channels.layer_width(group)) for group in locked)
         self.scope, self.parts, self._not_droppable = dry_run.scope, tuple(dry_run.scope.parts), not_droppable
-        self.blocks, self.counts, self.program, self.dry_run = tuple(blocks), counts, program, dry_run
+        self.counts, self.program, self.dry_run = counts, program, dry_run
         self.macs, self.params = counts.macs[""], counts.params[""]
-        self.costs = build_costs(counts, program, self.decisions, blocks)
         index = {decision.name: number for number, decision in enumerate(self.decisions)}
         gate_of = {name: index[block.groups[0]] for block in blocks for name in block.groups}
         self.gates = np.array([gate_of.get(name, number) for name, number in index.items()], dtype=np.int64)
@@ -74,8 +74,9 @@ class Analysis:
         return [group.width for group in self.groups]
 
     @property
-    def sizes(self) -> list[int]:
-        return [decision.size for decision in self.decisions]
+    def space(self) -> SearchSpace:
+        """The part that can be sent to a worker."""
+        return SearchSpace(self.decisions, self.blocks, self.costs)
 
     def with_program(self, program: Program) -> "Analysis":
         """The same analysis for a copy of the program, such as one on another device."""
@@ -104,18 +105,6 @@ class Analysis:
         return Analysis(
             self.decisions + self.locked_decisions, blocks, self.counts, self.program, self.dry_run, failing
         )
-
-    def action_list(self, levels: Sequence[int]) -> list[float]:
-        return [level / decision.size for level, decision in zip(levels, self.decisions, strict=True)]
-
-    def dropped(self, levels: Sequence[int]) -> tuple[Block, ...]:
-        at_zero = {decision.name for decision, level in zip(self.decisions, levels, strict=True) if not level}
-        return tuple(block for block in self.blocks if block.groups[0] in at_zero)
-
-    def plan(self, levels: Sequence[int], orders: Mapping[str, Tensor | None]) -> Plan:
-        """The plan for `levels`. `orders` has each decision's `Ranking.order`, by name."""
-        parts = (d.plan(level, orders[d.name]) for d, level in zip(self.decisions, levels, strict=True))
-        return Plan.combine([*parts, Plan(dropped=self.dropped(levels))])
 
     def describe(self, levels: Sequence[int], plan: Plan) -> list[dict[str, Any]]:
         """The "groups" entry of `best.json` and `pruned.safetensors`. The stored keys call every level a width."""

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from amc_env.errors import InputError
 
-# A file is written with the lowest version that can hold its content. Only packed sparse weights need version 2.
+# A file is written with the lowest version that can hold its content. Packed sparse weights need version 2, and so
+# does an agent that observes the measured error.
 FORMAT = 1
-SPARSE_FORMAT = NEWEST_FORMAT = 2
+SPARSE_FORMAT = AGENT_FORMAT = NEWEST_FORMAT = 2
 
 
 def atomic_write(path: Path, content: bytes | str) -> None:

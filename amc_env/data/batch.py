@@ -93,7 +93,7 @@ class Batch:
         return self.map(lambda tensor: tensor.to(device))
 
     def clone(self) -> Self:
-        """A compact copy. Pickling a slice would write the whole storage that it is a view of."""
+        """A compact copy. A slice would keep the whole storage that it is a view of."""
         return self[torch.arange(len(self))]
 
     def without_target(self) -> Self:

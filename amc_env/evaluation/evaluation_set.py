@@ -96,10 +96,6 @@ class EvaluationSet:
         """Move the inputs only. A network's predictions then come back to the CPU in one transfer."""
         return replace(self, samples=self.samples.to(device), device=device)
 
-    def clone(self) -> Self:
-        """A compact copy, as `Batch.clone`."""
-        return self[torch.arange(len(self))]
-
     def without_user_metric(self) -> Self:
         return replace(self, task=replace(self.task, user_metric=None))
 

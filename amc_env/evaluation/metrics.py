@@ -32,10 +32,13 @@ def call_user_metric_(metric: Metric, model: nn.Module) -> float:
     """`metric(model)` in evaluation mode. Pass a copy, because the user's function may change the module."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # so that a metric that draws samples draws the same for every network
-        value = metric(model.eval())
+        return as_finite_number(metric(model.eval()), "the metric")
+
+
+def as_finite_number(value: Any, source: str) -> float:
     value = value.item() if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
     if not isinstance(value, Real) or not math.isfinite(value):
-        raise MetricError(f"the metric returned {value!r:.60}: return one finite number, higher for a better network")
+        raise MetricError(f"{source} returned {value!r:.60}: return one finite number, higher for a better network")
     return float(value)
 
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from amc_env.evaluation.evaluation_set import EvaluationSet
 
-Split = Literal["probe", "block_probe", "episode", "shortlist", "selection"]
+Split = Literal["probe", "block_probe", "episode", "second_round", "third_round", "shortlist", "selection"]
 # `shortlist` has up to this many times as many samples as `episode`.
 SHORTLIST_FACTOR = 3
 
@@ -14,15 +14,17 @@ SHORTLIST_FACTOR = 3
 class Splits:
     """Views of one validation draw. None of them is ever fitted on.
 
-    | field         | samples                          | use                                          |
-    |---------------|----------------------------------|----------------------------------------------|
-    | `validation`  | all that may guide the search    | the reported validation score                |
-    | `probe`       | the start of `validation`        | measuring each decision's sensitivity        |
-    | `block_probe` | twice as many                    | comparing plans that drop different blocks   |
-    | `episode`     | the start of `validation`        | an episode's reward                          |
-    | `selection`   | `validation` without `episode`   | choosing among the refitted candidates       |
-    | `shortlist`   | the start of `selection`         | choosing which episodes become candidates    |
-    | `held_out`    | the rest of the draw             | checking `--max-drop`; otherwise it is empty |
+    | field          | samples                          | use                                          |
+    |----------------|----------------------------------|----------------------------------------------|
+    | `validation`   | all that may guide the search    | the reported validation score                |
+    | `probe`        | the start of `validation`        | measuring each decision's sensitivity        |
+    | `block_probe`  | twice as many                    | comparing plans that drop different blocks   |
+    | `episode`      | the start of `validation`        | an episode's reward                          |
+    | `selection`    | `validation` without `episode`   | choosing among the refitted candidates       |
+    | `shortlist`    | the start of `selection`         | choosing which episodes become candidates    |
+    | `second_round` | the end of `selection`           | the second round of `evolution`'s races      |
+    | `third_round`  | up to twice as many before those | the third round                              |
+    | `held_out`     | the rest of the draw             | checking `--max-drop`; otherwise it is empty |
 
     If `episode` takes all of `validation`, then `selection` is all of `validation` too.
     """
@@ -33,6 +35,8 @@ class Splits:
     episode: EvaluationSet
     selection: EvaluationSet
     shortlist: EvaluationSet
+    second_round: EvaluationSet
+    third_round: EvaluationSet
     held_out: EvaluationSet
 
     @classmethod
@@ -47,6 +51,8 @@ class Splits:
             episode=validation[:episode_size],
             selection=selection,
             shortlist=selection[: SHORTLIST_FACTOR * episode_size],
+            second_round=selection[-episode_size:],
+            third_round=selection[-3 * episode_size : -episode_size],
             held_out=samples[validation_size:],
         )
 

@@ -3,28 +3,35 @@
 It is in `amc_env` because a worker's current folder may hold a package of the user's that is also named `agents`.
 """
 
+import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
 
 import torch
-from cachetools import LRUCache, cached
-
-from amc_env.evaluation.evaluator import ProxyScorer
-from amc_env.evaluation.metrics import Score
-from amc_env.surgery.plan import Plan
 
 
 def warm_up() -> None:
-    """Does nothing. Calling it makes a worker import this module, and PyTorch with it."""
+    """Imports what the tasks will need."""
+    import amc_env.evaluation.evaluator  # noqa: F401
 
 
-def score_plan(key: str, fetch: Callable[[], bytes], plan: Plan) -> Score:
-    """Score `plan` with the pickled scorer that `fetch` returns. A process fetches it only once for each `key`."""
-    torch.set_num_threads(1)  # so that a score does not depend on the machine's number of cores
-    return _load(key, fetch)(plan)
+def run_task(pool: str, task: bytes, fetch: Mapping[int, Callable[[], bytes]], threads: int) -> Any:
+    """Unpickle `task` and call it. `fetch` gives each shared object's bytes, and a process asks for them only once."""
+    torch.set_num_threads(threads)
+    shared = _shared_objects(pool)
+
+    class Unpickler(pickle.Unpickler):  # the bytes come from this search's driver, and never from a file
+        def persistent_load(self, key: int) -> Any:
+            if key not in shared:
+                shared[key] = Unpickler(io.BytesIO(fetch[key]())).load()
+            return shared[key]
+
+    return Unpickler(io.BytesIO(task)).load()()
 
 
-@cached(LRUCache(maxsize=1), key=lambda key, fetch: key)
-def _load(key: str, fetch: Callable[[], bytes]) -> ProxyScorer:
-    scorer: ProxyScorer = pickle.loads(fetch())  # written by this search's driver, and never read from a file
-    return scorer
+@lru_cache(maxsize=1)
+def _shared_objects(pool: str) -> dict[int, Any]:
+    """The objects that were fetched for `pool`. Those of an earlier search are freed."""
+    return {}

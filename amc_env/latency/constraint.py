@@ -81,7 +81,7 @@ class LatencyConstraint:
         )
 
     def _wall(self, share: float) -> Wall:
-        limit = Limit(self.model, share, 1.0, is_estimate=True)
+        limit = Limit(self.model, share, 1.0, "latency")
         # The limit is never below the smallest plan's predicted latency. The factor allows for floating-point error.
         floor = float(self.model(self._min_levels)) * (1 + 1e-9)
         return Wall(self._choices, [*self._other_limits, replace(limit, maximum=max(share, floor))], self._gates)

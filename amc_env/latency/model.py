@@ -72,6 +72,10 @@ class LatencyModel:
         rows = np.concatenate([terms / largest / scales[:, None], np.diag(ridge)])
         self._weights = nnls(rows, np.pad(shares / scales, (0, len(ridge))))[0] / largest
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a worker's, only predicts. Measuring needs the user's module, which may not be picklable."""
+        return {"_terms": self._terms, "_weights": self._weights}
+
     def refresh(self) -> None:
         """Time the original again. Cached shares stay valid, but its milliseconds depend on the machine's load."""
         if not isinstance(self._profiler, UserTimerProfiler):
@@ -130,9 +134,9 @@ def _fingerprint(trace: Trace) -> str:
 
 def _alignment_costs(analysis: Analysis) -> list[Callable[[np.ndarray], Any]]:
     """Two terms: the MACs with every width rounded up to `ALIGNMENT`, and the number of unaligned widths."""
-    original, gates = np.array(analysis.sizes), analysis.gates
+    original, gates, macs = np.array(analysis.sizes), analysis.gates, analysis.costs["macs"]
     return [
-        lambda levels: analysis.costs["macs"](np.minimum(levels + -levels % ALIGNMENT, original)),
+        lambda levels: macs(np.minimum(levels + -levels % ALIGNMENT, original)),
         lambda levels: ((levels % ALIGNMENT > 0) & (levels[..., gates] > 0)).sum(-1),
     ]
 

@@ -23,10 +23,14 @@ FORCE = 1e6
 
 @dataclass(frozen=True)
 class Prior:
-    """The `levels` that a search starts from, and each decision's `sensitivities` by level."""
+    """The `levels` that a search starts from, and each decision's `sensitivities` by level.
+
+    With `--prior none` nothing `is_measured`: the levels are uniform, and the curves are reconstruction errors.
+    """
 
     levels: list[int]
     sensitivities: list[np.ndarray]
+    is_measured: bool = True
 
 
 def search_blocks(wall: Wall, sensitivities: Sequence[np.ndarray], probe: Probe) -> Prior:

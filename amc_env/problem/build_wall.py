@@ -58,7 +58,7 @@ def build_wall(analysis: Analysis, choices: Sequence[np.ndarray], budget: Budget
                 f"the budget of {maximum:,} {cost} is out of reach{parts}: the smallest reachable is "
                 f"{min_reachable(analysis, choices, cost)}; raise the budget, or loosen the bounds and rounding"
             )
-        limits.append(Limit(analysis.costs[cost], maximum, original[cost]))
+        limits.append(Limit(analysis.costs[cost], maximum, original[cost], cost))
     if isinstance(analysis, StockAnalysis):
         return StockWall(choices, limits, analysis.gates, [tie.members for tie in analysis.ties])
     return Wall(choices, limits, analysis.gates)

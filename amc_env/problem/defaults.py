@@ -28,6 +28,8 @@ MIN_LABELLED = 256
 VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS = 8192, 2048, 1024
 # A transformer's distillation sees this many tokens, as far as this much work allows.
 DISTILL_TOKENS, TRANSFORMER_DISTILL_MACS = 2**18, 4 * DISTILL_MACS
+# With more decisions than this, the probes take so long that the least of `DISTILL_SAMPLES` falls in proportion.
+SHALLOW_DECISIONS = 16
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def distill_samples(analysis: Analysis, available: int) -> int:
     work = analysis.macs + MACS_PER_BYTE * analysis.program.total_sample_bytes()
     count = _clip(DISTILL_MACS // work, *DISTILL_SAMPLES)
     if tokens := attended_tokens(analysis):
-        most = _clip(TRANSFORMER_DISTILL_MACS // work, *DISTILL_SAMPLES)
+        least = DISTILL_SAMPLES[0] * SHALLOW_DECISIONS // max(len(analysis.decisions), SHALLOW_DECISIONS)
+        most = _clip(TRANSFORMER_DISTILL_MACS // work, least, DISTILL_SAMPLES[1])
         count = _clip(DISTILL_TOKENS // tokens, DISTILL_MACS // work, most)
     return min(count, MAX_REPEATS * available)
 

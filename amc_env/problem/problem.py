@@ -6,55 +6,48 @@ from functools import partial
 from typing import Any, Self
 
 from amc_env.analysis.analyze import Analysis
-from amc_env.evaluation.evaluator import Evaluator, Pool
+from amc_env.base.pool import SERIAL, Pool
+from amc_env.evaluation.evaluator import Evaluator
 from amc_env.evaluation.splits import Split, Splits
+from amc_env.prior.allocation import uniform_levels
 from amc_env.prior.block_search import Prior, search_blocks
 from amc_env.prior.sensitivity import measure_sensitivities
 from amc_env.prior.stock_plans import StockWall, best_stock_plan
 from amc_env.problem.build_wall import Constraints
+from amc_env.problem.outcomes import Outcomes
 from amc_env.problem.setup import Setup
 from amc_env.recovery.pruner import Pruner
-from amc_env.reward import Reward
 from amc_env.surgery.plan import Plan
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Choose a level for each of `analysis.decisions`, within the `constraints`, to maximise the `reward`."""
+    """Choose a level for each of `analysis.decisions`, within the `constraints`, to maximise the objective."""
 
     analysis: Analysis
     splits: Splits
     constraints: Constraints
     prior: Prior
     evaluator: Evaluator
-    reward: Reward
+    outcomes: Outcomes
 
     @classmethod
     def of(cls, setup: Setup, constraints: Constraints, prior: Prior, evaluator: Evaluator) -> Self:
-        reward = Reward(str(setup.settings.reward), is_user_metric=setup.user_metric is not None)
-        return cls(setup.analysis, setup.splits, constraints, prior, evaluator, reward)
+        outcomes = Outcomes(evaluator.pruner.space, setup.reward, constraints.latency and constraints.latency.model)
+        return cls(setup.analysis, setup.splits, constraints, prior, evaluator, outcomes)
 
     def plan(self, levels: Sequence[int]) -> Plan:
         return self.evaluator.pruner.plan(levels)
 
-    def score_episode(self, levels: Sequence[int]) -> tuple[float, dict[str, Any]]:
-        """The reward and the last `info` of an episode that ends with `levels`."""
-        score, latency = self.evaluator.map([self.plan(levels)], "episode")[0].score, self.constraints.latency
-        macs, params = (int(self.analysis.costs[cost](levels)) for cost in ("macs", "params"))
-        return self.reward(score, macs), {
-            "action_list": self.analysis.action_list(levels),
-            "widths": list(levels),
-            "accuracy": score.accuracy,
-            "divergence": score.divergence,
-            "macs": macs,
-            "params": params,
-            "pruning_ratio": 1 - macs / self.analysis.macs,
-        } | ({"latency": round(float(latency.model(levels)), 6)} if latency else {})
+    def evaluate(self, rows: Sequence[Sequence[int]], split: Split) -> list[dict[str, Any]]:
+        """The `Outcomes` of these levels on `split`, after the proxy refit."""
+        scores, samples = self.evaluator.map(list(map(self.plan, rows)), split), len(self.splits[split])
+        return [self.outcomes(levels, score, samples) for levels, score in zip(rows, scores, strict=True)]
 
 
-def build_evaluator(setup: Setup, pool: Pool | None = None) -> Evaluator:
+def build_evaluator(setup: Setup, pool: Pool = SERIAL) -> Evaluator:
     """Calibrate, and rank every decision. One evaluator serves every budget."""
-    pruner = Pruner(setup.analysis, setup.calibration, setup.settings.criterion, setup.defaults.proxy_samples)
+    pruner = Pruner(setup.analysis, setup.calibration, setup.settings.criterion, setup.defaults.proxy_samples, pool)
     return Evaluator(setup.model, pruner, setup.splits, pool, refits=setup.settings.recovery != "none")
 
 
@@ -63,9 +56,12 @@ def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) 
 
     def probe(split: Split, rows: Sequence[Sequence[int]]) -> list[float]:
         plans = [evaluator.pruner.plan(levels) for levels in rows]
-        return [evaluation.score.divergence for evaluation in evaluator.map(plans, split)]
+        return [score.divergence for score in evaluator.map(plans, split)]
 
     wall = constraints.wall
+    if setup.settings.prior == "none":  # a plan that must be cut further still needs curves, and these need no probe
+        prior = Prior(uniform_levels(wall, setup.analysis.sizes), evaluator.pruner.errors, is_measured=False)
+        return Problem.of(setup, constraints, prior, evaluator)
     sensitivities = measure_sensitivities(setup.analysis, wall, evaluator.pruner.errors, partial(probe, "probe"))
     if isinstance(wall, StockWall):
         wall, levels = best_stock_plan(wall, sensitivities, partial(probe, "block_probe"))

@@ -46,7 +46,7 @@ def build_validation(
     is_traced = samples.sizes is None and samples.sample_shapes == shapes and scores_parts == bool(scope.wiring)
     needs_module = not is_traced or (scope.version > FIRST_ANALYSIS and any(quantisers(model)))
     original = prepare(model, program.device) if needs_module else FoldedNetwork(program).outputs
-    wants_accuracy = samples.target is not None if settings.reward is None else settings.reward != "divergence"
+    wants_accuracy = settings.reward != "divergence" if isinstance(settings.reward, str) else samples.target is not None
     given = metric, metric is None and wants_accuracy, settings.divergence == "channel", layout
     built = EvaluationSet.build(original, samples, program.chunk, *given, vocabulary_sizes(model))
     return replace(built, prepare=prepare, needs_module=needs_module)

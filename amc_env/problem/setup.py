@@ -28,7 +28,9 @@ from amc_env.latency.profiler import Prepare, Profiler, Timer, UserTimerProfiler
 from amc_env.parts.scope import Scope
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.defaults import Defaults, sample_limits
+from amc_env.problem.outcomes import Outcomes
 from amc_env.problem.scoring import build_validation
+from amc_env.reward import Reward
 from amc_env.settings import ProblemSettings
 from amc_env.sparsity.record import record_of
 from amc_env.surgery.dry_run import check_runs_on
@@ -69,6 +71,11 @@ class Setup:
     @property
     def user_metric(self) -> Metric | None:
         return self.splits.validation.task.user_metric
+
+    @property
+    def reward(self) -> Reward:
+        assert self.settings.reward is not None
+        return Reward(self.settings.reward, is_user_metric=self.user_metric is not None)
 
     def checked_test(self, test: Data | None) -> Reader | None:
         """The test data, ready to be read. Raises InputError if it would fail after the search."""
@@ -143,7 +150,7 @@ def check_inputs(
     whole = build_validation(model, analysis, samples, example, settings, evaluate)
     defaults = Defaults.of(analysis, isinstance(whole.task, LanguageModel))
     settings = replace(settings, reward=settings.reward or ("accuracy" if whole.classes or evaluate else "divergence"))
-    return Setup(
+    setup = Setup(
         model=model,
         settings=settings,
         device=device,
@@ -163,6 +170,9 @@ def check_inputs(
         reading=reader.describe(),
         original_metric=None if evaluate is None else _check_metric(evaluate, model, settings.reward),
     )
+    if callable(settings.reward):
+        _check_reward(setup)
+    return setup
 
 
 def timed_part(analysis: Analysis, example: Batch, calibration: Batch) -> tuple[Prepare, Batch]:
@@ -182,7 +192,19 @@ def _build_splits(whole: EvaluationSet, settings: ProblemSettings, defaults: Def
     return splits
 
 
-def _check_metric(evaluate: Metric, model: nn.Module, reward: str | None) -> float:
+def _check_reward(setup: Setup) -> None:
+    """Call the user's reward function on the unpruned network's outcome, so that it fails before the long work."""
+    validation, latency = setup.splits.validation, setup.constraints.budget.latency and (lambda levels: 1.0)
+    score = validation.score_predictions(validation.reference)
+    score = replace(score, accuracy=setup.original_metric) if setup.user_metric else score
+    try:
+        Outcomes(setup.analysis, setup.reward, latency or None)(setup.analysis.sizes, score, len(validation))
+    except (KeyError, TypeError) as error:
+        keys = "action_list, widths, accuracy (None without labels), divergence, macs, params and pruning_ratio"
+        raise InputError(f"the reward function fails ({error!r:.100}): let it take one dict, with {keys}") from error
+
+
+def _check_metric(evaluate: Metric, model: nn.Module, reward: object) -> float:
     value = call_user_metric_(evaluate, copy_module(model))
     if reward == "flops" and not 0 <= value <= 1:
         raise InputError(

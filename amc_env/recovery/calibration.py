@@ -1,6 +1,7 @@
 """Calibration: statistics of the original network's activations, from which channels are ranked and refitted."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -8,12 +9,13 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from amc_env.base.pool import SERIAL, Pool
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
 from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
-from amc_env.recovery.patches import by_group, patches_at, rows_at
+from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions, valid_positions
 from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
@@ -29,6 +31,8 @@ ROUGH_ROWS_PER_WEIGHT = 24
 # A wide layer with this many times fewer rows than its fan-in gets no X'X. The damping would outweigh it, and its
 # factorisations would take most of the search's time.
 MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW = 1024, 8
+# Workers sum X'X over this many shards of the samples. Each shard sends back every matrix, so more would not pay.
+SHARDS = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,12 @@ def max_samples(program: Program) -> int:
 
 @torch.no_grad()
 def calibrate(
-    program: Program, samples: Batch, affected: Collection[str], proxy_count: int, sparse: Collection[str] = ()
+    program: Program,
+    samples: Batch,
+    affected: Collection[str],
+    proxy_count: int,
+    sparse: Collection[str] = (),
+    pool: Pool = SERIAL,
 ) -> Calibration:
     """`affected` names the layers that can lose inputs or weights, and `sparse` those that can lose weights.
 
@@ -69,24 +78,18 @@ def calibrate(
     """
     original = FoldedNetwork(program)
     generator = torch.Generator().manual_seed(0)
-
-    sums_by_weight: dict[str, RunningSums] = {}
-    inputs: dict[str, Statistics] = {}
-    forward = LayerwisePass(original, samples)
-    for layer in forward.layers():
-        has_few_rows = fan_in(layer, original) >= max(MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW * len(samples) * layer.positions)
-        is_skipped = has_few_rows and not layer.is_shared and layer.name not in sparse
-        if layer.groups == 1 and fan_in(layer, original) <= MAX_FAN_IN and not is_skipped:
-            sums = sums_by_weight.setdefault(layer.weight, RunningSums(layer.has_offset))
-            positions = forward.positions(layer, fan_in(layer, original), generator)
-            if layer.name not in affected:
-                needed = ROUGH_ROWS_PER_WEIGHT * fan_in(layer, original) // (positions.shape[1] * program.chunk) + 1
-                positions = positions[: needed * program.chunk]
-            _advance_and_sum_(forward, layer, positions, sums)
-            if layer is (uses := original.uses(layer))[-1]:
-                inputs |= dict.fromkeys((use.name for use in uses), sums_by_weight.pop(layer.weight).statistics())
-        else:
-            forward.advance(layer)
+    summed = _summed_positions(original, samples, affected, sparse, generator)
+    size = program.chunk * math.ceil(len(samples) / program.chunk / (SHARDS if pool.is_remote else 1))
+    shards = (slice(start, start + size) for start in range(0, len(samples), size))
+    tasks = [partial(_sum_inputs, program, samples[s], {name: at[s] for name, at in summed.items()}) for s in shards]
+    totals: dict[str, RunningSums] = {}
+    for sums_by_weight in pool.map(tasks):
+        while sums_by_weight:
+            weight, sums = sums_by_weight.popitem()
+            if totals.setdefault(weight, sums) is not sums:
+                totals[weight].merge_(sums)
+    statistics = {weight: totals.pop(weight).statistics() for weight in list(totals)}
+    inputs = {name: statistics[program.layer_named[name].weight] for name in summed}
 
     input_variances, moments, targets = {}, {}, {}
     proxy_samples = samples[:proxy_count].clone()
@@ -105,12 +108,37 @@ def calibrate(
     return Calibration(proxy_samples, inputs, input_variances, moments, targets)
 
 
-def _advance_and_sum_(forward: LayerwisePass, layer: Layer, positions: Tensor, sums: RunningSums) -> None:
-    """Advance past the layer, and add its input patches to `sums`. `positions` may cover only the first samples."""
-    program = forward.network.program
-    for chunk, here in zip_longest(forward.chunks, positions.split(program.chunk)):
-        x = None if here is None else by_group(patches_at(layer, chunk[layer.input], here), 1)
-        output = chunk.advance(layer)
-        if x is not None:
-            weights = row_weights(rows_at(layer, output, here)) if has_row_weights(layer, program) else None
-            sums.add(x, x[:, :, :0], weights)
+def _summed_positions(
+    original: FoldedNetwork,
+    samples: Batch,
+    affected: Collection[str],
+    sparse: Collection[str],
+    generator: torch.Generator,
+) -> dict[str, Tensor]:
+    """For each layer that gets an X'X, the positions of its rows. They may cover only the first samples."""
+    program, found = original.program, {}
+    for layer in original.layers:
+        columns = fan_in(layer, original)
+        has_few_rows = columns >= max(MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW * len(samples) * layer.positions)
+        is_skipped = has_few_rows and not layer.is_shared and layer.name not in sparse
+        if layer.groups == 1 and columns <= MAX_FAN_IN and not is_skipped:
+            valid = valid_positions(layer, program, samples)
+            positions = sample_positions(layer, columns, len(samples), generator, valid)
+            needed = ROUGH_ROWS_PER_WEIGHT * columns // (positions.shape[1] * program.chunk) + 1
+            found[layer.name] = positions if layer.name in affected else positions[: needed * program.chunk]
+    return found
+
+
+@torch.no_grad()
+def _sum_inputs(program: Program, samples: Batch, positions: Mapping[str, Tensor]) -> dict[str, RunningSums]:
+    """The sums of the layers' input patches at their `positions`, by the name of the weight."""
+    forward, found = LayerwisePass(FoldedNetwork(program), samples), dict[str, RunningSums]()
+    for layer in forward.layers():
+        has_rows = len(positions.get(layer.name, ())) > 0
+        for chunk, here in zip_longest(forward.chunks, positions[layer.name].split(program.chunk) if has_rows else ()):
+            x = None if here is None else by_group(patches_at(layer, chunk[layer.input], here), 1)
+            output = chunk.advance(layer)
+            if x is not None:
+                weights = row_weights(rows_at(layer, output, here)) if has_row_weights(layer, program) else None
+                found.setdefault(layer.weight, RunningSums(layer.has_offset)).add(x, x[:, :, :0], weights)
+    return found

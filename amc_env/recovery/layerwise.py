@@ -1,6 +1,8 @@
 """Running many samples through a network one layer at a time, so that a layer can be fitted before it is run."""
 
+import copy
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,13 +19,19 @@ class LayerwisePass:
     def __init__(self, network: FoldedNetwork, samples: Batch) -> None:
         self.network, self._samples = network, samples
         self.chunks = [ForwardPass(network, chunk) for chunk in samples.split(network.program.chunk)]
+        # The steps after the last layer are not run: a language model's scores for all samples would not fit in memory.
+        self._steps = up_to_last_layer(network.steps)
+
+    def continued(self, network: FoldedNetwork) -> Self:
+        """A copy that goes on in `network`, which has the next span of steps."""
+        forward = copy.copy(self)
+        forward.network, forward._steps = network, network.steps
+        forward.chunks = [chunk.continued(network) for chunk in self.chunks]
+        return forward
 
     def layers(self) -> Iterator[Layer]:
-        """Run the steps between layers, and pause before each layer. The caller must advance every chunk past it.
-
-        The steps after the last layer are not run: a language model's scores for all samples would not fit in memory.
-        """
-        for step in up_to_last_layer(self.network.steps):
+        """Run the steps between layers, and pause before each layer. The caller must advance every chunk past it."""
+        for step in self._steps:
             if isinstance(step, Layer):
                 yield step
             else:

@@ -64,6 +64,16 @@ class RunningSums:
         self._rows += rows
         self._weight = self._weight + (rows if weights is None else weights.sum())
 
+    def merge_(self, other: "RunningSums") -> None:
+        """Add the sums of other rows, which were shifted by another origin."""
+        shift = other._origin - self._origin
+        x = other._x + other._weight * shift
+        self._xx += other._xx + shift.mT @ x + other._x.mT @ shift
+        self._xy += other._xy + shift.mT @ other._y
+        self._x += x
+        self._y += other._y
+        self._rows, self._weight = self._rows + other._rows, self._weight + other._weight
+
     def statistics(self) -> Statistics:
         x_mean, y_mean = self._x / self._weight, self._y / self._weight
         gram = (self._xx.triu() + self._xx.triu(1).mT) / self._weight

@@ -9,7 +9,7 @@ step, and a layer with a fan-in above `MAX_FAN_IN` only moment matching. A wide 
 solved in the dual.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -66,18 +66,24 @@ class ProxyRefit:
         capacity = max(CACHE_BYTES, 3 * sum(each.gram.nbytes for each in calibration.inputs.values()) // 2)
         self._cache = LRUCache[object, Solution](capacity, getsizeof=attrgetter("nbytes"))
 
-    @torch.no_grad()
     def __call__(self, plan: Plan) -> Recovered:
-        network, calibration, moments = (
-            FoldedNetwork(self._program, plan),
-            self._calibration,
-            dict[str, Moments | None](),
-        )
+        network, targets = FoldedNetwork(self._program, plan), self.targets(plan)
+        forward = LayerwisePass(network, self._calibration.proxy_samples)
+        return Recovered(network, self.fit_(forward, targets, network.changed_values(targets)))
+
+    def targets(self, plan: Plan) -> dict[str, str]:
+        """`find_targets`, by name, as far as the calibration has their outputs."""
         found = find_targets(self._program, plan.dropped)
-        targets = {name: target.name for name, target in found.items() if target.name in calibration.targets}
+        return {name: target.name for name, target in found.items() if target.name in self._calibration.targets}
+
+    @torch.no_grad()
+    def fit_(
+        self, forward: LayerwisePass, targets: Mapping[str, str], changed_values: Collection[str]
+    ) -> dict[str, Moments | None]:
+        """Advance `forward` through its network and fit the changed layers. Returns their `Recovered.moments`."""
+        network, calibration, moments = forward.network, self._calibration, dict[str, Moments | None]()
         skipped = {layer.name for layer in network.layers if _reads_whole_tokens(network, layer)} - targets.keys()
-        changed = network.changed_layers(targets) - skipped
-        forward = LayerwisePass(network, calibration.proxy_samples)
+        changed = network.changed_layers(changed_values) - skipped
         for layer in forward.layers():
             if layer.name in changed and layer.is_shared:
                 if layer.name in calibration.inputs and layer is network.uses(layer)[0]:
@@ -90,7 +96,7 @@ class ProxyRefit:
                 affine, moments[layer.name] = self._fit(forward, layer, targets.get(layer.name))
                 network.assign(layer, affine)
             forward.advance(layer)
-        return Recovered(network, moments)
+        return moments
 
     def __reduce__(self) -> tuple[type, tuple[Program, Calibration]]:
         """Pickle without the cache: each worker fills its own."""

@@ -1,46 +1,50 @@
 """`Pruner`: turns levels into plans, and plans into refitted networks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from amc_env.analysis.analyze import Analysis
+from amc_env.analysis.decisions import Decision
 from amc_env.base.devices import retry_on_oom
+from amc_env.base.pool import SERIAL, Pool
 from amc_env.data.batch import Batch
 from amc_env.errors import InputError
 from amc_env.recovery.calibration import MIN_SAMPLES, PROXY_SAMPLES, Calibration, calibrate, max_samples
 from amc_env.recovery.proxy_refit import ProxyRefit
-from amc_env.recovery.ranking import Ranker
+from amc_env.recovery.ranking import Ranker, Ranking
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
 from amc_env.surgery.plan import Plan
 
 
 class Pruner:
-    """The constructor is slow: it calibrates on `samples` and ranks every decision.
+    """The constructor is slow: it calibrates on `samples` and ranks every decision, in `pool`.
 
-    `errors[i][level]` is decision i's relative reconstruction error at that level: see `Ranking`.
+    `errors[i][level]` is decision i's relative reconstruction error at that level: see `Ranking`. `plan(levels)` is
+    the plan that keeps the best channels.
     """
 
-    def __init__(self, analysis: Analysis, samples: Batch, criterion: str, proxy_count: int = PROXY_SAMPLES) -> None:
+    def __init__(
+        self, analysis: Analysis, samples: Batch, criterion: str, proxy_count: int = PROXY_SAMPLES, pool: Pool = SERIAL
+    ) -> None:
         if not all(tensor.isfinite().all() for chunk in samples.split(64) for tensor in chunk.tensors):
             raise InputError("the data holds NaN or infinite values: remove those samples")
-        self._analysis = analysis
-        self.program = program = analysis.program
+        self.space, program = analysis.space, pool.share(analysis.program)
         affected = {layer.name for decision in analysis.decisions for layer in decision.affected_layers(program)}
         sparse = {decision.name for decision in analysis.decisions if decision.kind == "sparsity"}
 
         def calibrate_on(count: int) -> tuple[Batch, Calibration]:
             some = samples[: min(count, max_samples(program))].to(program.device)
-            return some, calibrate(program, some, affected, proxy_count, sparse)
+            return some, calibrate(program, some, affected, proxy_count, sparse, pool)
 
         self._samples, calibration = retry_on_oom(calibrate_on, len(samples), MIN_SAMPLES)
-        ranker = Ranker(program, calibration, criterion)
-        rankings = {decision.name: ranker.rank(decision) for decision in analysis.decisions}
-        self._orders = {name: ranking.order for name, ranking in rankings.items()}
-        self.errors = [ranking.errors for ranking in rankings.values()]
-        self.proxy_refit = ProxyRefit(program, calibration)
-
-    def plan(self, levels: Sequence[int]) -> Plan:
-        return self._analysis.plan(levels, self._orders)
+        self.program, self.calibration = program, pool.share(calibration)
+        ranker = pool.share(Ranker(program, calibration, criterion))
+        rankings = list(pool.map([partial(_rank, ranker, decision) for decision in analysis.decisions]))
+        orders = {d.name: ranking.order for d, ranking in zip(analysis.decisions, rankings, strict=True)}
+        self.plan: Callable[[Sequence[int]], Plan] = pool.share(partial(self.space.plan, orders=orders))
+        self.errors = [ranking.errors for ranking in rankings]
+        self.proxy_refit = pool.share(ProxyRefit(program, calibration))
 
     def refit(self, plan: Plan, rounds: int = ROUNDS, sample_count: int | None = None) -> Recovered:
         """The full refit, on the first `sample_count` calibration samples, or on all."""
@@ -50,3 +54,7 @@ class Pruner:
             sample_count or len(self._samples),
             MIN_SAMPLES,
         )
+
+
+def _rank(ranker: Ranker, decision: Decision) -> Ranking:
+    return ranker.rank(decision)

@@ -57,8 +57,8 @@ class _Refit:
 
     def run(self) -> Recovered:
         targets = find_targets(self._program, self._plan.dropped)
-        pruned, changed, moments = self._pruned, self._pruned.changed_layers(targets), dict[str, Moments | None]()
-        teacher_layers = self._teacher.layers()
+        pruned, moments = self._pruned, dict[str, Moments | None]()
+        changed, teacher_layers = pruned.changed_layers(pruned.changed_values(targets)), self._teacher.layers()
         for layer in self._student.layers():
             target = targets.get(layer.name, layer)
             while (skipped := next(teacher_layers)) is not target:  # the teacher still has the dropped blocks

@@ -1,8 +1,9 @@
 """The fast form of a pruned network, for scoring and refitting: the trace's steps, with BatchNorms folded."""
 
-from collections import ChainMap
-from collections.abc import Collection
-from typing import Any
+import copy
+from collections import ChainMap, UserDict
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +15,7 @@ from amc_env.graph.layers import Layer, Step
 from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.computed import computed_weights, run_operation
 from amc_env.surgery.folding import Affine, fold, swap_layout
-from amc_env.surgery.module import narrow_state
-from amc_env.surgery.plan import Plan
+from amc_env.surgery.plan import Plan, Selection
 from amc_env.surgery.program import Program
 
 CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -26,20 +26,30 @@ class FoldedNetwork:
 
     `weights` has each layer's folded weight and bias. They start as slices of the original's, and a refit replaces
     them. `stored` has the constants, parameters and buffers that the other steps read.
+
+    With `span`, the network has only those of the program's steps. The layers in `weights` start from those.
     """
 
-    def __init__(self, program: Program, plan: Plan | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan | None = None,
+        span: slice = slice(None),
+        weights: Mapping[str, Affine] | None = None,
+    ) -> None:
         self.program, self.plan = program, plan or Plan()
         self.selection = program.select(self.plan)
-        state = narrow_state(program.trace.state, self.selection)
-        self.steps = program.steps_without(self.selection.dropped)
+        steps, inside = program.steps_without(self.selection.dropped), {step.output for step in program.steps[span]}
+        self.steps, self.released = tuple(step for step in steps if step.output in inside), program.releases(steps)
         self.layers = [step for step in self.steps if isinstance(step, Layer)]
-        self.released = program.releases(self.steps)
+        state = _NarrowedState(program.trace.state, self.selection)
         read = {name for step in self.steps for name in step.inputs}.union(program.trace.outputs)
         self.stored = program.trace.constants | {name: state[name] for name in read if name in state}
         self.weights: dict[str, Affine] = {}
         for layer in self.layers:
-            if layer.name not in self.weights:
+            if weights and layer.name in weights:
+                self.assign(layer, weights[layer.name])
+            elif layer.name not in self.weights:
                 computed = computed_weights(layer, program.trace, state, self.selection)
                 self.assign(layer, fold(layer, ChainMap(computed, state), self.groups(layer)))
 
@@ -67,13 +77,13 @@ class FoldedNetwork:
         inputs = self.program.layer_channels(layer).inputs
         return self.selection.size(inputs) if layer.groups == len(inputs) else layer.groups
 
-    def changed_layers(self, refitted: Collection[str] = ()) -> set[str]:
-        """The names of the layers whose kept outputs may differ from the original's.
+    def changed_values(self, refitted: Collection[str] = (), earlier: Collection[str] = ()) -> set[str]:
+        """The values whose kept channels may differ from the original's. `earlier` has those from before the span.
 
-        They lose inputs or weights, or are in `refitted`, or come after such a layer, a dropped block, or a statistic
-        over channels of which some are removed. A shared weight counts only if that holds for all its uses.
+        They come from a layer that loses inputs or weights or is in `refitted`, or come after such a layer, a dropped
+        block, or a statistic over channels of which some are removed.
         """
-        channels, changed = self.program.channels, set(self.program.replacements(self.selection.dropped))
+        channels, changed = self.program.channels, {*earlier, *self.program.replacements(self.selection.dropped)}
         changed |= {layer.output for layer in self.layers if layer.name in refitted or layer.name in self.plan.nonzero}
         for step in self.steps:
             # The step's result changes if it loses any of `mixed_ids`, the input channels that it combines.
@@ -90,7 +100,11 @@ class FoldedNetwork:
             loses_inputs = mixed_ids is not None and self.selection.size(mixed_ids) < len(mixed_ids)
             if loses_inputs or not changed.isdisjoint(step.inputs):
                 changed.add(step.output)
-        return {layer.name for layer in self.layers if all(use.output in changed for use in self.uses(layer))}
+        return changed
+
+    def changed_layers(self, values: Collection[str]) -> set[str]:
+        """The names of the layers that give the `changed_values`. A shared weight counts only if all its uses do."""
+        return {layer.name for layer in self.layers if all(use.output in values for use in self.uses(layer))}
 
     def branch(self, layer: Layer, x: Tensor) -> Tensor:
         """The layer's output for the input `x`, before the residual sum."""
@@ -130,6 +144,12 @@ class ForwardPass:
         leaves = (batch if program.device == CPU else batch.to(program.device)).leaves
         self._values = dict(zip(program.trace.inputs, map(_channels_last, leaves), strict=True))
 
+    def continued(self, network: FoldedNetwork) -> Self:
+        """A copy that goes on in `network`, which has the next span of steps."""
+        forward = copy.copy(self)
+        forward._network, forward._values = network, dict(self._values)
+        return forward
+
     def __getitem__(self, name: str) -> Any:
         return self._values[name] if name in self._values else self._network.stored[name]
 
@@ -151,6 +171,16 @@ class ForwardPass:
         for name in self._network.released[step.output]:
             self._values.pop(name, None)
         return result
+
+
+class _NarrowedState(UserDict[str, Tensor]):
+    """Slices a tensor only when it is read, because a span of steps reads few of them."""
+
+    def __init__(self, state: dict[str, Tensor], selection: Selection) -> None:
+        self.data, self._selection = state, selection
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._selection.narrow(name, self.data[name])
 
 
 def _channels_last(value: Any) -> Any:

@@ -80,7 +80,9 @@ class Selection:
         keeps = np.ones(channels.count, dtype=bool)
         for group in groups:
             if plan.kept.get(group.name):
-                keeps[channels.span(group)] = np.isin(np.arange(group.width), plan.kept[group.name])
+                span = keeps[channels.span(group)]
+                span[:] = False
+                span[list(plan.kept[group.name])] = True
         return cls(keeps, channels, plan.dropped)
 
     @property

@@ -1,95 +1,101 @@
-"""Compare the agents, and ablate the recovery. For each seed, all of them share one prepared `Problem`."""
+"""The searchers on one prepared `Problem`, with equal forward passes, judged on the test split."""
 
-import time
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from unittest import mock
 
+from torch import nn
+
+from agents.loop.episode import Episode
 from agents.loop.train import train
 from agents.policies.registry import build_agent
-from agents.selection.candidates import Candidates, choose_candidates
-from agents.settings import AGENTS, SearchSettings
-from amc_env import prune
+from agents.selection.candidates import Candidates, choose_candidates, meet_latency_budget
+from agents.settings import SearchSettings
 from amc_env.evaluation.evaluator import Evaluator
-from amc_env.prior.allocation import uniform_levels
-from amc_env.problem.problem import Problem, prepare_problem
+from amc_env.evaluation.metrics import Score
+from amc_env.evaluation.scorer import Scorer
+from amc_env.problem.problem import Problem
 from amc_env.problem.setup import Setup, check_inputs
-from amc_env.recovery.pruner import Pruner
-from experiments.benchmarks.reference_evaluator import reference_for
+from amc_env.recovery.recovered import Recovered
+from experiments.benchmarks.problems import Case, prepare
 from experiments.benchmarks.tables import mean_and_std
-from experiments.cli.source import Source, load
+from experiments.cli.source import load
 
-AGENTS_BUDGET = 0.3
-BASELINES = ("sensitivity", "random", "evolution")
-AGENTS_HEADER = ["agent", "accuracy, %", *(f"minus `{name}`" for name in BASELINES), "seeds"]
-ABLATION_HEADER = ["each row adds", "accuracy, %", "seeds"]
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One pruned network: its MACs and accuracy in per cent, and the time that pruning took in test passes."""
-
-    macs: float
-    accuracy: float
-    passes: float
+EPISODES = 100
+# Each row's agent and episodes. The headroom is what a long exchange search finds, and is measured on the first seed.
+SEARCHERS = {
+    "`sensitivity`": ("sensitivity", 1),
+    **{f"`{name}`": (name, EPISODES) for name in ("random", "evolution", "ddpg", "sac")},
+    "headroom": ("evolution", 4 * EPISODES),
+}
+HEADER = ["problem and searcher", "divergence", "against `sensitivity`, %", "accuracy, %, or perplexity", "seeds"]
 
 
-@lru_cache(maxsize=1)
-def prepare(source: Source, budget: float, seed: int) -> tuple[Setup, Problem, float]:
-    """The setup, the problem, and the seconds that it took to prepare them."""
-    start, settings = time.perf_counter(), SearchSettings(budget=budget, seed=seed)
-    loaded = load(source, settings.calibration_images + settings.validation_images, seed)
-    setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation)
-    return setup, prepare_problem(setup), time.perf_counter() - start
-
-
-def run_agent(source: Source, budget: float, seed: int, name: str) -> Measurement:
-    """The refitted result of the agent `name`, with no early stop. Its time includes the shared preparation."""
-    reference, (setup, problem, preparation_seconds) = reference_for(source), prepare(source, budget, seed)
-    # A new evaluator has no cached scores, so this agent's time does not benefit from an earlier agent's episodes.
-    problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))
-    start, settings = time.perf_counter() - preparation_seconds, SearchSettings(budget=budget, seed=seed, agent=name)
-    count = settings.episode_count(setup.defaults.episodes)
-    episodes = [episode for episode, _ in train(problem, build_agent(problem, settings, count), count)]
-    chosen = choose_candidates(problem, episodes, settings.finalists)
-    model = reduce(Candidates.merge, (Candidates.refit(problem, levels) for levels in chosen)).model
-    passes = (time.perf_counter() - start) / reference.test_pass_seconds
-    return Measurement(reference.macs(model), reference.accuracy(model), passes)
-
-
-def agent_rows(source: Source, seeds: int) -> Iterator[list[str]]:
-    runs = [{name: run_agent(source, AGENTS_BUDGET, seed, name).accuracy for name in AGENTS} for seed in range(seeds)]
-    for name in AGENTS:
-        # A baseline is compared only with those before it, so that each pair appears once.
-        others = BASELINES[: BASELINES.index(name)] if name in BASELINES else BASELINES
-        differences = [
-            mean_and_std([run[name] - run[other] for run in runs], 2) if other in others else "" for other in BASELINES
-        ]
-        yield [f"`{name}`", mean_and_std([run[name] for run in runs], 2), *differences, str(seeds)]
-
-
-def ablation_rows(source: Source, seeds: int) -> Iterator[list[str]]:
-    steps: dict[str, list[float]] = defaultdict(list)
+def rows(case: Case, data: Path | None, seeds: int) -> Iterator[list[str]]:
+    judge, results = _judge(case, data), defaultdict(list)
     for seed in range(seeds):
-        for step, accuracy in _ablate(source, seed):
-            steps[step].append(accuracy)
-    for step, accuracies in steps.items():
-        yield [step, mean_and_std(accuracies, 2), str(seeds)]
+        setup, problem = prepare(case.source(data), case.budget, seed)
+        built: dict[tuple[int, ...], Candidates] = {}
+        for label, (agent, count) in SEARCHERS.items():
+            if seed == 0 or label != "headroom":
+                episodes = _search(setup, problem, SearchSettings(agent=agent, seed=seed), count)
+                results[label].append(judge(_result(problem, episodes, built)))
+                print(f"{case.label}, seed {seed}, {label}: {results[label][-1]}", file=sys.stderr, flush=True)
+    for label, runs in results.items():
+        divergences, metrics = zip(*runs, strict=True)
+        changes = [100 * (run[0] / prior[0] - 1) for run, prior in zip(runs, results["`sensitivity`"], strict=False)]
+        figures = mean_and_std(divergences, 3), mean_and_std(changes, 0), mean_and_std(metrics, 1)
+        yield [f"{case.label}, {label}", *figures, str(len(runs))]
 
 
-def _ablate(source: Source, seed: int) -> Iterator[tuple[str, float]]:
-    """The steps that lead up to the `uniform` agent, which adds the refit's Gauss-Newton steps."""
-    reference, (setup, problem, _) = reference_for(source), prepare(source, AGENTS_BUDGET, seed)
-    model, samples = setup.model, setup.calibration
-    uniform = uniform_levels(problem.constraints.wall, problem.analysis.sizes)
+def _search(setup: Setup, problem: Problem, settings: SearchSettings, count: int) -> list[Episode]:
+    """Up to `count` episodes. It ends once it has run the samples of so many, those of evolution's races included."""
+    # A new evaluator has no cached scores, so no searcher gets another's work for nothing.
+    problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))
+    proxy_samples, score, episodes = setup.defaults.proxy_samples, Scorer.__call__, []
+    left = count * (proxy_samples + len(problem.splits.episode))
 
-    def linear_refit_accuracy(pruner: Pruner, levels: Sequence[int]) -> float:
-        return reference.accuracy(pruner.refit(pruner.plan(levels), rounds=0).as_module(model))
+    def counted(scorer: Scorer, recovered: Recovered) -> Score:
+        nonlocal left
+        left -= proxy_samples + len(scorer.samples)
+        return score(scorer, recovered)
 
-    yield (
-        "uniform widths, channels by L1 norm",
-        reference.accuracy(prune(model, samples, problem.analysis.action_list(uniform))),
-    )
-    yield "the linear refit", linear_refit_accuracy(Pruner(problem.analysis, samples, "l1"), uniform)
-    yield "channels by backward elimination", linear_refit_accuracy(problem.evaluator.pruner, uniform)
+    with mock.patch.object(Scorer, "__call__", counted):
+        for episode, _ in train(problem, build_agent(problem, settings), range(count)):
+            episodes.append(episode)
+            if left <= 0:
+                break
+    return episodes
+
+
+def _result(problem: Problem, episodes: list[Episode], built: dict[tuple[int, ...], Candidates]) -> nn.Module:
+    """What a search with these episodes returns. `built` keeps the candidates, since every searcher has the prior."""
+
+    def candidate(levels: Sequence[int]) -> Candidates:
+        found = built.get(tuple(levels)) or Candidates.refit(problem, levels)
+        return built.setdefault(tuple(levels), found) if levels == problem.prior.levels else found
+
+    chosen = choose_candidates(problem, episodes, SearchSettings.finalists)
+    return meet_latency_budget(problem, reduce(Candidates.merge, map(candidate, chosen)), lambda line: None).model
+
+
+def _judge(case: Case, data: Path | None) -> Callable[[nn.Module], tuple[float, float]]:
+    """A function that gives a finished network's divergence and metric on the test split."""
+    loaded, other = load(case.source(data)), load(case.source(data, split=1))
+    test = other.train if other.source != loaded.source else loaded.test
+    settings = SearchSettings(budget=1.0, calibration_images=8, validation_images=case.test_samples)
+    setup = check_inputs(loaded.model, loaded.train, settings, test)
+    samples = setup.splits.validation
+
+    def judge(model: nn.Module) -> tuple[float, float]:
+        network = samples.prepare(model, setup.device)
+        score = samples.score(network, lambda: model)
+        if score.accuracy is None:
+            return score.divergence, samples.perplexities(network, None)["validation_perplexity"]
+        return score.divergence, 100 * score.accuracy
+
+    return judge

@@ -4,7 +4,7 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
@@ -17,7 +17,6 @@ from agents import search
 from amc_env import PruningEnv
 from amc_env.data.samples import draw_split
 from amc_env.settings import RecoverySettings
-from experiments.benchmarks.agent_comparison import Measurement
 from experiments.benchmarks.peer import fastnas, fine_tune_for, torch_pruning_variants
 from experiments.benchmarks.reference_evaluator import accuracy, reference_for
 from experiments.benchmarks.tables import mean_and_std
@@ -33,6 +32,17 @@ PEER_IMAGES = 500
 HEADER = ["method", "MACs, %", "accuracy, %", "test passes", "seeds"]
 AMC_HEADER = ["network", f"test passes for {AMC_EPISODES} episodes, extrapolated"]
 # results[tool, stage] has one measurement for each seed.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One pruned network: its MACs and accuracy in per cent, and the time that pruning took in test passes."""
+
+    macs: float
+    accuracy: float
+    passes: float
+
+
 Results = dict[tuple[str, str], list[Measurement]]
 
 

@@ -2,47 +2,48 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from agents.loop.rollout import episode_objective
 from agents.loop.train import train
-from agents.policies.actor_critic import OffPolicyAgent
+from agents.policies.actor_critic import ActorCriticAgent
 from agents.policies.registry import build_agent
 from agents.settings import SearchSettings
-from experiments.benchmarks.agent_comparison import prepare
+from experiments.benchmarks.problems import Case, prepare
 from experiments.benchmarks.tables import mean_and_std
-from experiments.cli.source import Source
 
-EPISODES = 48
+EPISODES = 100
+# Each benchmark's pairs of problems: the agent is trained on the first, and reused on the second.
+TRANSFERS = {
+    "reuse": [(Case("resnet20", 0.5), Case("resnet20", 0.3)), (Case("resnet20", 0.3), Case("resnet56", 0.3))],
+    "reuse-distilbert": [(Case("distilbert-20", 0.25), Case("distilbert-20", 0.15))],
+}
 HEADER = ["transfer", "episodes, new agent", "episodes, reused agent", "seeds"]
 
 
-def rows(shallow: Source, deep: Source, seeds: int) -> Iterator[list[str]]:
+def rows(name: str, data: Path | None, seeds: int) -> Iterator[list[str]]:
     counts: dict[str, list[list[int]]] = defaultdict(list)
     for seed in range(seeds):
-        trained_at_50 = _search(shallow, 0.5, seed, None)[1]
-        new, trained_at_30 = _search(shallow, 0.3, seed, None)
-        reused = _search(shallow, 0.3, seed, trained_at_50)[0]
-        counts[f"{shallow.model}, from 50% to 30%"].append(_episodes_to_common_best(new, reused))
-        new, reused = (_search(deep, 0.3, seed, weights)[0] for weights in (None, trained_at_30))
-        counts[f"at 30%, from {shallow.model} to {deep.model}"].append(_episodes_to_common_best(new, reused))
+        for first, second in TRANSFERS[name]:
+            trained = _search(first, data, seed, None)[1]
+            new, reused = (_search(second, data, seed, weights)[0] for weights in (None, trained))
+            counts[f"from {first.label} to {second.label}"].append(_episodes_to_common_best(new, reused))
     for label, pairs in counts.items():
         yield [label, *(mean_and_std(column, 0) for column in zip(*pairs, strict=True)), str(seeds)]
 
 
 def _search(
-    source: Source, budget: float, seed: int, weights: Mapping[str, Tensor] | None
+    case: Case, data: Path | None, seed: int, weights: Mapping[str, Tensor] | None
 ) -> tuple[np.ndarray, dict[str, Tensor]]:
     """Each episode's objective, and the trained agent's weights."""
-    problem = prepare(source, budget, seed)[1]
-    agent = build_agent(problem, SearchSettings(seed=seed), EPISODES)
-    assert isinstance(agent, OffPolicyAgent)
+    problem = prepare(case.source(data), case.budget, seed)[1]
+    agent = build_agent(problem, SearchSettings(seed=seed))
+    assert isinstance(agent, ActorCriticAgent)
     if weights:
         agent.start_from(weights)
-    objectives = [episode_objective(problem, episode) for episode, _ in train(problem, agent, EPISODES)]
-    return np.array(objectives), agent.weights()
+    return np.array([episode.objective for episode, _ in train(problem, agent, range(EPISODES))]), agent.weights()
 
 
 def _episodes_to_common_best(*objectives: np.ndarray) -> list[int]:

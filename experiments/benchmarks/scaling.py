@@ -37,7 +37,7 @@ def depth_rows() -> Iterator[list[str]]:
         splits = Splits.of(setup.splits.validation, len(setup.splits.validation), IMAGES, probe_size=IMAGES // 4)
         defaults = replace(setup.defaults, proxy_samples=IMAGES // 2)
         problem = prepare_problem(replace(setup, splits=splits, defaults=defaults))
-        training = train(problem, build_agent(problem, settings, EPISODES), EPISODES)
+        training = train(problem, build_agent(problem, settings), range(EPISODES))
         episodes, forwards, walls, in_wall = [], [], [], _time_wall_steps_(problem.constraints.wall)
         for _ in range(EPISODES):
             in_wall.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from agents.loop.rollout import Episode
+from agents.loop.episode import Episode
 from agents.run.folder import to_json
 from amc_env.analysis.action_list import levels_for
 from amc_env.analysis.analyze import Analysis
@@ -21,6 +21,8 @@ from experiments.formats import sheets
 # The settings that an exported file stores beside the ratios, so that `apply` reproduces the same weights.
 STORED_SETTINGS = [*STORED_SOURCE, *(setting.name for setting in fields(RecoverySettings))]
 COLUMNS = ["rank", "group", "original_width", "width", "preserve_ratio", "reward", "macs", "format", *STORED_SETTINGS]
+# This comes last, so that the others keep their places.
+COLUMNS += ["objective"]
 SYNONYMS = {
     "layer": "group",
     "name": "group",
@@ -65,7 +67,7 @@ def as_json(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
     lists = [
         {
             "rank": rank,
-            **{key: getattr(e, key) for key in ("episode", "reward", "macs", "params", "action_list")},
+            **{key: getattr(e, key) for key in ("episode", "objective", "reward", "macs", "params", "action_list")},
         }
         for rank, e in enumerate(episodes, 1)
     ]
@@ -75,10 +77,11 @@ def as_json(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
 
 
 def as_csv(config: Mapping[str, Any], episodes: Sequence[Episode]) -> str:
-    """One row per rank and group. The reward, MACs, format and settings appear only in each list's first row."""
+    """One row per rank and group. The scores, MACs, format and settings appear only in each list's first row."""
     rows = []
     for rank, episode in enumerate(episodes, 1):
-        shared = {"reward": episode.reward, "macs": episode.macs, "format": FORMAT, **_stored_settings(config)}
+        shared = {key: getattr(episode, key) for key in ("reward", "objective", "macs")}
+        shared |= {"format": FORMAT, **_stored_settings(config)}
         if "text_column" in shared:
             shared["text_column"] = json.dumps(shared["text_column"], ensure_ascii=False)
         for group, width, ratio in zip(config["groups"], episode.widths, episode.action_list, strict=True):

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+from agents.loop.episode import Episode
 from agents.loop.interrupt import Interrupt
-from agents.loop.rollout import Episode
 from agents.run.folder import open_run
 from agents.searching import distiller_for, finish
 from agents.selection.candidates import Candidates
@@ -75,8 +75,7 @@ def run(given: dict[str, Any]) -> None:
         assert folder is not None
         # The action list takes the prior's place, so no sensitivities are measured.
         problem = Problem.of(setup, setup.constraints, Prior(levels, []), build_evaluator(setup))
-        reward, outcome = problem.score_episode(levels)
-        folder.record(Episode(0, reward=reward, wall_hits=0, **outcome), {})
+        folder.record(Episode.from_record({"episode": 0, **problem.evaluate([levels], "episode")[0]}), {})
         progress = Progress(output.quiet)
         progress.say("Building the pruned network")
         interrupt = Interrupt(announce=False)

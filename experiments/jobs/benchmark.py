@@ -13,6 +13,7 @@ from amc_env.errors import InputError, check_choice, check_whole_number
 from amc_env.latency.cache import processor
 from experiments.benchmark import Benchmark
 from experiments.benchmarks import (
+    ablation,
     agent_comparison,
     branches,
     dense_outputs,
@@ -22,11 +23,13 @@ from experiments.benchmarks import (
     kills,
     latency,
     peer_comparison,
+    problems,
     recovery,
     reported_cases,
     reuse,
     scaling,
     searches,
+    stopping,
     text_models,
     wall,
     workers,
@@ -37,10 +40,13 @@ from experiments.benchmarks.tables import report
 from experiments.cli.benchmark_names import MORE_SEEDS, NETWORKS, SEEDS
 from experiments.cli.command import fill
 
+# By benchmark, the text benchmark whose model and files it needs.
+TEXT = {name: name for name in text_models.CASES} | {"agents-distilgpt2": "distilgpt2"}
+TEXT |= {f"{name}-distilbert": "distilbert-20" for name in ("agents", "reuse", "workers")}
 NEED_DATA = [
     name
     for name, models in NETWORKS.items()
-    if name in (*imagenet.CASES, *text_models.CASES, "reported") or not all(map(is_bundled, models))
+    if name in (*imagenet.CASES, *TEXT, "reported") or not all(map(is_bundled, models))
 ]
 PACKAGES = {
     **dict.fromkeys(zoo.LIBRARIES, ("timm", "torch_pruning")),
@@ -50,6 +56,8 @@ PACKAGES = {
     **dict.fromkeys(workers.CASES, ("ray",)),
     **dict.fromkeys(("reported", "detr", "families"), ("transformers",)),
     **dict.fromkeys(text_models.CASES, ("transformers", "torch_pruning", *onnx_file.PACKAGES)),
+    **dict.fromkeys(TEXT.keys() - text_models.CASES.keys(), ("transformers",)),
+    "workers-distilbert": ("transformers", "ray"),
     "yolo": ("ultralytics",),
 }
 
@@ -77,8 +85,8 @@ def _check(name: str, data: Path | None) -> None:
         source_of(model, data)
     if name in imagenet.CASES:
         imagenet.find_photographs(data)
-    if name in text_models.CASES:
-        text_models.find_files(name, data)
+    if name in TEXT:
+        text_models.find_files(TEXT[name], data)
     if name == "reported":
         reported_cases.find_cases(data)
     if name in ("detector", "divergence"):
@@ -93,10 +101,14 @@ def _run(name: str, benchmark: Benchmark) -> None:
     sources = [source_of(model, benchmark.data) for model in NETWORKS[name]]
     if name in searches.FLAGS:
         table("searches", searches.HEADER, [searches.row(name, sources[0], seeds)])
-    elif name == "agents":
-        table(name, agent_comparison.AGENTS_HEADER, agent_comparison.agent_rows(sources[0], seeds))
+    elif name in problems.CASES:
+        table("agents", agent_comparison.HEADER, agent_comparison.rows(problems.CASES[name], benchmark.data, seeds))
+    elif name == "stopping":
+        table(name, stopping.HEADER, [stopping.row(sources[0], seeds)])
+    elif name == "amc":
+        table(name, ablation.SEARCH_HEADER, ablation.search_rows(sources[0], seeds))
     elif name == "ablation":
-        table(name, agent_comparison.ABLATION_HEADER, agent_comparison.ablation_rows(sources[0], seeds))
+        table(name, ablation.REFIT_HEADER, ablation.refit_rows(sources[0], seeds))
     elif name in peer_comparison.NAMES:
         results = peer_comparison.measure(sources[0], seeds)
         table(name, peer_comparison.HEADER, peer_comparison.rows(results))
@@ -118,8 +130,8 @@ def _run(name: str, benchmark: Benchmark) -> None:
         table("text", text_models.HEADER, [text_models.row(name, benchmark.data, seeds)])
     elif name == "families":
         table(name, families.HEADER, families.rows())
-    elif name == "reuse":
-        table(name, reuse.HEADER, reuse.rows(sources[0], sources[1], seeds))
+    elif name in reuse.TRANSFERS:
+        table("reuse", reuse.HEADER, reuse.rows(name, benchmark.data, seeds))
     elif name == "latency":
         table(name, latency.HEADER, latency.rows(sources[0], seeds))
     elif name == "cost-model":
@@ -135,9 +147,9 @@ def _run(name: str, benchmark: Benchmark) -> None:
     elif name == "kills":
         table(name, kills.HEADER, kills.rows())
     elif name in workers.CASES:
-        runs = workers.measure(sources[0], seeds)
-        table("workers", workers.HEADER, workers.rows(sources[0], runs))
-        table("workers-projected", workers.PROJECTED_HEADER, workers.projected_rows(sources[0], runs))
+        runs = workers.measure(name, benchmark.data, seeds)
+        table("workers", workers.HEADER, workers.rows(name, runs))
+        table("workers-projected", workers.PROJECTED_HEADER, workers.projected_rows(name, runs))
     elif name == "scaling":
         table("depth", scaling.DEPTH_HEADER, scaling.depth_rows())
         table("data", scaling.DATA_HEADER, scaling.data_rows())

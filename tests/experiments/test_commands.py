@@ -84,10 +84,12 @@ def test_without_workers_ray_is_never_imported(searched):
 
 def test_tensorboard_has_each_episode(searched):
     run, _ = searched
-    rewards = [json.loads(line)["reward"] for line in (run / "episodes.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in (run / "episodes.jsonl").read_text().splitlines()]
+    bests = [max(lines[: count + 1], key=lambda line: line["objective"]) for count in range(len(lines))]
     events = EventAccumulator(str(run / "tensorboard")).Reload()
-    assert [event.value for event in events.Scalars("reward/episode")] == pytest.approx(rewards)
-    assert [event.value for event in events.Scalars("reward/best")] == pytest.approx(np.maximum.accumulate(rewards))
+    for key in ("reward", "objective"):
+        for tag, rows in (("episode", lines), ("best", bests)):
+            assert [event.value for event in events.Scalars(f"{key}/{tag}")] == pytest.approx([r[key] for r in rows])
     assert {"train/critic_loss", "train/exploration_noise", "wall/hits", "size/cost_macs"} <= set(
         events.Tags()["scalars"]
     )
@@ -117,8 +119,8 @@ def test_an_unfinished_run_can_be_exported(searched, tmp_path, capsys):
     for name in ("config.json", "episodes.jsonl"):
         (tmp_path / name).write_text((searched[0] / name).read_text()[: -20 if name.endswith("l") else None])
     assert amc("export", tmp_path, "--top", 99) == 0
-    rewards = [entry["reward"] for entry in json.loads(capsys.readouterr().out)["action_lists"]]
-    assert 1 < len(rewards) <= 9 and rewards == sorted(rewards, reverse=True)
+    objectives = [entry["objective"] for entry in json.loads(capsys.readouterr().out)["action_lists"]]
+    assert 1 < len(objectives) <= 9 and objectives == sorted(objectives, reverse=True)
 
 
 def test_ctrl_c_saves_the_best_network_so_far(few_images, tmp_path):

@@ -4,23 +4,19 @@ from types import SimpleNamespace
 from agents import search
 from agents.loop import early_stopping
 from agents.loop.early_stopping import EarlyStopping
-from agents.loop.rollout import Episode
-from amc_env.evaluation.evaluator import Evaluation
-from amc_env.evaluation.metrics import Score
+from agents.loop.episode import Episode
 from amc_env.reward import Reward
 
 
 def stop_after(own, unseen):
     """Episode n has the divergence `own(n)` on its samples, and `unseen(n)` on others. At most 80 run."""
     problem = SimpleNamespace(
-        reward=Reward("divergence"),
-        splits=SimpleNamespace(episode=range(10), shortlist=range(30)),
-        plan=lambda widths: widths[0],
-        evaluator=SimpleNamespace(map=lambda plans, split: [Evaluation(Score(None, unseen(n))) for n in plans]),
+        outcomes=SimpleNamespace(reward=Reward("divergence")),
+        evaluate=lambda rows, split: [{"objective": -unseen(n), "divergence": unseen(n)} for (n,) in rows],
     )
     stopping, episodes = EarlyStopping(problem), []
     for n in range(80):
-        episodes.append(Episode(n, [], [n], -own(n), None, own(n), 1, 1, 0, 0))
+        episodes.append(Episode(n, [], [n], -own(n), -own(n), None, own(n), 1, 1, 0))
         if stopping.should_stop(episodes):
             break
     return len(episodes), stopping.has_gained

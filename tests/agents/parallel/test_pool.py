@@ -29,9 +29,10 @@ def metric(model):
         import ray
         with open(NOTES, "a") as notes:
             notes.write(ray.get_runtime_context().get_node_id() + "\\n")
-        for _ in range(600):  # until the other node has an episode too
+        # The first call is the prior's, which runs alone. A later one waits until the other node has an episode too.
+        for _ in range(600 * (len(Path(NOTES).read_text().split()) > 2)):
             time.sleep(0.1 * (len(set(Path(NOTES).read_text().split())) < 2))
-        if len(Path(NOTES).read_text().split()) >= 3 and not Path(NOTES + ".died").exists():
+        if len(Path(NOTES).read_text().split()) >= 5 and not Path(NOTES + ".died").exists():
             Path(NOTES + ".died").touch()
             os._exit(1)
     return model[1].out_channels / 16
@@ -89,7 +90,8 @@ def test_a_two_node_cluster_runs_the_users_code_and_survives_a_dead_worker(train
     assert len(episodes) == 12 and all(line["reward"] == line["widths"][1] / 16 for line in episodes)
     nodes = notes.read_text().split()
     assert Path(f"{notes}.died").exists() and len(set(nodes)) == 2
-    assert len(nodes) - len({tuple(line["widths"]) for line in episodes}) in (1, 2)
+    # The dead worker's episode and both candidates are scored too, and a plan that is repeated on another worker.
+    assert len({tuple(line["widths"]) for line in episodes}) + 3 <= len(nodes) <= len(episodes) + 4
 
 
 def test_a_cluster_with_no_free_processor_is_reported(trained, data, monkeypatch):

@@ -1,86 +1,127 @@
+from dataclasses import replace
+
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from agents import settings
-from agents.loop.rollout import Episode, by_reward
-from agents.policies.actor_critic import DDPGAgent, SACAgent, depth_inputs, truncated_normal
-from agents.policies.baselines import EvolutionAgent, RandomAgent
-from agents.policies.credit import Credit
-from agents.policies.neighbourhood import Neighbourhood
-from agents.policies.registry import ACTOR_CRITICS, BUILDERS
+from agents.loop.episode import Episode, best_first
+from agents.loop.train import rollout
+from agents.policies import actor_critic
+from agents.policies.actor_critic import ActorCriticAgent
+from agents.policies.baselines import RandomAgent
+from agents.policies.evolution import EvolutionAgent
+from agents.policies.exploration import truncated_normal
+from agents.policies.registry import BUILDERS
 from amc_env.analysis.costs import ONE, Cost
-from amc_env.embedding import FEATURES
 from amc_env.wall import Limit, Wall
+from amc_env.wrappers import depth_inputs
 
-PLANTED = np.array([0.67, 0.35, 0.58, 0.40])
-AGENTS = {
-    "ddpg": lambda neighbourhood, episodes: DDPGAgent(neighbourhood, episodes, seed=0),
-    "sac": lambda neighbourhood, episodes: SACAgent(neighbourhood, episodes, seed=0),
-    "evolution": lambda neighbourhood, episodes: EvolutionAgent(neighbourhood, seed=0),
-}
+PLANTED = np.array([67, 35, 58, 40])
 
 
-def half_budget(groups):
-    """Groups of 100 channels that cost 1 each, with half the cost allowed, and an uninformative prior."""
-    cost = Cost.from_terms({(group, ONE): 1 for group in range(groups)})
-    wall = Wall([np.arange(1, 101)] * groups, [Limit(cost, 50 * groups, 100 * groups)])
-    return Neighbourhood(wall, [100] * groups, [50] * groups, [np.zeros(101)] * groups)
+class Mirror(gymnasium.Env):
+    """Two steps. The first action lands 0.5 to either side, and the second is paid for mirroring where it landed."""
+
+    observation_space, action_space = Box(-2, 2, (2,), np.float32), Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, is_blind=False):
+        self._is_blind, self._generator = is_blind, np.random.default_rng(0)
+
+    def reset(self, *, seed=None, options=None):
+        self._first = None
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        if self._first is None:
+            self._first = action.item() + self._generator.choice([-0.5, 0.5])
+            return np.array([1, self._first * (not self._is_blind)], np.float32), 0.0, False, False, {}
+        return np.ones(2, np.float32), -((action.item() + self._first) ** 2), True, False, {}
 
 
-def action_lists(agent, episodes, planted=PLANTED):
-    """Train `agent` and return its proposals. The objective is like an accuracy, and peaks at `planted`."""
+class Planted(gymnasium.Env):
+    """Groups of 100 channels that cost 1 each, with half the cost allowed. The objective peaks at `PLANTED`."""
+
+    wall = Wall([np.arange(1, 101)] * 4, [Limit(Cost.from_terms({(group, ONE): 1 for group in range(4)}), 200, 400)])
+
+    def reset(self, *, seed=None, options=None):
+        self._levels = []
+        return np.zeros(1), {}
+
+    def step(self, action):
+        self._levels.append(self.wall.step(self._levels, 50 * (action.item() + 1)))
+        info = {"widths": self._levels, "objective": len(self._levels) == 4 and planted(self._levels)}
+        return np.zeros(1), 0.0, len(self._levels) == 4, False, info
+
+
+def planted(levels):
+    return -float(np.square(levels - PLANTED).sum())
+
+
+def trained_on(agent, episodes):
     history = []
     for _ in range(episodes):
-        history.append(np.array(agent.propose(1)[0]))
-        agent.learn(
-            np.zeros((len(planted), len(FEATURES))), history[-1], 0.9 - 0.2 * np.square(history[-1] - planted).sum()
-        )
-    return np.array(history)
+        history.append(rollout(agent.env, agent.policy()))
+        agent.learn(history[-1])
+    return history
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_the_agent_converges_to_a_planted_optimum_within_the_budget(name):
-    lists = action_lists(AGENTS[name](half_budget(4), 120), 120)
-    assert lists[0].tolist() == [0.5] * 4
-    assert np.abs(lists - 0.5).max() <= 0.25 + 1e-6 and lists.sum(1).max() <= 2 + 1e-6
-    # The best episode could be close by luck, so the mean of the late episodes is tested.
-    assert np.abs(lists[-30:].mean(0) - PLANTED).max() < 0.04
+def greedy_return(agent):
+    episodes = [rollout(agent.env, lambda x: agent.algorithm.predict(x, deterministic=True)[0]) for _ in range(20)]
+    return np.mean([episode[-1].reward for episode in episodes])
+
+
+@pytest.mark.parametrize(("name", "has_prior"), [("ddpg", True), ("sac", True), ("ddpg", False)])
+def test_an_agent_learns_a_later_action_that_depends_on_an_earlier_one(name, has_prior, monkeypatch):
+    """No policy that ignores its observation can expect more than -0.25."""
+    monkeypatch.setattr(
+        actor_critic, "COLD", replace(actor_critic.COLD, hidden=(64, 64), warm_up=30, learning_rate=1e-3)
+    )
+    agent = ActorCriticAgent(name, Mirror(), 2, has_prior, seed=0)
+    trained_on(agent, 60)
+    assert greedy_return(agent) > -0.1
+    started = ActorCriticAgent(name, Mirror(), 2, has_prior, seed=1)
+    started.start_from(agent.weights())
+    assert greedy_return(started) > -0.1
+    started.env = Mirror(is_blind=True)
+    assert greedy_return(started) < -0.2
 
 
 @pytest.mark.parametrize("name", ["ddpg", "sac"])
-def test_the_policy_itself_learns_and_transfers_to_a_deeper_network(name):
-    trained, deeper = AGENTS[name](half_budget(4), 100), AGENTS[name](half_budget(12), 100)
-    action_lists(trained, 100)
-    deeper.start_from(trained.weights())
-    first = action_lists(deeper, 2, PLANTED.repeat(3))[1]  # the policy's output, not screened by `Credit`
-    assert np.abs(first - PLANTED.repeat(3)).mean() < 0.5 * np.abs(0.5 - PLANTED).mean()
+def test_the_buffer_holds_the_transitions_as_they_happened(name):
+    agent = ActorCriticAgent(name, Mirror(), 2, True, seed=0)
+    steps, buffer = [step for episode in trained_on(agent, 10) for step in episode], agent.algorithm.replay_buffer
+    assert isinstance(buffer, ReplayBuffer) and buffer.pos == 20 and agent.algorithm._n_updates > 0
+    stored = buffer.observations, buffer.actions, buffer.rewards, buffer.next_observations, buffer.dones
+    for column, values in zip(stored, zip(*steps, strict=True), strict=False):
+        np.testing.assert_allclose(column[:20, 0], values, rtol=1e-6)
 
 
-def test_random_starts_at_the_prior_and_stays_near_it():
-    lists = action_lists(RandomAgent(half_budget(4), seed=0), 200)
-    assert lists[0].tolist() == [0.5] * 4
-    assert 0.24 < np.abs(lists - 0.5).max() <= 0.25 + 1e-6
+def test_evolution_finds_a_planted_optimum_by_exchanges_that_keep_the_budget():
+    history = trained_on(EvolutionAgent(Planted(), Planted.wall, [100] * 4, [50] * 4, 1, [], seed=0), 120)
+    plans = np.array([episode[-1].info["widths"] for episode in history])
+    assert plans[0].tolist() == [50] * 4 and set(plans.sum(1)) == {200} and len(np.unique(plans, axis=0)) > 110
+    assert np.abs(max(plans, key=planted) - PLANTED).max() <= 4
 
 
-def test_evolution_handles_one_decision_and_very_many():
-    for groups in (1, 70):
-        assert action_lists(EvolutionAgent(half_budget(groups), seed=0), 20, np.full(groups, 0.4)).shape == (20, groups)
+def test_a_challenger_that_loses_its_lead_on_more_samples_does_not_replace_the_incumbent():
+    raced = []
+
+    def on_other_samples(rows):
+        raced.append(rows)
+        return [-planted(np.array(row)) for row in rows]
+
+    agent = EvolutionAgent(Planted(), Planted.wall, [100] * 4, [50] * 4, 1, [(2, on_other_samples)] * 2, seed=0)
+    leaders = [e[-1].info["widths"] for e in trained_on(agent, 30) if e[-1].info["objective"] > planted(np.full(4, 50))]
+    assert leaders and raced == [[leader, [50] * 4] for leader in leaders]
 
 
-def test_projection_spends_the_budget_and_keeps_the_differences_between_offsets():
-    neighbourhood = half_budget(3)
-    ratios = neighbourhood.ratios(neighbourhood.project_to_budget(np.array([[0.8, 0.4, 0.0], [-0.2, -0.6, -1.0]])))
-    np.testing.assert_allclose(ratios, [[0.6, 0.5, 0.4]] * 2)
-
-
-def test_credit_goes_to_the_group_that_earned_it():
-    neighbourhood = half_budget(12)
-    offsets = neighbourhood.project_to_budget(np.random.default_rng(0).uniform(-0.5, 0.5, (150, 12)))
-    objectives = offsets[:, 3] - offsets[:, 7]
-    credit = Credit(neighbourhood, offsets, objectives)
-    slopes = [np.polyfit(offsets[:, group], credit.rewards()[:, group], 1)[0] for group in range(12)]
-    assert slopes[3] > 0 > slopes[7] and np.abs(np.delete(slopes, [3, 7])).max() < 0.1 * slopes[3]
-    assert np.corrcoef(credit.expected(offsets), objectives)[0, 1] > 0.99
+def test_random_search_starts_at_the_prior_and_covers_the_actions():
+    agent = RandomAgent(Mirror(), 2, has_prior=True, seed=0)
+    actions = np.array([[step.action.item() for step in episode] for episode in trained_on(agent, 200)])
+    assert not actions[0].any() and actions.min() < -0.8 and actions.max() > 0.8
 
 
 def test_noise_is_truncated_not_clipped():
@@ -95,14 +136,14 @@ def test_depth_inputs_have_a_fixed_length_and_tell_decisions_apart(groups):
     assert len(np.unique(inputs.round(6), axis=0)) >= 0.95 * groups
 
 
-def test_ties_in_reward_go_to_the_smaller_divergence():
+def test_episodes_rank_by_objective_and_ties_go_to_the_smaller_divergence():
     rows = [(1, 0.5, 0.9), (2, 0.9, 0.5), (3, 0.9, 0.4), (3, 0.9, 0.4), (4, 0.6, 0.1)]
     episodes = [
-        Episode(n, [], [width], reward, reward, divergence, 0, 0, 0, 0)
-        for n, (width, reward, divergence) in enumerate(rows)
+        Episode(n, [], [width], -objective, objective, None, divergence, 0, 0, 0)
+        for n, (width, objective, divergence) in enumerate(rows)
     ]
-    assert [episode.episode for episode in by_reward(episodes)] == [2, 1, 4, 0]
+    assert [episode.episode for episode in best_first(episodes)] == [2, 1, 4, 0]
 
 
 def test_the_registry_builds_every_agent_that_the_help_lists():
-    assert sorted(BUILDERS) == sorted(settings.AGENTS) and tuple(ACTOR_CRITICS) == settings.TRAINED_AGENTS
+    assert sorted(BUILDERS) == sorted(settings.AGENTS)

@@ -14,7 +14,7 @@ from agents import search, searching
 from agents.run.tensorboard_logger import TensorBoardLogger
 from amc_env import InputError
 from amc_env.base.folders import locked
-from amc_env.evaluation.evaluator import ProxyScorer
+from amc_env.evaluation.scorer import Scorer
 from tests.networks import blobs
 
 FAST = {"calibration_images": 64, "validation_images": 96, "quiet": True}
@@ -32,11 +32,15 @@ def finished(trained, data, tmp_path_factory):
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
 def test_ctrl_c_and_a_partial_line_lose_nothing_and_rescore_nothing(agent, trained, data, tmp_path, monkeypatch):
-    scored, score, record = [], ProxyScorer.__call__, TensorBoardLogger.record
-    monkeypatch.setattr(ProxyScorer, "__call__", lambda s, plan: scored.append(len(s.samples)) or score(s, plan))
-    options = {"agent": agent, "episodes": 16, "episode_images": 41, **FAST}  # no other split has 41 samples
+    scored, score, record = [], Scorer.__call__, TensorBoardLogger.record
+    monkeypatch.setattr(Scorer, "__call__", lambda s, network: scored.append(s.samples) or score(s, network))
+    options = {"agent": agent, "episodes": 16, "episode_images": 41, **FAST}
+
+    def episodes_scored():
+        return sum(len(each) == 41 and each.samples.args[0].storage_offset() == 0 for each in scored)
+
     search(trained, data, out=tmp_path / "finished", **options)
-    once = scored.count(41)
+    once = episodes_scored()
 
     def record_and_interrupt(logger, episode, metrics):
         record(logger, episode, metrics)
@@ -49,7 +53,7 @@ def test_ctrl_c_and_a_partial_line_lose_nothing_and_rescore_nothing(agent, train
     with (tmp_path / "run/episodes.jsonl").open("a") as log:
         log.write('{"format": 1, "episo')
     search(trained, data, resume=tmp_path / "run", quiet=True)
-    assert contents(tmp_path / "run") == contents(tmp_path / "finished") and scored.count(41) == 2 * once > 0
+    assert contents(tmp_path / "run") == contents(tmp_path / "finished") and episodes_scored() == 2 * once > 0
     assert contents(tmp_path / "run")[0] == list(range(16))
 
 

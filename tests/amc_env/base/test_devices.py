@@ -40,11 +40,11 @@ def test_the_work_stays_on_the_device_and_an_episode_synchronises_once(granulari
         assert isinstance(device_setup.splits.episode.samples.args[0], DeviceTensor)
         evaluator = build_evaluator(device_setup)
         plan, before = evaluator.pruner.plan(levels), device.syncs
-        (evaluation,) = evaluator.map([plan], "episode")
+        (score,) = evaluator.map([plan], "episode")
         assert device.syncs == before + 1
         refitted = evaluator.pruner.refit(plan).as_module(model)
     plan = on_cpu.pruner.plan(levels)
-    assert evaluation.score.divergence == pytest.approx(on_cpu.map([plan], "episode")[0].score.divergence, rel=0.05)
+    assert score.divergence == pytest.approx(on_cpu.map([plan], "episode")[0].divergence, rel=0.05)
     expected = on_cpu.pruner.refit(plan).as_module(model)
     assert (refitted(data[0]) - expected(data[0])).square().mean() < 0.01 * expected(data[0]).var()
 

@@ -4,7 +4,6 @@ import torch
 from scipy.stats import spearmanr
 
 from amc_env.evaluation.evaluator import Evaluator
-from amc_env.evaluation.metrics import Score
 from amc_env.problem.problem import build_evaluator
 from amc_env.problem.setup import check_inputs
 from amc_env.recovery.proxy_refit import ProxyRefit
@@ -29,8 +28,8 @@ def evaluator(setup, pruner):
     return Evaluator(setup.model, pruner, setup.splits)
 
 
-def divergences(evaluations):
-    return np.array([evaluation.score.divergence for evaluation in evaluations])
+def divergences(scores):
+    return np.array([score.divergence for score in scores])
 
 
 def test_the_proxy_refit_ranks_plans_as_the_full_refit_does(setup, evaluator):
@@ -39,13 +38,14 @@ def test_the_proxy_refit_ranks_plans_as_the_full_refit_does(setup, evaluator):
     plans = [
         evaluator.pruner.plan(levels) for levels in sorted({tuple(setup.constraints.wall.project(w)) for w in wanted})
     ]
-    proxy, full = divergences(evaluator.map(plans, "episode")), divergences(evaluator.map(plans, "selection", "full"))
+    proxy = divergences(evaluator.map(plans, "episode"))
+    full = divergences(evaluation.score for evaluation in evaluator.refit(plans, "selection"))
     assert len(plans) >= 20 and spearmanr(proxy, full).statistic > 0.9
     assert full[proxy.argmin()] <= np.sort(full)[2]
 
 
 def test_a_full_evaluation_scores_the_module_that_it_returns(setup, evaluator):
-    (evaluation,) = evaluator.map([evaluator.pruner.plan([6, 5, 8, 9])], "selection", "full")
+    (evaluation,) = evaluator.refit([evaluator.pruner.plan([6, 5, 8, 9])], "selection")
     (x,), y = setup.splits.selection.samples.args, setup.splits.selection.samples.target
     with torch.no_grad():
         ours, theirs = evaluation.recovered.as_module(setup.model)(x), setup.model(x)
@@ -56,10 +56,9 @@ def test_a_full_evaluation_scores_the_module_that_it_returns(setup, evaluator):
 def test_a_plan_is_refitted_once_for_each_split(evaluator, monkeypatch):
     calls, refit = [], ProxyRefit.__call__
     monkeypatch.setattr(ProxyRefit, "__call__", lambda *given: calls.append(1) or refit(*given))
-    a, b, logged = (evaluator.pruner.plan(levels) for levels in ([8, 8, 8, 8], [8, 8, 8, 10], [4, 4, 4, 4]))
-    evaluator.cache_score(logged, "episode", Score(0.5, 7.0))
-    first = divergences(evaluator.map([a, b, a, logged], "episode"))
-    assert len(calls) == 2 and first[0] == first[2] != first[1] and first[3] == 7.0
+    a, b = (evaluator.pruner.plan(levels) for levels in ([8, 8, 8, 8], [8, 8, 8, 10]))
+    first = divergences(evaluator.map([a, b, a], "episode"))
+    assert len(calls) == 2 and first[0] == first[2] != first[1]
     assert divergences(evaluator.map([evaluator.pruner.plan([8, 8, 8, 10])], "episode")) == first[1] and len(calls) == 2
     assert divergences(evaluator.map([a], "shortlist")) != first[0] and len(calls) == 3
 
@@ -71,7 +70,7 @@ def test_probes_do_not_call_the_users_metric(trained, data):
     plans = [evaluator.pruner.plan([8, 8, 8, 8])]
     evaluator.map(plans, "probe")
     assert len(calls) == 1  # the original's
-    assert evaluator.map(plans, "episode")[0].score.accuracy == 0.25 and calls[1][0][0].out_channels == 8
+    assert evaluator.map(plans, "episode")[0].accuracy == 0.25 and calls[1][0][0].out_channels == 8
 
 
 def test_the_samples_that_select_are_not_those_that_guide(setup):

@@ -138,7 +138,7 @@ def test_a_gate_at_zero_sets_its_blocks_other_groups_to_zero_and_the_budget_hold
 
 def test_the_prior_drops_a_block_whose_fixed_cost_outweighs_its_sensitivity():
     cost = Cost.from_terms({(0, ONE, 0): 1, (ONE, ONE, 0): 20, (1, ONE, 1): 1, (ONE, ONE, 1): 20})
-    wall, sensitivity = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, is_estimate=True)]), (8 - np.arange(9.0)) ** 2
+    wall, sensitivity = Wall([np.arange(9)] * 2, [Limit(cost, 44, 56, "latency")]), (8 - np.arange(9.0)) ** 2
     assert greedy_levels(wall, [sensitivity, 3 * sensitivity]) == [0, 8]
     assert uniform_levels(wall, [8, 8]) == [2, 2]
 

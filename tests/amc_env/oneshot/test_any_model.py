@@ -11,6 +11,7 @@ from amc_env.analysis.action_list import levels_for
 from amc_env.data.batch import Batch
 from amc_env.deploy.weights import save_pruned
 from amc_env.recovery.pruner import Pruner
+from amc_env.recovery.stepwise import Stages, StepwiseRefit
 from tests.awkward import CASES
 from tests.networks import (
     Net,
@@ -68,6 +69,12 @@ def test_awkward_networks_are_cut_counted_and_reloaded(name, tmp_path):
     for recovered in (pruner.proxy_refit(plan), refitted := pruner.refit(plan)):
         fast, module = outputs(recovered.network.outputs, inputs), outputs(recovered.as_module(model), inputs)
         torch.testing.assert_close(module, fast, atol=1e-4, rtol=1e-3)
+    stages, whole = Stages.of(pruner.program, analysis, pruner.calibration), analysis.sizes
+    stepwise = StepwiseRefit(pruner.program, pruner.calibration, stages, pruner.proxy_refit)
+    for count in range(1, len(widths) + 1):
+        stepwise.advance(pruner.plan(widths[:count] + whole[count:]), count - 1)
+    at_once = outputs(pruner.proxy_refit(plan).network.outputs, inputs)
+    assert torch.equal(outputs(stepwise.finish(plan).network.outputs, inputs), at_once)
     errors = [(outputs(m, case.inputs(64, seed=3)) - expected).norm() for m in (refitted.network.outputs, pruned)]
     assert errors[0] < errors[1]
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from agents.loop.rollout import Episode
+from agents.loop.episode import Episode
 from amc_env import InputError, analyze
 from experiments.formats.action_lists import as_csv, read_action_list
 from tests.networks import images, small_resnet
