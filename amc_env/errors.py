@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from numbers import Integral
 
+MEMORY_REMEDY = "free some, or use smaller inputs (--input-size, --max-length) or fewer --calibration-samples"
+
 
 class InputError(ValueError):
     """The input cannot be used. The message is one line: the cause, then the remedy."""
@@ -26,6 +28,10 @@ class MetricError(InputError):
     """The user's metric did not return a finite number."""
 
 
+class OutOfMemoryError(InputError):
+    """Even the smallest batch does not fit in the device's memory."""
+
+
 class TraceError(InputError):
     """`torch.export` cannot trace the network."""
 
@@ -44,6 +50,14 @@ class NotDistilledWarning(UserWarning):
 
 class UncountedWarning(UserWarning):
     """An operator that holds weights has no formula for its MACs, so the counts and the budget leave it out."""
+
+
+class SuspectDataWarning(UserWarning):
+    """The data can be used, but looks as if it were misread."""
+
+
+class ChangedResultWarning(UserWarning):
+    """The work goes on, but with less than was asked for, such as fewer samples when memory runs out."""
 
 
 class UnusedLabelsWarning(RuntimeWarning):
@@ -70,3 +84,10 @@ def check_whole_number(what: str, value: object, minimum: int, maximum: float = 
 
 def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError, whose text depends on the operating system."""
+    texts = "out of memory", "can't allocate memory", "not enough memory", "bad_alloc"
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or (isinstance(error, RuntimeError) and any(text in str(error) for text in texts))

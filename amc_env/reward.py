@@ -20,6 +20,7 @@ class Reward:
 
     kind: str | Callable[[dict[str, Any]], float]
     is_user_metric: bool = False
+    is_as_published: bool = False
 
     def __call__(self, info: Mapping[str, Any]) -> float:
         """The reward for a network with this score and cost.
@@ -38,9 +39,9 @@ class Reward:
         """The reward with accuracy - (2500 / samples) * divergence in place of the accuracy.
 
         Accuracy on a few hundred samples is mostly noise, and divergence varies far less. The user's own metric or
-        reward has an unknown scale, so it is left unchanged.
+        reward has an unknown scale, so it is left unchanged. So is a reward that `is_as_published`, for `--prior none`.
         """
-        if info["accuracy"] is not None and not self.is_user_metric and not callable(self.kind):
+        if info["accuracy"] is not None and not (self.is_user_metric or self.is_as_published or callable(self.kind)):
             info = {**info, "accuracy": info["accuracy"] - info["divergence"] * BALANCE_SAMPLES / samples}
         return self(info)
 

@@ -4,3 +4,7 @@ class LoadError(ValueError):
 
 class SkippedImageWarning(UserWarning):
     """An image file could not be decoded, and was skipped."""
+
+
+class BitDepthWarning(UserWarning):
+    """16-bit images use only a small part of their range."""

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import settings
 
+from amc_env.base.telemetry import turn_telemetry_off_
 from amc_env.latency import profiler, timing
 from amc_env.problem import defaults
 from models.loading.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
 
+turn_telemetry_off_()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,7 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
         import ray
 
         was_connected, quiet = ray.is_initialized(), dict[str, Any](logging_level=logging.ERROR, log_to_driver=False)
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             if address and not was_connected:
                 ray.init(address, **quiet)
@@ -59,6 +61,9 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
             where = f"at {address}" if address else "on this machine"
             remedy = "check the address, and the cluster's token if it has one" if address else "leave --workers out"
             raise InputError(f"Ray does not start {where} ({first_line(error)[:160]}): {remedy}") from error
+        finally:
+            if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray installs its own
+                signal.signal(signal.SIGTERM, handler)
     try:
         yield ray
     finally:

@@ -39,7 +39,7 @@ class ActorCriticAgent:
     """`name` is "ddpg" or "sac", and an episode of `env` has `steps` steps. Nothing is discounted.
 
     The buffer holds the rewards as they were paid. `VecNormalize` divides them by the spread of the returns when they
-    are sampled. Around a prior, the critic's target is the sum of the episode's remaining rewards.
+    are sampled. The critic's target is the sum of the episode's remaining rewards.
     """
 
     def __init__(self, name: str, env: Env, steps: int, has_prior: bool, seed: int) -> None:
@@ -51,7 +51,7 @@ class ActorCriticAgent:
         self._normaliser = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False, clip_reward=clip, epsilon=0)
         policy, policy_arguments = policy_for(name, has_prior)
         arguments: dict[str, Any] = {key: getattr(settings, key) for key in ("learning_rate", "buffer_size", "tau")}
-        arguments |= {"gamma": 1.0, "n_steps": steps if has_prior else 1, "policy_kwargs": policy_arguments}
+        arguments |= {"gamma": 1.0, "n_steps": steps, "policy_kwargs": policy_arguments}
         with self._randomness.in_use():
             if name == "ddpg":
                 self.algorithm: Any = DDPG(policy, self._normaliser, device="cpu", **arguments)

@@ -6,14 +6,14 @@ runs to the end of its range. This one starts with its maximum at the prior, and
 
 from typing import Any
 
-import torch
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor, nn
 
-CURVATURE, MIN_CURVATURE = 1.0, 1.5
+# In deviations of the returns. A flatter parabola would send the actor far on little evidence.
+MIN_CURVATURE = 1.5
 
 
 class QuadraticQ(nn.Module):
@@ -27,7 +27,7 @@ class QuadraticQ(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         (value, slope, curvature), action = self.layers(inputs[:, :-1]).split(1, 1), inputs[:, -1:]
-        return value + CURVATURE * slope * action - (MIN_CURVATURE + CURVATURE * torch.exp(curvature)) * action.square()
+        return value + slope * action - (MIN_CURVATURE + curvature.exp()) * action.square()
 
 
 def _with_quadratic_q(critic: ContinuousCritic, hidden: Any) -> ContinuousCritic:

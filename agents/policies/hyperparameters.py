@@ -43,7 +43,7 @@ RESIDUAL = Hyperparameters(
 # He et al. (2018), section 4. Their deviation of 0.5 is for ratios in [0, 1], and our actions span twice that.
 COLD = Hyperparameters(
     hidden=(300, 300),
-    learning_rate=3e-4,
+    learning_rate=1e-4,
     batch_size=64,
     buffer_size=2000,
     tau=0.01,

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +26,9 @@ from amc_env.base.files import FORMAT, atomic_write
 from amc_env.base.folders import locked
 from amc_env.data.batch import Batch
 from amc_env.deploy.programs import PROGRAM, SAMPLES, program_files, samples_bytes
+from amc_env.deploy.pt2 import check_opens, opens
 from amc_env.deploy.weights import FILE_NAME, load_pruned, save_pruned
+from amc_env.errors import ChangedResultWarning, TraceError
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.setup import Setup
 from amc_env.surgery.plan import Plan
@@ -104,8 +107,13 @@ class RunFolder:
         return self.path / DISTILLATION.format(plan=plan.digest().hex()[:8])
 
     def stored_result(self) -> Result:
+        """The finished run's result. A program that is missing or damaged is written again."""
         assert self._best is not None
-        return Result.of(load_pruned(self._setup.model, self.path), self._best, self.path)
+        pruned = load_pruned(self._setup.model, self.path)
+        if not all(opens(self.path / Path(name).name) for name in self._best.get("programs", [PROGRAM])):
+            for name, content in _programs(self._best, pruned, self._setup.example).items():
+                atomic_write(self.path / name, content)
+        return Result.of(pruned, self._best, self.path)
 
     def save_result(self, result: Result, ranked: Sequence[Candidate], interrupted: bool) -> list[str]:
         """Returns the names of the programs written."""
@@ -166,8 +174,7 @@ def write_result(
 
     A run that Ctrl-C stopped has them too, with "interrupted" set in `best.json`. Returns the programs' names.
     """
-    parts, try_whole = best.get("parts", []), not best.get("parts_reason")
-    programs = program_files(pruned, example, {"input": best["input"]}, parts, try_whole)
+    programs = _programs(best, pruned, example)
     best = {**best, "programs": list(programs)}
     report = render_report(path, config, best, episodes, type(original).__name__)
     (path / BEST).unlink(missing_ok=True)
@@ -179,3 +186,18 @@ def write_result(
     atomic_write(path / REPORT, report)
     atomic_write(path / BEST, to_json(best))
     return list(programs)
+
+
+def _programs(best: Mapping[str, Any], pruned: nn.Module, example: Batch) -> dict[str, bytes]:
+    """The run's `.pt2` files. One that does not open is left out, so that the weights are not lost with it."""
+    parts, try_whole = best.get("parts", []), not best.get("parts_reason")
+    programs = program_files(pruned, example, {"input": best["input"]}, parts, try_whole)
+    for name in list(programs):
+        try:
+            check_opens(programs[name])
+        except TraceError as error:
+            del programs[name]
+            warnings.warn(
+                f"{name} is not written, because {error}: use load_pruned", ChangedResultWarning, stacklevel=1
+            )
+    return programs

@@ -62,6 +62,8 @@ def remarks(after: Mapping[str, Any], floor: Mapping[str, Any] | None) -> list[s
 def describe_programs(files: Sequence[str]) -> str | None:
     if PROGRAM in files:
         return None
+    if not files:
+        return "The network cannot be exported, so the run holds only its weights, for load_pruned."
     return f"The whole network cannot be exported, so the run holds a program for each part: {', '.join(files)}."
 
 

@@ -12,6 +12,7 @@ from amc_env.analysis.costs import build_costs
 from amc_env.analysis.counting import Counts, count, warn_of_uncounted
 from amc_env.analysis.decisions import Decision, HeadsDecision, SparsityDecision, WidthDecision
 from amc_env.analysis.droppable import find_droppable
+from amc_env.analysis.group_count import least_groups
 from amc_env.analysis.search_space import SearchSpace
 from amc_env.base.copying import without_masks, working_copy
 from amc_env.base.formatting import short_count, table
@@ -208,6 +209,8 @@ def analyze_within(scope: Scope, model: nn.Module, example: Example, submodules:
         raise InputError(f"the network has {layers:,} layers, and at most {MAX_LAYERS:,} are traced: prune it in parts")
     working = working_copy(model)
     samples = example if isinstance(example, Batch) and example.sizes is None else example_batch(example)
+    if layers > MAX_GROUPS and not submodules:
+        _check_group_count(least_groups(working, example_batch(samples)))
     traced = trace_whole_or_parts(working, samples, scope, submodules)
     analysis = _analyze_trace(traced, model, working)
     if traced.scope.reason and not analysis.groups:
@@ -224,10 +227,7 @@ def _analyze_trace(traced: Traced, model: nn.Module, working: nn.Module) -> Anal
         follow_channels(trace, "code outside the parts reads it") if traced.scope.wiring else follow_channels(trace)
     )
     groups, channels = find_groups(tracker)
-    if len(groups) > MAX_GROUPS:
-        raise InputError(
-            f"the network has {len(groups):,} groups, and at most {MAX_GROUPS:,} can be searched: prune it in parts"
-        )
+    _check_group_count(len(groups))
     dry_run = DryRun(working, traced, Program(trace, groups, channels))
     dry_run, failures = _repaired(dry_run, [group for group in groups if group.lock is None])
     groups = tuple(replace(group, lock=failures.get(group.name, group.lock)) for group in groups)
@@ -240,6 +240,13 @@ def _analyze_trace(traced: Traced, model: nn.Module, working: nn.Module) -> Anal
         dry_run,
         reasons,
     )
+
+
+def _check_group_count(count: int) -> None:
+    if count > MAX_GROUPS:
+        raise InputError(
+            f"the network has {count:,} groups or more, and at most {MAX_GROUPS:,} can be searched: prune it in parts"
+        )
 
 
 def _repaired(dry_run: DryRun, groups: Sequence[Group]) -> tuple[DryRun, dict[str, str]]:

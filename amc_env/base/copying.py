@@ -41,7 +41,7 @@ def working_copy(model: Module, device: torch.device = CPU) -> Module:
 
     On an accelerator, it moves its inputs there itself.
     """
-    working = move_to_device_(copy_module(model), CPU).float().eval().requires_grad_(False)
+    working = set_mode_(move_to_device_(copy_module(model), CPU).float().requires_grad_(False), training=False)
     freeze_quantisers_(working)
     if device != CPU:
         move_to_device_(working, device).register_forward_pre_hook(
@@ -49,6 +49,12 @@ def working_copy(model: Module, device: torch.device = CPU) -> Module:
         )
     working.register_forward_hook(lambda module, arguments, output: plain_output(output))
     return working
+
+
+def set_mode_(model: Module, training: bool) -> Module:
+    """`model.train(training)`, which returns nothing in many classes that override it."""
+    model.train(training)
+    return model
 
 
 def move_to_device_(model: Module, device: torch.device) -> Module:

@@ -1,6 +1,7 @@
 """Choosing a device, moving tensors to it, and retrying when it runs out of memory."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from amc_env.errors import InputError
+from amc_env.errors import MEMORY_REMEDY, ChangedResultWarning, InputError, OutOfMemoryError, is_out_of_memory
 
 CPU = torch.device("cpu")
 Value = TypeVar("Value")
@@ -36,17 +37,23 @@ def to_device_of(index: Tensor, values: Tensor) -> Tensor:
     return index if values.is_cpu else index.to(values.device, non_blocking=values.device.type != "mps")
 
 
-def retry_on_oom(attempt: Callable[[int], Value], size: int, min_size: int = 1) -> Value:
-    """`attempt(size)`, with the size halved for as long as the device runs out of memory."""
+def retry_on_oom(attempt: Callable[[int], Value], size: int, min_size: int = 1, what: str | None = None) -> Value:
+    """`attempt(size)`, with the size halved for as long as the device runs out of memory.
+
+    If a smaller size changes the result, `what` names the work, and a warning says so.
+    """
     while True:
         try:
             return attempt(size)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
                 raise
         if size <= min_size:
-            raise InputError(f"the device lacks the memory for a batch of {size}: free some, or give --device cpu")
+            raise OutOfMemoryError(f"the device lacks the memory for a batch of {size}: {MEMORY_REMEDY}")
         size = max(size // 2, min_size)
+        if what:
+            message = f"{what} ran out of memory, and goes on with {size:,} samples: the result may be less accurate"
+            warnings.warn(message, ChangedResultWarning, stacklevel=1)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

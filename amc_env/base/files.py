@@ -29,10 +29,13 @@ def atomic_write(path: Path, content: bytes | str) -> None:
 
 
 def read_tensors(path: Path, key: str) -> tuple[dict[str, Tensor], Any]:
-    """A safetensors file's tensors, and the JSON under `key` in its metadata."""
+    """A safetensors file's tensors, and the JSON under `key` in its metadata.
+
+    The tensors are copies, because Windows cannot replace a file while it is mapped into memory.
+    """
     with safe_open(path, "pt") as stored:
         metadata = json.loads((stored.metadata() or {})[key])
-        return {name: stored.get_tensor(name) for name in stored.keys()}, metadata  # noqa: SIM118
+        return {name: stored.get_tensor(name).clone() for name in stored.keys()}, metadata  # noqa: SIM118
 
 
 def check_format(version: Any, path: Path) -> None:

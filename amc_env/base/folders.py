@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -44,8 +44,9 @@ def locked(path: Path) -> Iterator[None]:
             leftover.unlink()
         yield
     finally:
-        if is_unused(path):
-            (path / LOCK).unlink(missing_ok=True)
         lock.release()
+        if is_unused(path):
+            with suppress(OSError):  # on Windows, another process may have it open by now
+                (path / LOCK).unlink()
         if is_new and not any(path.iterdir()):
             path.rmdir()

@@ -109,7 +109,14 @@ def as_tensors(value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [as_tensors(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return tree_map_only(np.ndarray, lambda x: torch.as_tensor(x) if x.dtype.kind in "biuf" else x, value)
+    return tree_map_only(np.ndarray, lambda x: to_tensor(x) if x.dtype.kind in "biuf" else x, value)
+
+
+def to_tensor(value: Any) -> Tensor:
+    """`torch.as_tensor`, which refuses an array with negative strides or a foreign byte order."""
+    if isinstance(value, np.ndarray) and (min(value.strides, default=0) < 0 or not value.dtype.isnative):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    return torch.as_tensor(value)
 
 
 def is_target_name(name: str) -> bool:
@@ -120,7 +127,7 @@ def is_target_name(name: str) -> bool:
 def class_indices(labels: Any, size: int, allow_one_hot: bool = True) -> Tensor | None:
     """`labels` as one class index for each of `size` samples, or None if they are anything else."""
     try:
-        y = torch.as_tensor(labels).detach().cpu()
+        y = to_tensor(labels).detach().cpu()
     except (TypeError, ValueError, RuntimeError, KeyError):
         return None
     if y.shape in ((size,), (size, 1)):

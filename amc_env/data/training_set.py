@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader
 
 from amc_env.data.batch import Batch
-from amc_env.data.reading import Data, Reader, is_indexable
+from amc_env.data.reading import Data, Reader
 from amc_env.data.samples import class_order, draw, max_drawn, read_samples
 from amc_env.errors import InputError
 
@@ -30,8 +30,8 @@ class TrainingSet:
     @classmethod
     def of(cls, data: Data, seed: int) -> "TrainingSet":
         """The indices are a stratified shuffle, so that holding out a prefix takes the same share of every class."""
-        reader = Reader.of(data)
-        dataset = _sampler_subset(reader.data) if reader.dataset is None else reader.dataset
+        reader = replace(Reader.of(data), follows_samplers=True)
+        dataset = reader.dataset
         if dataset is None:
             samples = reader.convert(reader.data) if reader.form == "memory" else _read_stream(reader, seed)
             whole = cls(samples, torch.arange(len(samples)))
@@ -88,18 +88,6 @@ class TrainingSet:
         order = [part.tolist() for part in parts]
         workers = getattr(self.reader.data, "num_workers", 0)
         return iter(DataLoader(self.source, batch_sampler=order, collate_fn=self.reader.collate, num_workers=workers))
-
-
-def _sampler_subset(data: Data) -> Subset[Any] | None:
-    """The part of a loader's data set that its sampler visits."""
-    if not isinstance(data, DataLoader) or data.batch_sampler is None or not is_indexable(data.dataset):
-        return None
-    if isinstance(data.sampler, WeightedRandomSampler):
-        return Subset(data.dataset, data.sampler.weights.nonzero().flatten().tolist())
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        visited = sorted({int(index) for batch in data.batch_sampler for index in batch})
-    return Subset(data.dataset, visited)
 
 
 def _read_stream(data: Data, seed: int) -> Batch:

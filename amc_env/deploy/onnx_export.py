@@ -1,10 +1,9 @@
 """ONNX files for deployment: checked against the module, with preprocessing metadata, and optionally in int8."""
 
 import contextlib
-import copy
 import json
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from amc_env.base.outputs import output_tensors
 from amc_env.data.batch import Batch
 from amc_env.deploy.free_axes import NamedAxes, at_other_size
 from amc_env.deploy.onnx_file import input_names, session, to_onnx
+from amc_env.deploy.onnx_storage import save_onnx
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, example_batch, run_example, suppress_output
 from amc_env.surgery.dry_run import outputs_match
@@ -49,7 +49,7 @@ def _probes(samples: Batch, batch: int | None) -> list[Batch]:
 
 
 def _check(proto: Any, model: nn.Module, probes: Sequence[Batch]) -> None:
-    run = session(proto.SerializeToString(), names=input_names(probes[0]))
+    run = session(proto, names=input_names(probes[0]))
     for inputs in probes:
         expected = output_tensors(run_example(model, inputs))
         try:
@@ -66,22 +66,20 @@ def _check(proto: Any, model: nn.Module, probes: Sequence[Batch]) -> None:
             )
 
 
-def with_description(proto: Any, description: Mapping[str, Any]) -> bytes:
-    """Serialise `proto` with `description` as JSON in its metadata.
+def describe_(proto: Any, description: Mapping[str, Any]) -> None:
+    """Put `description` into the metadata of `proto`, as JSON.
 
     Each entry of `description["input"]` also gets a key of its own, so that model viewers show it.
     """
     import onnx
 
     entries = {key: json.dumps(value) for key, value in description["input"].items() if value is not None}
-    proto = copy.deepcopy(proto)
     onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps({**description, "format": FORMAT}), **entries})
-    return bytes(proto.SerializeToString())
 
 
-def as_function(content: bytes, batch: int | None, like: Batch) -> Callable[..., list[Tensor]]:
-    """An ONNX file as a function of inputs like `like`. With a fixed `batch`, they are split and padded to it."""
-    run = session(content, torch.get_num_threads(), input_names(like))
+def as_function(proto: Any, batch: int | None, like: Batch) -> Callable[..., list[Tensor]]:
+    """An ONNX model as a function of inputs like `like`. With a fixed `batch`, they are split and padded to it."""
+    run = session(proto, torch.get_num_threads(), input_names(like))
 
     def function(*args: Any, **kwargs: Any) -> list[Tensor]:
         inputs = Batch(args, kwargs)
@@ -118,11 +116,17 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
         original, prepared, quantised = (
             Path(scratch, f"{name}.onnx") for name in ("original", "prepared", "quantised")
         )
-        onnx.save(proto, original)
+        is_external = save_onnx(original, proto) is not None
         try:
-            quantization.quant_pre_process(original, prepared, skip_symbolic_shape=True)
+            quantization.quant_pre_process(
+                original,
+                prepared,
+                skip_symbolic_shape=True,
+                skip_optimization=is_external,
+                save_as_external_data=is_external,
+            )
             # `reduce_range` uses 7-bit weights, which cannot overflow the accumulators of CPUs without VNNI.
-            options = {"per_channel": True, "reduce_range": True}
+            options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_external}
             if is_dynamic:
                 quantization.quantize_dynamic(prepared, quantised, ["MatMul", "Gather"], **options)
             else:
@@ -132,7 +136,22 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
             raise InputError(
                 f"ONNX Runtime cannot quantise the network ({first_line(error)[:160]}): leave --int8 out"
             ) from error
-        return onnx.load(quantised)
+        return _without_unused_domains(onnx.load(quantised))
+
+
+def _without_unused_domains(proto: Any) -> Any:
+    """The quantiser imports every domain that its runtime knows, and an older runtime refuses their versions."""
+
+    def domains(nodes: Any) -> Iterator[str]:
+        for node in nodes:
+            yield node.domain
+            for attribute in node.attribute:
+                yield from (domain for graph in (attribute.g, *attribute.graphs) for domain in domains(graph.node))
+
+    used = {"", *domains(proto.graph.node), *(name for function in proto.functions for name in domains(function.node))}
+    for entry in [entry for entry in proto.opset_import if entry.domain not in used]:
+        proto.opset_import.remove(entry)
+    return proto
 
 
 def _full_batches(samples: Batch, size: int) -> list[Batch]:

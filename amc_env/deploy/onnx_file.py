@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import importlib.util
-import io
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from amc_env.base.outputs import output_tensors
+from amc_env.base.telemetry import turn_telemetry_off_
 from amc_env.data.batch import Batch
 from amc_env.deploy.free_axes import NamedAxes
+from amc_env.deploy.onnx_storage import is_large, save_onnx
 from amc_env.errors import InputError, first_line
 from amc_env.graph.export import TRACED_BATCH, dynamic_sizes, export_program, run_example, suppress_output
 
@@ -30,6 +33,7 @@ LOG_FATAL_ONLY = 4
 
 
 def require_onnx(purpose: str) -> None:
+    turn_telemetry_off_()
     for package in PACKAGES:
         try:
             found = importlib.util.find_spec(package)
@@ -89,7 +93,9 @@ def onnx_for_timing(model: nn.Module, example: Batch) -> bytes:
         )
     with contextlib.suppress(Exception):
         return bytes(_torchscript_export(model, example, MIN_DYNAMO_OPSET - 1, None).SerializeToString())
-    return bytes(to_onnx(model, example, None, None).SerializeToString())
+    if is_large(proto := to_onnx(model, example, None, None)):
+        raise InputError("a network of over 2 GB cannot be timed as one ONNX file: time it in torch")
+    return bytes(proto.SerializeToString())
 
 
 def _io_names(model: nn.Module, example: Batch) -> dict[str, Any]:
@@ -124,26 +130,31 @@ def _dynamo_export(
 def _torchscript_export(model: nn.Module, example: Batch, opset: int, axes: NamedAxes | None) -> Any:
     import onnx
 
-    io_names, buffer = _io_names(model, example), io.BytesIO()
+    io_names = _io_names(model, example)
     values = (*example.tensors, *output_tensors(run_example(model, example)))
     named = zip((*io_names["input_names"], *io_names["output_names"]), values, strict=True)
     dynamic = {name: {0: BATCH_AXIS} for name, value in named if axes and value.shape[:1] == (TRACED_BATCH,)}
     for name, named_axes in zip(io_names["input_names"], axes or (), strict=False):
         dynamic[name] = {**dynamic.get(name, {}), **named_axes}
     export: Any = torch.onnx.export
-    with suppress_output(), _suppress_native_stdout(), torch.random.fork_rng(devices=[]):
-        copies = example.map(Tensor.clone)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        suppress_output(),
+        _suppress_native_stdout(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        copies, file = example.map(Tensor.clone), os.path.join(scratch, "model.onnx")
         export(
             _traceable(model),
             copies.args,
-            buffer,
+            file,
             kwargs=copies.kwargs,
             dynamo=False,
             opset_version=opset,
             dynamic_axes=dynamic,
             **io_names,
         )
-    return onnx.load_from_string(buffer.getvalue())
+        return onnx.load(file)
 
 
 def _traceable(model: nn.Module) -> nn.Module:
@@ -187,10 +198,10 @@ def _suppress_native_stdout() -> Iterator[None]:
         os.close(devnull)
 
 
-def session(content: bytes, threads: int = 0, names: Sequence[str] = ()) -> Callable[..., Sequence[np.ndarray]]:
+def session(model: Any, threads: int = 0, names: Sequence[str] = ()) -> Callable[..., Sequence[np.ndarray]]:
     """An ONNX Runtime session, as a function from input to output arrays. With 0 `threads`, the runtime chooses.
 
-    `names` are the `input_names`. Without them, the inputs are taken to be numbered.
+    `model` is a `ModelProto` or its bytes. `names` are the `input_names`. Without them, the inputs are numbered.
     """
     import onnxruntime
 
@@ -199,7 +210,13 @@ def session(content: bytes, threads: int = 0, names: Sequence[str] = ()) -> Call
     # Otherwise idle threads keep spinning, and slow down the next session that is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        inference = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            if not isinstance(model, bytes) and is_large(model):
+                save_onnx(Path(scratch, "model.onnx"), model)
+                model = os.path.join(scratch, "model.onnx")
+            elif not isinstance(model, bytes):
+                model = model.SerializeToString()
+            inference = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors share no base class
         raise InputError(
             f"ONNX Runtime cannot load the network ({first_line(error)[:160]}): try another --opset, or PyTorch"

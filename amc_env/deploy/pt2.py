@@ -9,21 +9,28 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export import ExportedProgram
 
 from amc_env.base.copying import working_copy
 from amc_env.base.files import FORMAT, check_format
 from amc_env.data.batch import Batch
 from amc_env.deploy.free_axes import export_resizable
-from amc_env.errors import InputError, first_line
+from amc_env.errors import InputError, TraceError, first_line
 from amc_env.graph.export import Example, example_batch, export_program, suppress_output
 
+REBUILD = "restore it, or rebuild it with `amc search --resume`"
 DESCRIPTION = "amc_prune.json"
+UNSAFE_CHARACTER = re.compile(r"""[,;"'\\\n\r]""")
 EXAMPLE = "data/sample_inputs/model.pt"
 # The archive entries of a program that holds only plain tensors. PyTorch would unpickle other entries.
 PLAIN_ENTRY = re.compile(
     r"data/weights/(weight_\d+|model_weights_config\.json)|data/constants/(tensor_\d+|model_constants_config\.json)"
     rf"|models/model\.json|{EXAMPLE}|extra/{DESCRIPTION}|archive_format|archive_version|byteorder|\.data/\w+"
 )
+
+
+class DamagedError(InputError):
+    """A stored program is missing, or cannot be loaded."""
 
 
 def program_bytes(model: nn.Module, example: Example, description: dict[str, Any], is_resizable: bool = True) -> bytes:
@@ -35,10 +42,51 @@ def program_bytes(model: nn.Module, example: Example, description: dict[str, Any
         description = description | {"axes": axes, "takes_any_size": takes_any_size}
     else:
         program = export_program(working, blank)
+    _use_plain_names_(program)
     buffer = io.BytesIO()
     with suppress_output():
         torch.export.save(program, buffer, extra_files={DESCRIPTION: json.dumps({**description, "format": FORMAT})})
     return buffer.getvalue()
+
+
+def _use_plain_names_(program: ExportedProgram) -> None:
+    """The archive stores module names in text that it splits at , and ; and the loader writes them into Python code."""
+
+    def plain(name: str) -> str:
+        return UNSAFE_CHARACTER.sub(lambda found: f"_{ord(found[0]):x}_", name)
+
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            stack = node.meta.get("nn_module_stack", {})
+            if any(UNSAFE_CHARACTER.search(key + path) for key, (path, _) in stack.items()):
+                node.meta["nn_module_stack"] = {plain(key): (plain(path), kind) for key, (path, kind) in stack.items()}
+    for spec in (*program.graph_signature.input_specs, *program.graph_signature.output_specs):
+        spec.target = spec.target and plain(spec.target)
+    for entry in program.module_call_graph:
+        entry.fqn = plain(entry.fqn)
+    for stored in (program.state_dict, program.constants):
+        for name in list(stored):
+            stored[plain(name)] = stored.pop(name)
+
+
+def check_opens(content: bytes) -> None:
+    """Raises InputError unless PyTorch can load the program that `program_bytes` returned."""
+    try:
+        with suppress_output():
+            torch.export.load(io.BytesIO(content)).module()
+    except Exception as error:  # the loader has many errors of its own
+        raise TraceError(f"PyTorch cannot load the program that it wrote ({first_line(error)[:120]})") from error
+
+
+def opens(path: Path) -> bool:
+    """Whether a stored program can be loaded. One that holds pickled objects is not tried, and counts as intact."""
+    try:
+        load_program(path)
+    except DamagedError:
+        return False
+    except InputError:
+        pass
+    return True
 
 
 def load_program(path: Path) -> tuple[nn.Module, Batch, dict[str, Any]]:
@@ -53,7 +101,7 @@ def load_program(path: Path) -> tuple[nn.Module, Batch, dict[str, Any]]:
     except InputError:
         raise
     except Exception as error:  # a damaged file can raise nearly anything from the loader
-        raise InputError(f"{path} cannot be read ({first_line(error)[:100]}): restore it, or search again") from error
+        raise DamagedError(f"{path} cannot be read ({first_line(error)[:100]}): {REBUILD}") from error
     return module.eval(), Batch(*program.example_inputs), description
 
 
@@ -64,6 +112,7 @@ def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:
     """
     with zipfile.ZipFile(path) as archive:
         entries = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    description = json.loads(entries[f"extra/{DESCRIPTION}"])  # a cut file may end in an inner archive, without it
     stored = [json.loads(content)["config"] for name, content in entries.items() if name.endswith("_config.json")]
     is_plain = all(map(PLAIN_ENTRY.fullmatch, entries)) and not any(
         tensor["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", tensor["path_name"])
@@ -79,4 +128,4 @@ def _without_pickles(path: Path) -> tuple[dict[str, Any], io.BytesIO]:
         for name, content in entries.items():
             archive.writestr(f"archive/{name}", content)
     plain.seek(0)
-    return json.loads(entries[f"extra/{DESCRIPTION}"]), plain
+    return description, plain

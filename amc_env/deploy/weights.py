@@ -15,6 +15,7 @@ from amc_env.base.copying import Module, without_masks
 from amc_env.base.files import FORMAT, SPARSE_FORMAT, atomic_write, check_format, read_tensors
 from amc_env.base.quantisation import quantiser_state
 from amc_env.deploy.architecture import describe_architecture
+from amc_env.deploy.extra_state import describe_extra_state, set_extra_state_
 from amc_env.errors import InputError
 from amc_env.sparsity import record
 from amc_env.sparsity.storage import pack, unpack
@@ -52,6 +53,8 @@ def save_pruned(path: Path, pruned: nn.Module, original: nn.Module, description:
             if isinstance(module, _ConvNd) and f"{name}.weight" in origin_of(pruned)["shapes"]
         },
     }
+    if extra_state := describe_extra_state(pruned):
+        metadata["extra_state"] = extra_state
     if architecture := describe_architecture(original):
         metadata["transformers"] = architecture
     atomic_write(path, save(tensors, {METADATA_KEY: json.dumps(metadata)}))
@@ -77,6 +80,7 @@ def load_pruned(model: Module, path: str | os.PathLike[str]) -> Module:
                 )
     sizes = metadata["norms"], metadata.get("convolution_groups"), origin["dropped"], origin.get("attributes")
     pruned = with_state(model, tensors, *sizes, origin.get("sublayers"))
+    set_extra_state_(pruned, metadata.get("extra_state", {}), tensors)
     record.set_record_(pruned, metadata.get("sparsity"))
     return pruned
 

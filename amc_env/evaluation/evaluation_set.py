@@ -1,5 +1,6 @@
 """`EvaluationSet`: samples with the original network's predictions, against which other networks are scored."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,6 +14,7 @@ from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.data.batch import Batch
 from amc_env.data.reading import Data, Reader
 from amc_env.data.sizes import by_size, check_structure, resized, sample_at
+from amc_env.data.value_checks import HUGE, check_finite, has_huge_values, overflow
 from amc_env.errors import InputError
 from amc_env.evaluation.language import LanguageModel, as_language_model
 from amc_env.evaluation.metrics import Metric, Score, call_user_metric_, check_labels, measure_accuracy
@@ -78,8 +80,9 @@ class EvaluationSet:
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)
-        if not all(output.isfinite().all() for output in reference):
-            raise InputError("the network's outputs are not finite: check the data and the weights for NaN")
+        limit = HUGE if has_huge_values(samples) else math.inf
+        if not all((output.abs() < limit).all() for output in reference if output.is_floating_point()):
+            raise overflow(samples)
         return cls(task.fitted(reference), samples, reference, batch_size)
 
     def __len__(self) -> int:
@@ -133,7 +136,7 @@ class EvaluationSet:
         )
 
     def check_test(self, test: Data, model: nn.Module) -> None:
-        """Refuse test data that would fail after the search. This reads only its shapes and its range of labels."""
+        """Refuse test data that would fail after the search, or give a meaningless score."""
         reader = Reader.of(test)
         with torch.random.fork_rng(devices=[]):
             batch = next(iter(reader), None)
@@ -146,6 +149,10 @@ class EvaluationSet:
         if self.classes:
             labels = reader.labels()
             check_labels(batch.target if labels is None else labels, self.classes)
+        if not getattr(reader.data, "is_checked", False):
+            with torch.random.fork_rng(devices=[]):
+                for batch in reader:
+                    check_finite(batch, "the test data")
 
     def _score(self, network: Network, as_module: Callable[[], nn.Module]) -> Score:
         score = self.score_predictions(self.predict(network))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amc_env.base.copying import set_mode_
 from amc_env.base.outputs import output_tensors
 from amc_env.data.reading import BATCH_SIZE, Data, Reader
 from amc_env.data.sizes import by_size
@@ -32,7 +33,7 @@ def call_user_metric_(metric: Metric, model: nn.Module) -> float:
     """`metric(model)` in evaluation mode. Pass a copy, because the user's function may change the module."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # so that a metric that draws samples draws the same for every network
-        return as_finite_number(metric(model.eval()), "the metric")
+        return as_finite_number(metric(set_mode_(model, False)), "the metric")
 
 
 def as_finite_number(value: Any, source: str) -> float:

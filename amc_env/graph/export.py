@@ -18,9 +18,10 @@ from torch.fx import config as fx_config
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from amc_env.base.formatting import format_shape
 from amc_env.data.batch import Batch
 from amc_env.data.sizes import sample_at
-from amc_env.errors import InputError, TraceError, first_line
+from amc_env.errors import MEMORY_REMEDY, InputError, TraceError, first_line, is_out_of_memory
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any] | Batch
 Axes = Sequence[Sequence[int]]
@@ -132,6 +133,9 @@ def run_checked(model: Callable[..., Any], example: Batch, name: str = "network"
     except InputError:
         raise
     except Exception as error:  # the user's forward can raise anything
+        if is_out_of_memory(error):
+            shapes = " and ".join(map(format_shape, example.sample_shapes))
+            raise InputError(f"there is not enough memory to run the {name} on {shapes}: {MEMORY_REMEDY}") from error
         raise InputError(
             f"the {name} fails on its input{failing_line(error)} ({first_line(error)[:160]}): "
             "give a batch with the shape and type that it was trained on"

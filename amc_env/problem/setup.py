@@ -14,10 +14,11 @@ from amc_env.base.formatting import format_shape
 from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.data.fingerprints import digest_samples
-from amc_env.data.reading import Data, Reader, read
+from amc_env.data.reading import Data, Reader, read, read_repeatable
 from amc_env.data.samples import draw_split
 from amc_env.data.sizes import at_usual_size, check_structure
 from amc_env.data.training_set import TrainingSet
+from amc_env.data.value_checks import check_finite, warn_if_nearly_constant
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet, Network
 from amc_env.evaluation.label_checks import warn_if_classes_are_missing, warn_if_near_chance
@@ -75,13 +76,13 @@ class Setup:
     @property
     def reward(self) -> Reward:
         assert self.settings.reward is not None
-        return Reward(self.settings.reward, is_user_metric=self.user_metric is not None)
+        return Reward(self.settings.reward, self.user_metric is not None, is_as_published=self.settings.prior == "none")
 
     def checked_test(self, test: Data | None) -> Reader | None:
         """The test data, ready to be read. Raises InputError if it would fail after the search."""
         if test is None:
             return None
-        reader = read(test, self.model, self.analysis.scope.version)
+        reader = read_repeatable(test, self.model, self.analysis.scope.version)
         self.splits.validation.check_test(reader, self.model)
         return reader
 
@@ -124,6 +125,9 @@ def check_inputs(
         reader, validation_reader, *counts, settings.seed, settings.is_balanced
     )
     check_structure(samples, drawn, "the validation data's")
+    check_finite(drawn, "the data")
+    check_finite(samples, "the data" if validation is None else "the validation data")
+    warn_if_nearly_constant(drawn)
     example = at_usual_size(drawn)
 
     analysis = analyze_within(Scope(version, settings.output), model, example, settings.submodule)

@@ -18,7 +18,8 @@ import torch
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor
 
-from amc_env.base.devices import to_device_of
+from amc_env.base.devices import Value, retry_on_oom, to_device_of
+from amc_env.errors import MEMORY_REMEDY, InputError, OutOfMemoryError
 from amc_env.graph.layers import Layer
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
 from amc_env.recovery.calibration import Calibration
@@ -37,7 +38,7 @@ from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.plan import Plan
 from amc_env.surgery.program import Program
 
-CACHE_BYTES = 384 * 2**20
+CACHE_BYTES, MIN_CACHE_BYTES = 384 * 2**20, 2**20
 # The layer before a dropped block is fitted to that block's output. It starts far from that target, so it gets this
 # many iterations of `refine`. Every other layer gets one, because more would overfit the few samples.
 DROPPED_BLOCK_ROUNDS = 4
@@ -67,9 +68,12 @@ class ProxyRefit:
         self._cache = LRUCache[object, Solution](capacity, getsizeof=attrgetter("nbytes"))
 
     def __call__(self, plan: Plan) -> Recovered:
-        network, targets = FoldedNetwork(self._program, plan), self.targets(plan)
-        forward = LayerwisePass(network, self._calibration.proxy_samples)
-        return Recovered(network, self.fit_(forward, targets, network.changed_values(targets)))
+        def attempt() -> Recovered:
+            network, targets = FoldedNetwork(self._program, plan), self.targets(plan)
+            forward = LayerwisePass(network, self._calibration.proxy_samples)
+            return Recovered(network, self.fit_(forward, targets, network.changed_values(targets)))
+
+        return self.with_memory_freed(attempt)
 
     def targets(self, plan: Plan) -> dict[str, str]:
         """`find_targets`, by name, as far as the calibration has their outputs."""
@@ -104,6 +108,19 @@ class ProxyRefit:
 
     def clear_cache(self) -> None:
         self._cache.clear()
+
+    def with_memory_freed(self, attempt: Callable[[], Value]) -> Value:
+        """`attempt()`. If memory runs out, the cache is halved and it is tried again. The result stays the same."""
+
+        def within(capacity: int) -> Value:
+            if capacity < self._cache.maxsize:
+                self._cache = LRUCache(capacity, getsizeof=attrgetter("nbytes"))
+            return attempt()
+
+        try:
+            return retry_on_oom(within, int(self._cache.maxsize), MIN_CACHE_BYTES)
+        except OutOfMemoryError as error:
+            raise InputError(f"the device lacks the memory for an episode's refit: {MEMORY_REMEDY}") from error
 
     def _fit_shared(self, network: FoldedNetwork, layer: Layer) -> Affine:
         """The least-squares weights for the original's inputs, with the bias that keeps each output's mean."""

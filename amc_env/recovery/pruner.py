@@ -8,7 +8,7 @@ from amc_env.analysis.decisions import Decision
 from amc_env.base.devices import retry_on_oom
 from amc_env.base.pool import SERIAL, Pool
 from amc_env.data.batch import Batch
-from amc_env.errors import InputError
+from amc_env.data.value_checks import check_finite, overflow
 from amc_env.recovery.calibration import MIN_SAMPLES, PROXY_SAMPLES, Calibration, calibrate, max_samples
 from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.ranking import Ranker, Ranking
@@ -27,17 +27,19 @@ class Pruner:
     def __init__(
         self, analysis: Analysis, samples: Batch, criterion: str, proxy_count: int = PROXY_SAMPLES, pool: Pool = SERIAL
     ) -> None:
-        if not all(tensor.isfinite().all() for chunk in samples.split(64) for tensor in chunk.tensors):
-            raise InputError("the data holds NaN or infinite values: remove those samples")
+        check_finite(samples, "the data")
         self.space, program = analysis.space, pool.share(analysis.program)
         affected = {layer.name for decision in analysis.decisions for layer in decision.affected_layers(program)}
         sparse = {decision.name for decision in analysis.decisions if decision.kind == "sparsity"}
 
         def calibrate_on(count: int) -> tuple[Batch, Calibration]:
-            some = samples[: min(count, max_samples(program))].to(program.device)
+            some = samples[:count].to(program.device)
             return some, calibrate(program, some, affected, proxy_count, sparse, pool)
 
-        self._samples, calibration = retry_on_oom(calibrate_on, len(samples), MIN_SAMPLES)
+        count = min(len(samples), max_samples(program))
+        self._samples, calibration = retry_on_oom(calibrate_on, count, MIN_SAMPLES, "the calibration")
+        if not all(statistics.gram.isfinite().all() for statistics in calibration.inputs.values()):
+            raise overflow(samples)
         self.program, self.calibration = program, pool.share(calibration)
         ranker = pool.share(Ranker(program, calibration, criterion))
         rankings = list(pool.map([partial(_rank, ranker, decision) for decision in analysis.decisions]))
@@ -51,8 +53,9 @@ class Pruner:
         self.proxy_refit.clear_cache()  # the full refit is the peak of a search's memory use
         return retry_on_oom(
             lambda count: refit(self.program, plan, self._samples[:count], rounds),
-            sample_count or len(self._samples),
+            min(sample_count or len(self._samples), len(self._samples)),
             MIN_SAMPLES,
+            "the refit",
         )
 
 

@@ -5,6 +5,7 @@ It ends with exactly the network that the proxy refit of the whole plan gives, a
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -89,8 +90,12 @@ class StepwiseRefit:
         moments = last.moments if self._proxy_refit else dict.fromkeys(plan.nonzero)
         return Recovered(FoldedNetwork(self._program, plan, weights=last.weights), moments)
 
-    @torch.no_grad()
     def _run(self, plan: Plan, end: int) -> _Pause:
+        attempt = partial(self._attempt, plan, end)
+        return self._proxy_refit.with_memory_freed(attempt) if self._proxy_refit else attempt()
+
+    @torch.no_grad()
+    def _attempt(self, plan: Plan, end: int) -> _Pause:
         targets = self._proxy_refit.targets(plan) if self._proxy_refit else {}
         # When a block is dropped, the layer before it gets a new target, and must be fitted again.
         while any(name in self._pauses[-1].weights for name, _ in targets.items() - self._pauses[-1].targets.items()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.copying import copy_module, set_mode_, working_copy
 from amc_env.data.batch import Batch
 from amc_env.graph.export import Example, example_batch, run_checked
 from amc_env.graph.layers import Layer
@@ -73,7 +73,7 @@ class Scheduler:
 
     def __init__(self, model: nn.Module, example: Example, for_export: bool = False) -> None:
         self._for_export = for_export
-        self._original, traced = copy_module(model).eval(), example_batch(example)
+        self._original, traced = set_mode_(copy_module(model), False), example_batch(example)
         given = tuple(example) if isinstance(example, tuple | list) else (example,)
         like = next((t for t in (*model.parameters(), *tree_leaves(given)) if _is_float(t)), torch.empty(0))
         self._arguments = tree_map_only(Tensor, lambda value: value.detach().to(like.device), given)

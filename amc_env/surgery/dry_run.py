@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from amc_env.base.copying import copy_module, working_copy
+from amc_env.base.copying import copy_module, set_mode_, working_copy
 from amc_env.base.outputs import output_tensors
 from amc_env.base.versions import FIRST_ANALYSIS
 from amc_env.data.batch import Batch
@@ -238,7 +238,7 @@ def _perturbed(example: Batch, program: Program) -> Batch:
 def _training_error_(model: nn.Module, example: Batch) -> Exception | None:
     """Switch `model` to training mode, where auxiliary heads run, and return the error that it raises, if any."""
     try:
-        run_example(model.train(), example)
+        run_example(set_mode_(model, True), example)
     except Exception as error:
         return error
     return None
@@ -247,7 +247,9 @@ def _training_error_(model: nn.Module, example: Batch) -> Exception | None:
 def _back_propagates(model: nn.Module, example: Batch) -> bool:
     try:
         with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            outputs = output_tensors(example.map(Tensor.clone).feed(copy_module(model).train().requires_grad_()))
+            outputs = output_tensors(
+                example.map(Tensor.clone).feed(set_mode_(copy_module(model), True).requires_grad_())
+            )
             torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])
     except Exception:  # the user's forward can raise anything
         return False

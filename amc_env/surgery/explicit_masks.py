@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from amc_env.data.call_format import to_tensor
 from amc_env.errors import EmptyMaskError, InputError, MaskShapeError, UnbalancedMaskError, suggest
 from amc_env.graph.layers import Layer
 
@@ -22,7 +23,7 @@ def masked_state(model: nn.Module, masks: Mapping[str, Any], layers: tuple[Layer
             raise InputError(f"the network has no layer {key!r}{suggest(key, modules)}: name a module or a parameter")
         owner, _, leaf = name.rpartition(".")
         module, tensor = modules[owner], state[name]
-        mask = torch.as_tensor(given, device=tensor.device) != 0
+        mask = to_tensor(given).to(tensor.device) != 0
         indices = _grouped_view(module, torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), leaf)
         outputs = indices.shape[0] * indices.shape[1]
         by_channel = mask.shape == (outputs,) and key not in state

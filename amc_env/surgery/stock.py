@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from amc_env.base.copying import set_mode_
 from amc_env.base.outputs import output_tensors, plain_output
 from amc_env.data.batch import Batch
 from amc_env.graph.export import run_example, suppress_output
@@ -63,7 +64,7 @@ def as_stock(model: Any, example: Batch | None) -> Any:
             stock = model_class.from_pretrained(None, config=config, state_dict=state, dtype=model.dtype)
         if hasattr(model, "generation_config"):
             stock.generation_config = model.generation_config
-        return stock if same_outputs(model, stock.eval(), example) else None
+        return stock if same_outputs(model, set_mode_(stock, False), example) else None
     return None
 
 
@@ -78,7 +79,7 @@ def first_output(model: nn.Module, example: Batch) -> torch.Tensor:
     like, modes = next(model.parameters()), [(module, module.training) for module in model.modules()]
     inputs = example.map(lambda x: x.to(like.device, like.dtype if x.is_floating_point() else x.dtype))
     try:
-        return output_tensors(plain_output(run_example(model.eval(), inputs)))[0].cpu().float()
+        return output_tensors(plain_output(run_example(set_mode_(model, False), inputs)))[0].cpu().float()
     finally:
         for module, mode in modes:
             module.training = mode

@@ -105,7 +105,9 @@ class Student(TrainingLoop):
     def restore(self, tensors: Mapping[str, Tensor], counts: Mapping[str, Any]) -> None:
         if self.gradual:
             self._switch_to_(*self.gradual.restore(self.model, counts["cuts"], counts["kept"]))
-        self.model.load_state_dict(tensors_under("now", tensors), strict=False)
+        state = self.model.state_dict()  # it carries the modules' versions, without which some refuse to load
+        state.update(tensors_under("now", tensors))
+        self.model.load_state_dict(state, strict=False)
         restore_optimizer_(self.optimizer, self.model.named_parameters(), tensors)
         self._masks.updates, self._masks.thresholds = (
             counts["updates"],

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc_env.base.copying import Module, copy_module, move_to_device_
+from amc_env.base.copying import Module, copy_module, move_to_device_, set_mode_
 from amc_env.sparsity.record import sparse_weights
 from amc_env.surgery.folding import NEGLIGIBLE_WEIGHT
 from amc_env.tuning.muon import Muon, parameter_group
@@ -21,7 +21,7 @@ def trainable_copy(model: Module, device: torch.device) -> Module:
 
     The tiny weights that weight decay leaves are set to zero, because subnormal floats are very slow on some CPUs.
     """
-    copy = move_to_device_(copy_module(model).float(), device).eval().requires_grad_(False)
+    copy = set_mode_(move_to_device_(copy_module(model).float(), device), False).requires_grad_(False)
     for module in copy.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN's backward needs training mode, which would enable dropout
             module.dropout = 0.0
@@ -43,7 +43,7 @@ def set_training_mode_(model: nn.Module, batch_size: int) -> None:
 
     Dropout would add noise to the outputs being matched, and the teacher gives no targets for auxiliary heads.
     """
-    for module in model.eval().modules():
+    for module in set_mode_(model, False).modules():
         if isinstance(module, nn.RNNBase) or (isinstance(module, _BatchNorm) and batch_size >= MIN_NORM_BATCH):
             module.train()
 

@@ -15,7 +15,7 @@ from experiments.benchmarks.peer_heads import torch_pruning_transformer
 from experiments.benchmarks.reference_evaluator import flops
 from experiments.benchmarks.searches import run_search
 from experiments.cli.source import Source, load_source_network
-from models.data.image_folder import read_image
+from models.data.image_files import read_image
 
 # The model, its recovery, and whether it is also pruned with Torch-Pruning.
 CASES = {

@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from amc_env.base.options import ALIASES, with_stored_names
-from amc_env.errors import InputError, NearChanceWarning, NotDistilledWarning, NotPromisedWarning, UncountedWarning
-from models.errors import LoadError, SkippedImageWarning
+from amc_env.base.telemetry import turn_telemetry_off_
+from amc_env.errors import MEMORY_REMEDY, InputError, NearChanceWarning, is_out_of_memory
+from models.errors import LoadError
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -78,7 +79,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
             ]
         elif name == "submodule":
             flags += [f"{flag}={part}" for part in (value if isinstance(value, list) else str(value).split())]
-        elif name == "stock_config":
+        elif name in ("stock_config", "no_transform_input"):
             flags += [flag] * (str(value).lower() not in ("false", "0"))
         elif name == "text_column":  # in a CSV cell, several names are written as JSON, because they may hold spaces
             flags += [f"{flag}={column}" for column in _as_names(value)]
@@ -108,6 +109,7 @@ def fill(option_class: Callable[..., Options], given: dict[str, Any]) -> Options
 
 def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequence[str] | None = None) -> int:
     """Run a command's `main` and return the exit status."""
+    turn_telemetry_off_()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning_, warnings.showwarning, set())
@@ -122,6 +124,10 @@ def run_command(main: Callable[[Sequence[str] | None], None], arguments: Sequenc
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return _fail(f"{error}: free some space, then continue a search or a fine-tuning with --resume RUN")
         return _fail(f"{error}: check the path and its permissions")
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail(f"there is not enough memory: {MEMORY_REMEDY}; a search or a fine-tuning can go on with --resume")
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return INTERRUPTED
@@ -132,7 +138,7 @@ def _show_warning_(
     default_handler: Callable[..., None], shown: set[str], message: Any, category: type[Warning], *location: Any
 ) -> None:
     """Print each of this project's warnings once, and add it to `shown`. Pass any other to `default_handler`."""
-    if category not in (NotDistilledWarning, NotPromisedWarning, SkippedImageWarning, UncountedWarning):
+    if category.__module__ not in (InputError.__module__, LoadError.__module__):
         default_handler(message, category, *location)
     elif str(message) not in shown:
         shown.add(str(message))

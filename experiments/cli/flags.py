@@ -46,14 +46,28 @@ class Text:
             check_whole_number("--max-length", self.max_length, 2)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pixels:
+    bit_depth: int | None = option(
+        "how many bits the values of 16-bit images or arrays use, from 8 to 16 (default: 16)",
+        None,
+        type=int,
+        metavar="N",
+    )
+    no_transform_input: bool = option(
+        "for GoogLeNet and Inception that were trained with torchvision's transform_input=False", False
+    )
+
+
 @dataclass(frozen=True)
-class Source(Trust, Text):
+class Source(Trust, Pixels, Text):
     model: str = option(
         f"{', '.join(NETWORKS)}, torchvision:NAME, timm:NAME, hf:NAME or hf:FOLDER (Hugging Face), FILE.py:FUNCTION or "
         "package.module:FUNCTION"
     )
     weights: Path | None = option(
-        "a state dict, training checkpoint or .safetensors file; or a run folder, to start from its pruned network",
+        "a state dict, training checkpoint, .safetensors file or folder of shards; or a run folder, "
+        "to start from its pruned network",
         None,
         type=Path,
     )
@@ -84,6 +98,8 @@ class Source(Trust, Text):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.bit_depth is not None:
+            check_whole_number("--bit-depth", self.bit_depth, 8, 16)
         if self.num_classes is not None:
             check_whole_number("--num-classes", self.num_classes, 1)
         if self.input_size and len(self.input_size) > 2:
@@ -97,6 +113,7 @@ class Source(Trust, Text):
 
 
 STORED_SOURCE = [field.name for field in fields(Source) if not field.kw_only] + [field.name for field in fields(Text)]
+STORED_SOURCE += [field.name for field in fields(Pixels)]
 
 
 @dataclass(frozen=True)

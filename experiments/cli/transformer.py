@@ -30,12 +30,7 @@ def load_transformer(source: Source, stored: Preprocessing | None) -> Network:
     if source.weights and read_origin(source.weights):
         model = load_pruned(model, source.weights)
     elif source.weights:
-        checkpoint = read_checkpoint(source.weights)
-        # `save_pretrained` writes only one of several tied tensors.
-        state = model.state_dict(keep_vars=True)
-        by_id = {id(state[name]): tensor for name, tensor in checkpoint.tensors.items() if name in state}
-        tied = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
-        load_weights_(model, replace(checkpoint, tensors=tied | checkpoint.tensors))
+        load_weights_(model, read_checkpoint(source.weights))
     return Network(model, preprocessing, size_is_fixed=True, pretrained=pretrained)
 
 

@@ -2,9 +2,10 @@
 
 import codecs
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class ActionList:
             return levels_for(analysis, [entry.ratio for entry in self.entries])
         original = {decision.name: decision.size for decision in analysis.decisions + analysis.locked_decisions}
         ratios: dict[str | None, Any] = {}
-        for entry in self.entries:
+        for entry in _with_restored_names(self.entries, list(original)):
             if entry.name in ratios:
                 raise InputError(f"the action list has {entry.name} twice: keep one line for each group")
             ratios[entry.name] = _ratio(entry, original.get(str(entry.name)))
@@ -142,8 +143,12 @@ def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
-    def ratio(value: Any) -> Any:
+    def number(value: Any) -> Any:
         return sheets.number(value) if isinstance(value, str) else value
+
+    def entry(group: Mapping[str, Any], ratio: Any) -> Entry:
+        name = None if group.get("name") is None else str(group["name"])
+        return Entry(name, *map(number, (ratio, group.get("width"), group.get("original_width"))))
 
     if isinstance(content, dict) and "format" in content:
         check_format(int(content["format"]), path)
@@ -154,15 +159,12 @@ def _from_json(content: Any, path: Path) -> dict[int, ActionList]:
     for position, record in enumerate(content.get("action_lists", [content]), 1):
         ratios = record["action_list"]
         if isinstance(ratios, dict):
-            entries = [Entry(name, ratio(value)) for name, value in ratios.items()]
+            entries = [Entry(name, number(value)) for name, value in ratios.items()]
         else:
             groups = content.get("groups") or [{}] * len(ratios)
             if len(groups) != len(ratios):
                 raise ValueError(f"{len(ratios)} ratios for {len(groups)} groups")
-            entries = [
-                Entry(group.get("name"), ratio(value), group.get("width"), group.get("original_width"))
-                for group, value in zip(groups, ratios, strict=True)
-            ]
+            entries = list(map(entry, groups, ratios))
         if entries:
             settings = _stored_settings(content.get("settings", {}))
             lists[int(record.get("rank", position))] = ActionList(entries, settings)
@@ -191,6 +193,26 @@ def _from_sheet(text: str, path: Path) -> dict[int, ActionList]:
         action_list.entries.append(Entry(record.get("group"), numbers.get("preserve_ratio"), *sizes))
         action_list.settings.update(_stored_settings(record))
     return lists
+
+
+def _with_restored_names(entries: Sequence[Entry], names: Sequence[str]) -> list[Entry]:
+    """A spreadsheet takes a name such as 1.0 or 1.10 for a number, and saves it as 1 or 1.1."""
+
+    def value(name: str | None) -> float | str | None:
+        return sheets.number(name) if name and re.fullmatch(r"\d+([.,]\d+)?", name) else name
+
+    restored = list(entries)
+    for number in {value(entry.name) for entry in entries}:
+        rows = [row for row, entry in enumerate(entries) if value(entry.name) == number]
+        given, known = [entries[row].name for row in rows], [name for name in names if value(name) == number]
+        if not known or (len(set(given)) == len(given) and set(given) <= set(known)):
+            continue
+        if len(known) > len(rows):
+            raise InputError(f"the group {given[0]} may be {' or '.join(known)}: save the group column as text")
+        if len(known) == len(rows):  # an exported list has them in the network's order
+            for row, name in zip(rows, known, strict=True):
+                restored[row] = replace(entries[row], name=name)
+    return restored
 
 
 def _ratio(entry: Entry, original: int | None) -> Any:

@@ -28,7 +28,7 @@ def load_and_check(
     """Load the network, the data and the user's functions, and validate them. Nothing is written to disk."""
     evaluate, timer = (load_function(name) if name else None for name in (functions.metric, functions.timer))
     max_samples = settings.calibration_images + settings.validation_images
-    loaded = load(source, max_samples, settings.seed, settings.is_balanced)
+    loaded = load(source, max_samples, settings.seed, settings.is_balanced, version)
     with warnings.catch_warnings(action="ignore" if output.allow_chance else "error", category=NearChanceWarning):
         setup = check_inputs(loaded.model, loaded.train, settings, loaded.validation, evaluate, timer, version)
     setup.checked_test(loaded.test)

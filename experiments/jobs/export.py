@@ -6,10 +6,11 @@ from typing import Any
 
 from agents.run.reading import Run, read_run
 from amc_env.base.files import atomic_write
-from amc_env.deploy.onnx_export import checked_onnx, quantise, with_description
+from amc_env.deploy.onnx_export import checked_onnx, describe_, quantise
 from amc_env.deploy.onnx_file import require_onnx, takes_any_size
+from amc_env.deploy.onnx_storage import write_onnx
 from amc_env.deploy.programs import PROGRAM, made_up_samples, read_samples
-from amc_env.deploy.pt2 import load_program, program_bytes
+from amc_env.deploy.pt2 import REBUILD, load_program, opens, program_bytes
 from amc_env.errors import InputError
 from amc_env.settings import LatencySettings
 from experiments.cli.command import fill
@@ -34,6 +35,8 @@ def run(given: dict[str, Any]) -> None:
     if export.kind not in ("onnx", "pt2") or programs == [PROGRAM]:
         _write(export, run, PROGRAM)
         return
+    if not programs:
+        raise InputError(f"{export.run} holds no program, because the network cannot be exported: use load_pruned")
     if export.kind == "pt2" or export.out or export.int8 or export.schedule:
         raise InputError(
             f"{export.run} holds a program for each part ({', '.join(programs)}), because the whole network cannot be "
@@ -48,7 +51,7 @@ def _write(export: Export, run: Run, program: str) -> None:
     if out and out.exists():
         raise InputError(f"{out} exists and is never overwritten: remove it, or give another --out")
 
-    content: str | bytes
+    content: Any
     if export.kind in WRITERS:
         episodes = run.ranking()[: export.top]
         if not episodes:
@@ -57,6 +60,8 @@ def _write(export: Export, run: Run, program: str) -> None:
         note = f"; to prune with it, run: {command('apply')} --actions {shlex.quote(str(out))}"
     elif not run.candidates:
         raise InputError(f"{export.run} has no pruned network yet: export its action lists, and use `amc apply`")
+    elif export.kind in ("pt2", "onnx") and not (export.run / program).exists():
+        raise InputError(f"{export.run / program} is missing: {REBUILD}")
     elif out is None:
         raise InputError(f"{export.run / PROGRAM} already holds this network: use it, or give --out for a copy")
     else:
@@ -68,7 +73,10 @@ def _write(export: Export, run: Run, program: str) -> None:
         print(content, end="", flush=True)
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
-        atomic_write(out, content)
+        if export.kind != "onnx":
+            atomic_write(out, content)
+        elif weights := write_onnx(out, content):
+            note += f"; its weights are in {weights.name}, which must stay beside it"
         print(f"wrote {out}{note}")
 
 
@@ -79,10 +87,13 @@ def _default_out(export: Export, program: str) -> Path | None:
     return None if export.kind in WRITERS or name == PROGRAM else export.run / name
 
 
-def _network(export: Export, run: Run, program: Path) -> bytes:
+def _network(export: Export, run: Run, program: Path) -> Any:
+    """The bytes of the file, or for ONNX its `ModelProto`."""
     if export.kind in ("csr", "bsr"):
         return compressed(export.run, in_blocks=export.kind == "bsr")
     if export.kind == "pt2" and not export.schedule:
+        if not opens(program):
+            raise InputError(f"{program} is damaged: {REBUILD}")
         return program.read_bytes()
     model, example, description = load_program(program)
     samples = read_samples(export.run, example) or made_up_samples(example)
@@ -99,9 +110,9 @@ def _network(export: Export, run: Run, program: Path) -> bytes:
     if export.kind == "pt2":
         return program_bytes(model, samples, description, is_resizable=False)
     proto = checked_onnx(model, samples, export.opset, export.batch, axes)
-    float32_file = with_description(proto, description)
+    describe_(proto, description)
     if data is None:
-        return float32_file
-    int8_file = with_description(quantise(proto, data.calibration, export.batch), description)
-    print(data.compare(model, (float32_file, int8_file), export.batch, takes_any_size(proto), timing))
-    return int8_file
+        return proto
+    describe_(quantised := quantise(proto, data.calibration, export.batch), description)
+    print(data.compare(model, (proto, quantised), export.batch, takes_any_size(proto), timing))
+    return quantised

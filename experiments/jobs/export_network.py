@@ -24,6 +24,7 @@ from amc_env.data.samples import draw_split
 from amc_env.data.sizes import resized
 from amc_env.deploy.onnx_export import as_function
 from amc_env.deploy.onnx_file import input_names, onnx_for_timing, session
+from amc_env.deploy.onnx_storage import file_bytes
 from amc_env.deploy.weights import read_pruned
 from amc_env.errors import InputError, first_line
 from amc_env.evaluation.evaluation_set import EvaluationSet
@@ -113,7 +114,7 @@ class RunData:
             )
 
     def compare(
-        self, model: nn.Module, files: tuple[bytes, bytes], batch: int | None, any_size: bool, settings: LatencySettings
+        self, model: nn.Module, files: tuple[Any, Any], batch: int | None, any_size: bool, settings: LatencySettings
     ) -> str:
         """A table of both ONNX files' size, accuracy, divergence and latency in ONNX Runtime."""
         functions = [as_function(content, batch, self.calibration) for content in files]
@@ -132,7 +133,7 @@ class RunData:
             accuracies["test"] = [validation.accuracy_on(test, function) for function in functions]
         rows = [
             ["", "float32", "int8", ""],
-            ["file", *(f"{len(file) / 1e6:.2f} MB" for file in files), ""],
+            ["file", *(f"{file_bytes(file) / 1e6:.2f} MB" for file in files), ""],
         ]
         for split, (old, new) in accuracies.items():
             if old is not None and new is not None:
@@ -147,7 +148,8 @@ class RunData:
         conditions = {"runtime": "onnx", "batch": settings.latency_batch, "threads": settings.latency_threads}
         times = f"{timing.reference_ms:.2f} ms", f"{timing.ms:.2f} ms"
         rows.append([f"latency, {describe_conditions(conditions)}", *times, f"{1 / timing.share:.2f}x as fast"])
-        return table(rows, "<>><")
+        advice = "\nint8 is slower on this machine: ship the float32 file, without --int8, unless size matters more"
+        return table(rows, "<>><") + advice * (timing.share > 1)
 
     def _layout(self, model: nn.Module, samples: Batch) -> tuple[Output, ...]:
         """The files' outputs have no keys, so the program says which of them holds the scores."""
@@ -184,7 +186,7 @@ def _read_inputs(path: str | None, example: Batch) -> Data:
         raise InputError(f"{path} cannot be read ({first_line(error)[:80]}): {remedy}") from error
 
 
-def _compare_latency(*files: bytes, inputs: Batch, threads: int) -> Timing:
+def _compare_latency(*files: Any, inputs: Batch, threads: int) -> Timing:
     arrays = [x.numpy() for x in inputs.tensors]
     reference, subject = (timed(session(file, threads, input_names(inputs)), *arrays) for file in files)
     return compare(reference, subject, SECONDS_PER_COMPARISON)

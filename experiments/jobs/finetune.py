@@ -25,7 +25,7 @@ from amc_env.tuning.preparation import TuningSetup
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source, Text, Trust
-from experiments.cli.source import Loaded, absolute_reference, load_source_network, with_data
+from experiments.cli.source import Loaded, absolute_reference, analysis_version, load_source_network, with_data
 from experiments.cli.summary import command, print_metrics
 from experiments.finetune import Finetune
 from experiments.jobs.common import with_stored_sources
@@ -139,12 +139,12 @@ def _load(source: Source, run: Path, config: Mapping[str, Any], check_data: bool
             f"the data in {source.data or network.data} has changed since {run} was searched: give --data the "
             "location of the original data, or give --data this same path to train on the changed data"
         )
-    return with_data(source, network, ALL_IMAGES, 0)
+    return with_data(source, network, ALL_IMAGES, 0, version=analysis_version(config))
 
 
 def _digest_search_samples(source: Source, network: Network, config: Mapping[str, Any]) -> str:
     """Redraw the search's calibration and validation samples from `source`, and return their fingerprint."""
     counts = config["calibration_images"], config["validation_images"]
     seed, balanced = config["seed"], not config.get("max_drop")
-    loaded = with_data(source, network, sum(counts), seed, balanced)
+    loaded = with_data(source, network, sum(counts), seed, balanced, analysis_version(config))
     return digest_samples(*draw_split(loaded.train, loaded.validation, *counts, seed, balanced)[:2])

@@ -2,22 +2,41 @@
 
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from models.data.image_files import as_uint8
 from models.data.npz import array_names, as_class_indices, find_keys, read_arrays
 from models.data.preprocessing import Preprocessing
+from models.data.split_names import SPLIT_NAMES, find_splits
 from models.errors import LoadError
 
 CHANNEL_COUNTS = (1, 3)
 # Float images within [0, 255] whose maximum exceeds this are refused: they were probably never divided by 255.
 UNSCALED_THRESHOLD = 100
+
+
+# "images" get their channel axis first. For a network without a Conv2d, samples keep their layout: uint8 with three or
+# more axes is pixels, and other integers are "tokens" or "numbers".
+ArrayKind = Literal["images", "tokens", "numbers"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """With `as_first`, arrays are read as the first release read them, so that its runs go on with the same samples."""
+
+    kind: ArrayKind = "images"
+    bit_depth: int | None = None
+    as_first: bool = False
+
+
+AS_IMAGES = Reading()
 
 
 @dataclass(frozen=True)
@@ -38,12 +57,21 @@ class Splits:
     validation: Images | None = None
     test: Images | None = None
 
+    def with_floats(self) -> "Splits":
+        """With int64 samples as float32."""
+        parts = (self.train, self.validation, self.test)
+        train, *others = (replace(p, x=p.x.float()) if p and p.x.dtype == torch.int64 else p for p in parts)
+        assert train is not None
+        return Splits(train, *others)
+
     def present(self) -> list[Images]:
         return [part for part in (self.train, self.validation, self.test) if part is not None]
 
 
 class NormalisedImages(Dataset[Any]):
     """Preprocesses each image on access, so that uint8 data is never converted to float all at once."""
+
+    is_checked = True
 
     def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
         self.images = images.x
@@ -59,28 +87,28 @@ class NormalisedImages(Dataset[Any]):
 
 
 def load_splits(
-    path: Path, allow_non_images: bool = False, max_samples: int | None = None, seed: int = 0, balanced: bool = True
+    path: Path, reading: Reading = AS_IMAGES, max_samples: int | None = None, seed: int = 0, balanced: bool = True
 ) -> Splits:
     """Read one `.npz` file, or a folder with `train.npz` and optionally `val.npz` and `test.npz`.
 
     One file may hold several splits under Keras-style names, such as `x_train` and `x_test`.
-    With `allow_non_images`, an `x` with 2, 3 or more than 4 axes keeps its shape: signals, volumes, tables or tokens.
     `max_samples` is the number of samples that the caller will draw. If it is given, a large training or validation
     array is subsampled: evenly by class if `balanced`, and otherwise uniformly.
     """
     if not path.exists():
         raise LoadError(f"{path} does not exist: give --data an .npz file or a folder with train.npz")
-    if path.is_dir() and not (path / "train.npz").is_file():
+    files: list[Path | None] = [path, None, None]
+    if path.is_dir() and reading.as_first:
+        files = [file if (file := path / f"{split}.npz").exists() else None for split in SPLIT_NAMES]
+    elif path.is_dir():
+        files = find_splits(path.iterdir(), ".npz")
+    if files[0] is None:
         raise LoadError(f"{path} has no train.npz: add one with arrays x and y, or give --data an .npz file")
-    file = path / "train.npz" if path.is_dir() else path
-    train, others = _read_split(file, "train", True, allow_non_images, max_samples, seed, balanced), []
+    train, *others = (
+        _read_split(file or files[0], split, file is not None, reading, limit, seed, balanced)
+        for file, split, limit in zip(files, SPLIT_NAMES, (max_samples, max_samples, None), strict=True)
+    )
     assert train is not None
-    for split, limit in (("val", max_samples), ("test", None)):
-        split_file = path / f"{split}.npz"
-        has_file = path.is_dir() and split_file.exists()
-        others.append(
-            _read_split(split_file if has_file else file, split, has_file, allow_non_images, limit, seed, balanced)
-        )
     splits = Splits(train, *others)
     for part in splits.present():
         if part.x.shape[1:] != splits.train.x.shape[1:]:
@@ -92,7 +120,7 @@ def load_splits(
 
 
 def _read_split(
-    path: Path, split: str, required: bool, allow_non_images: bool, max_samples: int | None, seed: int, balanced: bool
+    path: Path, split: str, required: bool, reading: Reading, max_samples: int | None, seed: int, balanced: bool
 ) -> Images | None:
     """Read one split from `path`.
 
@@ -102,7 +130,7 @@ def _read_split(
     remedy = "write it with numpy.savez(path, x=images, y=labels), from arrays of numbers"
     try:
         names = array_names(path)
-        keys = find_keys(names, split, allow_plain=required)
+        keys = find_keys(names, split, required, reading.as_first)
         if keys is None and required:
             raise LoadError(f"{path} holds {', '.join(names) or 'nothing'}, not x and y: {remedy}")
         arrays = keys and read_arrays(path, keys, max_samples, seed, balanced)
@@ -110,22 +138,26 @@ def _read_split(
         raise
     except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"{path} is not a readable .npz file: {remedy}") from error
-    return as_images(*arrays, path, allow_non_images) if arrays else None
+    return as_images(*arrays, path, reading) if arrays else None
 
 
-def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, allow_non_images: bool = False) -> Images:
-    is_non_image = allow_non_images and x.ndim not in (0, 1, 4) and x.size > 0 and x.dtype.kind in "uif"
-    images = _as_non_images(x, path) if is_non_image else _as_images(x, path)
+def as_images(x: np.ndarray, y: np.ndarray | None, path: Path, reading: Reading = AS_IMAGES) -> Images:
+    has_numbers = x.ndim > 1 and x.size > 0 and x.dtype.kind in "uif"
+    if reading.bit_depth and has_numbers and x.dtype.kind != "f" and x.dtype != np.uint8:
+        x = as_uint8(x, reading.bit_depth, f"x in {path}")
+    keeps_layout = reading.kind != "images" and has_numbers and not (reading.as_first and x.ndim == 4)
+    images = _as_non_images(x, path, reading) if keeps_layout else _as_images(x, path)
     if y is not None and y.shape[:1] != (len(images),):
         raise LoadError(f"{path} has {len(images)} images and {len(np.atleast_1d(y))} labels: give one label per image")
     return Images(images, None if y is None else _as_labels(y, path), path)
 
 
-def _as_non_images(x: np.ndarray, path: Path) -> Tensor:
+def _as_non_images(x: np.ndarray, path: Path, reading: Reading) -> Tensor:
     if not np.isfinite([x.min(), x.max()]).all():
         raise LoadError(f"x in {path} holds NaN or infinite values: remove those samples")
-    dtype = np.float32 if x.dtype.kind == "f" else np.uint8 if x.dtype == np.uint8 else np.int64
-    return torch.from_numpy(np.ascontiguousarray(x, dtype=dtype))
+    is_pixels = x.dtype == np.uint8 and (x.ndim > 2 or reading.as_first)
+    is_tokens = x.dtype.kind != "f" and (reading.kind == "tokens" or reading.as_first)
+    return torch.from_numpy(np.ascontiguousarray(x, np.uint8 if is_pixels else np.int64 if is_tokens else np.float32))
 
 
 def _as_images(x: np.ndarray, path: Path) -> Tensor:
@@ -143,7 +175,9 @@ def _as_images(x: np.ndarray, path: Path) -> Tensor:
         raise LoadError(f"x in {path} holds NaN or infinite values: remove those images")
     is_float = x.dtype.kind == "f"
     if (low >= 0 and UNSCALED_THRESHOLD < high <= 255) if is_float else (low < 0 or high > 255):
-        raise LoadError(f"x in {path} ranges from {low:g} to {high:g}: save uint8, or floats in [0, 1]")
+        raise LoadError(
+            f"x in {path} ranges from {low:g} to {high:g}: save uint8 or floats in [0, 1], or give --bit-depth"
+        )
     return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32 if is_float else np.uint8))
 
 

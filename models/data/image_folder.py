@@ -6,36 +6,24 @@ import math
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import ExifTags, Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from models.data.preprocessing import Preprocessing
-from models.errors import LoadError, SkippedImageWarning
+from models.data.image_files import deep_range, image_size, is_readable
+from models.data.split_names import find_splits
+from models.errors import BitDepthWarning, LoadError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
+# The first release knew only these names, in lower case.
+FIRST_SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
 SIZE_SAMPLES = 32
-MAX_PIXELS = 2**27
-# For each EXIF orientation, the operation that makes the image upright.
-EXIF_TRANSPOSES = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-# What Pillow raises for a file that it cannot decode.
-DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
+# 16-bit files whose values all have at most this many bits are probably from a sensor with fewer.
+SUSPECT_BITS = 14
 
 
 @dataclass(frozen=True)
@@ -80,7 +68,7 @@ class Folder:
             while True:
                 files = (file for file in _image_files(folder) if known.get(file, True))
                 drawn = heapq.nsmallest(quota, files, sort_key)
-                known |= {file: _is_readable(file) for file in drawn if file not in known}
+                known |= {file: is_readable(file) for file in drawn if file not in known}
                 if all(known[file] for file in drawn):
                     return drawn
 
@@ -100,10 +88,8 @@ class Folder:
 class SampledImages(Dataset[Any]):
     """The files from `Folder.sample`, decoded on access."""
 
-    def __init__(
-        self, folder: Folder, files: list[tuple[str, int]], preprocessing: Preprocessing, channels: int
-    ) -> None:
-        self._files, self._preprocessing, self._channels = files, preprocessing, channels
+    def __init__(self, folder: Folder, files: list[tuple[str, int]], read: Callable[[str], Tensor]) -> None:
+        self._files, self._read = files, read
         self.targets = [label for _, label in files] if folder.classes else None
 
     def __len__(self) -> int:
@@ -111,25 +97,29 @@ class SampledImages(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         file, label = self._files[index]
-        image = self._preprocessing(read_image(file, self._channels))
+        image = self._read(file)
         return image if self.targets is None else (image, label)
 
 
 class AllImages(IterableDataset[tuple[Tensor, int]]):
-    """Streams every readable image of a folder."""
+    """Streams every readable image of a folder. If it `is_checked`, a search does not first read it all for faults."""
 
-    def __init__(self, folder: Folder, preprocessing: Preprocessing, channels: int) -> None:
-        self._folder, self._preprocessing, self._channels = folder, preprocessing, channels
+    def __init__(self, folder: Folder, read: Callable[[str], Tensor], is_checked: bool = True) -> None:
+        self._folder, self._read, self.is_checked = folder, read, is_checked
 
     def __iter__(self) -> Iterator[tuple[Tensor, int]]:
         for label, folder in self._folder.by_class():
-            files = filter(_is_readable, _image_files(folder))
-            yield from ((self._preprocessing(read_image(file, self._channels)), label) for file in files)
+            files = filter(is_readable, _image_files(folder))
+            yield from ((self._read(file), label) for file in files)
 
 
-def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
+def find_folders(path: Path, as_first: bool = False) -> tuple[Folder, Folder | None, Folder | None]:
     """The training, validation and test splits. A test folder without classes is ignored: it gives no accuracy."""
-    train, validation, test = (next((path / n for n in names if (path / n).is_dir()), None) for names in SPLIT_NAMES)
+    if as_first:
+        found = [next((path / name for name in names if (path / name).is_dir()), None) for names in FIRST_SPLIT_NAMES]
+    else:
+        found = _split_folders(path)
+    train, validation, test = found
     if train is None and (split := validation or test) and _subfolders(split):
         raise LoadError(f"{path} has {split.name}/ but no train/: add train/, or give --data {split}")
     if train is None:
@@ -147,75 +137,48 @@ def find_folders(path: Path) -> tuple[Folder, Folder | None, Folder | None]:
     )
 
 
-def read_image(file: str, channels: int) -> Tensor:
-    """The image as uint8 of shape `channels` x H x W, with its EXIF orientation applied."""
-    try:
-        with _open(file) as stored:
-            image = _upright(stored)
-            if image.mode.startswith("I") or image.mode == "F":
-                image = _to_uint8(image)
-            pixels = np.array(image.convert({1: "L", 4: "RGBA"}.get(channels, "RGB")))
-    except LoadError:
-        raise
-    except DECODE_ERRORS as error:
-        raise LoadError(f"{file} is a damaged image: remove or replace it") from error
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+def _split_folders(path: Path) -> list[Path | None]:
+    """A folder named Train may be a class: it is one if it holds images, and a folder with another name does too."""
+    folders = [path / name for name in _subfolders(path)]
+    splits = find_splits(folders)
+    others = [folder for folder in folders if folder not in splits and next(_image_files(folder), None)]
+    if splits[0] is None or not others or _subfolders(splits[0]):
+        return splits
+    if splits[0].name == "train":
+        raise LoadError(
+            f"{splits[0]} may be a class like {others[0].name}/, or the training split: move all class folders into a "
+            f"new train/, or give --data {splits[0]}"
+        )
+    return [None] * 3
 
 
 def common_size(files: list[tuple[str, int]]) -> tuple[int, int] | None:
     """The (height, width) shared by about `SIZE_SAMPLES` evenly spaced files, or None if their sizes differ."""
-    sizes = set()
-    for file, _ in files[:: max(len(files) // SIZE_SAMPLES, 1)]:
-        with _open(file) as image:
-            sizes.add(_upright(image).size[::-1])
+    sizes = set(map(image_size, _some(files)))
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Apply the EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on bad ones."""
-    image.load()  # Pillow applies a TIFF's orientation while loading it
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            transpose = EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged tags can raise nearly anything, and the pixels are still good
-        return image
-    return image if transpose is None else image.transpose(transpose)
+def assume_bit_depth(files: list[tuple[str, int]]) -> int | None:
+    """16, or 8 for 32-bit files that hold no more. None if no file has more than 8 bits a value."""
+    ranges = [found for file in _some(files) if (found := deep_range(file))]
+    if not ranges:
+        return None
+    largest = max(value for value, _ in ranges)
+    if largest <= 255 and not any(is_16_bit for _, is_16_bit in ranges):
+        return 8
+    if largest < 2**SUSPECT_BITS:
+        bits = max(2 * math.ceil(int(largest).bit_length() / 2), 8)
+        warnings.warn(
+            f"the images are read as 16-bit, but their values end at {largest:,.0f}, so they come out nearly black: "
+            f"if they hold {bits} bits, give --bit-depth {bits}",
+            BitDepthWarning,
+            stacklevel=1,
+        )
+    return 16
 
 
-def _to_uint8(image: Image.Image) -> Image.Image:
-    """Rescale a 16-bit, 32-bit or float image to 8 bits. Pillow's `convert` would clip the values instead."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        values = np.nan_to_num(values * (255 if values.max() <= 1 else 1)).round()
-    elif image.mode != "I" or values.max() > 255:
-        values = values >> 8
-    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
-
-
-def _is_readable(file: str) -> bool:
-    try:
-        with _open(file) as image:
-            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
-            image.load()
-    except LoadError:
-        raise
-    except DECODE_ERRORS:
-        warnings.warn(f"{file} cannot be decoded as an image, and is skipped", SkippedImageWarning, stacklevel=1)
-        return False
-    return True
-
-
-def _open(file: str) -> Image.Image:
-    too_large = LoadError(f"{file} has over {MAX_PIXELS:,} pixels: scale it down, or remove it")
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file)
-    except Image.DecompressionBombError as error:
-        raise too_large from error
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise too_large
-    return image
+def _some(files: list[tuple[str, int]]) -> list[str]:
+    return [file for file, _ in files[:: max(len(files) // SIZE_SAMPLES, 1)]]
 
 
 def _nfc(name: str) -> str:

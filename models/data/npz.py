@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from models.data.split_names import SPLIT_NAMES
 from models.errors import LoadError
 
 # A larger `x` is randomly subsampled to this size, or to `max_samples` rows if that is more.
@@ -18,7 +19,9 @@ MAX_UNPACKED_BYTES = 2**35
 MAX_LOADED_BYTES = 2**33
 # The accepted names of the samples and the labels, in lower case. Keras-style names add the split, as in `x_train`.
 KEY_PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
-SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+LABEL_NAMES = ("y", "labels", "label", "targets", "target")
+# The first release knew only these names of splits.
+FIRST_SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,22 @@ def array_names(path: Path) -> list[str]:
         return list(arrays)
 
 
-def find_keys(names: list[str], split: str, allow_plain: bool = True) -> Keys | None:
+def find_keys(names: list[str], split: str, allow_plain: bool = True, as_first: bool = False) -> Keys | None:
     """The names of a split's arrays, such as `x_val` and `y_val`. With `allow_plain`, `x` and `y` are tried first."""
     known = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
-    forms = ["{}"] * allow_plain + [form for word in SPLIT_NAMES[split] for form in (f"{{}}_{word}", f"{word}_{{}}")]
+    words = (FIRST_SPLIT_NAMES if as_first else SPLIT_NAMES)[split]
+    forms = ["{}"] * allow_plain + [form for word in words for form in (f"{{}}_{word}", f"{word}_{{}}")]
     found = [
         Keys(known[f.format(x)], known.get(f.format(y))) for f in forms for x, y in KEY_PAIRS if f.format(x) in known
     ]
-    return next((keys for keys in found if keys.y and keys.x == found[0].x), found[0] if found else None)
+    keys = next((keys for keys in found if keys.y and keys.x == found[0].x), found[0] if found else None)
+    if keys is None or keys.y or as_first:
+        return keys
+    form = next(f for f in forms if any(known.get(f.format(x)) == keys.x for x, _ in KEY_PAIRS))
+    labels = [known[form.format(name)] for name in LABEL_NAMES if form.format(name) in known]
+    if len(labels) > 1:
+        raise LoadError(f"the labels of {keys.x} may be {' or '.join(labels)}: save the right ones as y, beside x")
+    return Keys(keys.x, labels[0] if labels else None)
 
 
 def read_arrays(
@@ -47,8 +58,9 @@ def read_arrays(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The samples and their labels. If `max_samples` is given, an `x` over `SUBSAMPLE_BYTES` is subsampled."""
     with np.load(path, allow_pickle=False) as arrays:
-        _check_size(arrays, path, keys.x, MAX_UNPACKED_BYTES if max_samples else MAX_LOADED_BYTES)
+        shape = _check_size(arrays, path, keys.x, MAX_UNPACKED_BYTES if max_samples else MAX_LOADED_BYTES)
         y = None if keys.y is None else _read_whole(arrays, path, keys.y)
+        y = y[0] if y is not None and y.shape == (1, *shape[:1]) else y
         if max_samples is not None:
             with arrays.zip.open(f"{keys.x}.npy") as stream:
                 if subsample := _read_subsample(stream, y, max_samples, seed, balanced):
@@ -69,8 +81,8 @@ def _read_whole(arrays: Any, path: Path, name: str) -> np.ndarray:
     return np.asarray(arrays[name])
 
 
-def _check_size(arrays: Any, path: Path, name: str, max_bytes: int) -> None:
-    """Refuse an array over `max_bytes`. Only its header is read."""
+def _check_size(arrays: Any, path: Path, name: str, max_bytes: int) -> tuple[int, ...]:
+    """Refuse an array over `max_bytes`, and return its shape. Only its header is read."""
     with arrays.zip.open(f"{name}.npy") as stream:
         shape, _, dtype = _read_header(stream)
     if (size := math.prod(shape) * dtype.itemsize) > max_bytes:
@@ -78,6 +90,7 @@ def _check_size(arrays: Any, path: Path, name: str, max_bytes: int) -> None:
             f"{name} in {path} unpacks to {size / 2**30:,.1f} GiB, over the limit of {max_bytes >> 30} GiB: "
             "save fewer samples"
         )
+    return shape
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from models.data.split_names import SPLIT_NAMES
 from models.errors import LoadError
 
 SUFFIXES = (".tsv", ".csv", ".jsonl", ".txt")
-SPLIT_NAMES = (("train",), ("val", "valid", "validation", "dev"), ("test",))
 DELIMITERS = "\t,;|"
 MAX_BYTES = 2**30
 # The header is looked for among this many lines, since a title may stand above it.
@@ -43,7 +43,7 @@ def find_text_files(path: Path) -> tuple[Path, Path | None, Path | None] | None:
     if not path.is_dir():
         return (path, None, None) if path.suffix.lower() in SUFFIXES else None
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)
-    train, validation, test = splits = [[f for f in files if f.stem.lower() in names] for names in SPLIT_NAMES]
+    train, validation, test = splits = [[f for f in files if f.stem.lower() in names] for names in SPLIT_NAMES.values()]
     if twice := next((found for found in splits if len(found) > 1), None):
         raise LoadError(f"{path} has both {twice[0].name} and {twice[1].name}: keep one file for each split")
     return (train[0], next(iter(validation), None), next(iter(test), None)) if train else None

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from models.data.datasets import ArrayKind
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
 from models.loading.checkpoints import Checkpoint, load_weights_, read_checkpoint
@@ -27,7 +28,8 @@ class Network:
     """A trained network, its preprocessing, and the path of the data that ships with it, if any.
 
     `size_is_fixed` means that it accepts only `preprocessing.size`, like a transformer with learnt position embeddings.
-    A Hugging Face model has its config and tokenizer in `pretrained`.
+    A Hugging Face model has its config and tokenizer in `pretrained`. `arrays` is how it takes an `.npz`, if a stored
+    run has settled that: see `ArrayKind`.
     """
 
     model: nn.Module
@@ -35,6 +37,12 @@ class Network:
     data: Path | None = None
     size_is_fixed: bool = False
     pretrained: Pretrained | None = None
+    arrays: ArrayKind | None = None
+
+    @property
+    def transforms_input(self) -> bool | None:
+        """For GoogLeNet and Inception, whether they normalise their input a second time. None for other networks."""
+        return vars(self.model).get("transform_input")
 
     @property
     def channels(self) -> int | None:
@@ -101,6 +109,7 @@ def _from_torchvision(name: str, checkpoint: Checkpoint | None, classes: int | N
     if preset:
         side = getattr(preset, "crop_size", preset.resize_size)[0]
         crop = side / preset.resize_size[0]
+        crop -= 1e-12 * (crop < 1)  # sides are rounded down, and 224 / crop must not come out as 231.999
         preprocessing = Preprocessing(preset.mean, preset.std, (side, side), crop, preset.interpolation.value)
     is_fixed = name.startswith(("vit_", "maxvit_"))
     if checkpoint is None:
@@ -147,9 +156,9 @@ def _timm_preprocessing(config: Any) -> Preprocessing:
         config.get("std", IMAGENET_STD),
         config.get("input_size", (224,) * 3),
     )
-    return Preprocessing(
-        mean, std, (size[1], size[2]), config.get("crop_pct", 0.875), config.get("interpolation", "bicubic")
-    )
+    resize = (size[1], size[2]), config.get("crop_pct") or 0.875, config.get("interpolation", "bicubic")
+    mode = config.get("crop_mode")
+    return Preprocessing(mean, std, *resize, stretch=mode == "squash", pad=mode == "border")
 
 
 def _check_name(library: str, name: str, known: Iterable[str]) -> None:
@@ -182,9 +191,9 @@ def _build_for_checkpoint(build: Callable[..., nn.Module], checkpoint: Checkpoin
         return build(num_classes=classes)
     model = build()
     for name, tensor in reversed(model.state_dict().items()):
-        stored = checkpoint.tensors.get(name)
+        stored = checkpoint.find(name)
         if (
-            stored is not None
+            isinstance(stored, Tensor)
             and stored.ndim > 1
             and stored.shape[1:] == tensor.shape[1:]
             and len(stored) != len(tensor)

@@ -71,7 +71,7 @@ def test_without_a_prior_nothing_is_probed_and_the_reward_comes_at_the_end(train
     search(trained, data, prior="none", episodes=8, out=tmp_path, **FAST)
     observations, _, actions, rewards, dones, _ = zip(*stored, strict=True)
     assert {each.shape for each in observations} == {(12,)} and list(dones) == [False, False, False, True] * 8
-    assert list(rewards) == [each for line in lines(tmp_path) for each in (0, 0, 0, line["objective"])]
+    assert list(rewards) == [each for line in lines(tmp_path) for each in (0, 0, 0, line["accuracy"])]
     assert min(actions) < -0.7 and max(actions) > 0.7
 
 

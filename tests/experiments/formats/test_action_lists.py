@@ -1,7 +1,10 @@
 import csv
 import json
+from collections import OrderedDict
 
 import pytest
+import torch
+from torch import nn
 
 from agents.loop.episode import Episode
 from amc_env import InputError, analyze
@@ -97,3 +100,26 @@ def test_formula_like_text_is_escaped_and_round_trips(tmp_path):
     (tmp_path / "list.csv").write_text(text)
     read = read_action_list(tmp_path / "list.csv")
     assert (read.entries[0].name, read.settings) == ("=1+1", {"data": "@home, sweet"})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("group,preserve_ratio\n0,0.5\n1,0.25", {"0.0": 0.5, "1.0": 0.25}),
+        ("group;preserve_ratio\n2,1;0,5\n2,1;0,25", {"2.1": 0.5, "2.10": 0.25}),
+        ('{"groups": [{"name": "2.10", "original_width": "8"}], "action_list": ["0.5"]}', {"2.10": 0.5}),
+        ("group;preserve_ratio\n2,1;0,5", "may be 2.1 or 2.10"),
+    ],
+)
+def test_names_and_numbers_that_a_spreadsheet_changed_are_read(text, expected, tmp_path):
+    def holding(*names):
+        return nn.Sequential(OrderedDict((name, nn.Linear(8, 8)) for name in names))
+
+    analysis = analyze(nn.Sequential(holding("0"), holding("0"), holding("1", "10"), nn.Linear(8, 2)), torch.ones(1, 8))
+    (tmp_path / "list.csv").write_text(text)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read_action_list(tmp_path / "list.csv").levels(analysis)
+    else:
+        levels = read_action_list(tmp_path / "list.csv").levels(analysis)
+        assert levels == [8 * expected.get(group.name, 1) for group in analysis.groups]

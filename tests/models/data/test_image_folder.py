@@ -9,9 +9,10 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from models.data.image_folder import AllImages, Folder, common_size, find_folders, read_image
-from models.data.preprocessing import Preprocessing
-from models.errors import LoadError, SkippedImageWarning
+from models.data.image_files import read_image
+from models.data.image_folder import AllImages, Folder, assume_bit_depth, common_size, find_folders
+from models.errors import BitDepthWarning, LoadError, SkippedImageWarning
+from models.loading.sources import _timm_preprocessing
 
 X = np.random.default_rng(0).integers(256, size=(12, 8, 8), dtype=np.uint8)
 
@@ -29,7 +30,7 @@ def test_a_class_missing_from_a_split_shifts_no_label_and_hidden_files_are_ignor
     train, validation, test = find_folders(tmp_path)
     assert train.classes == ("cat", "dog", "émeu") and validation is None
     assert [label for _, label in train.sample(10, seed=0)] == [0, 1, 2]
-    assert [label for _, label in AllImages(test, Preprocessing((0,), (1,)), 3)] == [2]
+    assert [label for _, label in AllImages(test, lambda file: read_image(file, 3))] == [2]
 
 
 def test_the_memory_of_a_draw_does_not_grow_with_the_folder(tmp_path):
@@ -71,16 +72,51 @@ def test_corrupt_images_are_named_and_skipped_and_accents_shift_no_label(tmp_pat
             (tmp_path / split / "ant" / f"bad{number}.jpg").write_bytes(content)
     with pytest.warns(SkippedImageWarning, match=r"bad\d\.jpg"):
         assert train.sample(3, seed=0) == clean
-        assert [label for _, label in AllImages(test, Preprocessing((0,), (1,)), 3)] == [0] * 6 + [1] * 6
+        assert [label for _, label in AllImages(test, lambda file: read_image(file, 3))] == [0] * 6 + [1] * 6
 
 
-def test_resizing_matches_torchvision(tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
-    image = Image.fromarray(pixels).resize((120, 90), Image.Resampling.BICUBIC)
-    image.save(tmp_path / "a.png")
-    expected = transforms.Compose([transforms.Resize(36), transforms.CenterCrop(32), transforms.ToTensor()])(image)
-    actual = Preprocessing((0,), (1,), (32, 32), 32 / 36)(read_image(str(tmp_path / "a.png"), 3))
-    torch.testing.assert_close(actual, expected, atol=2 / 255, rtol=0)
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("size", [(32, 32), (24, 40)])
+def test_resizing_matches_timm(mode, size):
+    from timm.data import create_transform
+
+    pixels, config = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8), {"crop_pct": 0.9}
+    config |= {"input_size": (3, *size), "crop_mode": mode, "interpolation": "bicubic"}
+    for sides in [(120, 90), (49, 98), (77, 103), (161, 53)]:
+        image = Image.fromarray(pixels).resize(sides, Image.Resampling.BICUBIC)
+        ours = _timm_preprocessing(config)(transforms.functional.pil_to_tensor(image))
+        torch.testing.assert_close(ours, create_transform(**config)(image), atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 12])
+def test_16_bit_files_with_fewer_bits_are_warned_of_and_read_with_their_depth(bits, tmp_path):
+    file, values = str(tmp_path / "a.png"), X[0].astype(np.uint16) << (bits - 8)
+    Image.fromarray(values).save(file)
+    with pytest.warns(BitDepthWarning, match=f"--bit-depth {bits}"):
+        assert assume_bit_depth([(file, 0)]) == 16
+    assert np.array_equal(read_image(file, 1, bits)[0], X[0])
+    Image.fromarray(values << 1).save(file)
+    with pytest.raises(LoadError, match="raise --bit-depth"):
+        read_image(file, 1, bits)
+
+
+@pytest.mark.parametrize("names", ["train Val test", "Train valid Test", "training validation TESTING"])
+def test_splits_are_found_under_their_usual_names(names, tmp_path):
+    for name in names.split():
+        save_image(tmp_path / name / "cat/1.png")
+    assert [folder.path.name for folder in find_folders(tmp_path)] == names.split()
+    save_image(tmp_path / "dev/cat/1.png")
+    with pytest.raises(LoadError, match="same split"):
+        find_folders(tmp_path)
+
+
+def test_a_class_named_train_is_no_split(tmp_path):
+    for name in ("Bus", "Train"):
+        save_image(tmp_path / name / "1.png")
+    assert find_folders(tmp_path)[0].classes == ("Bus", "Train")
+    (tmp_path / "Train").rename(tmp_path / "train")
+    with pytest.raises(LoadError, match="may be a class"):
+        find_folders(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["L", "RGBA", "CMYK", "I;16", "I", "F", "P", "rotated"])
@@ -93,7 +129,7 @@ def test_every_image_mode_gives_the_same_pixels(kind, tmp_path):
         Image.fromarray(np.rot90(grey)).save(file, exif=exif)
     else:
         (Image.fromarray(wide[kind]) if kind in wide else Image.fromarray(grey).convert(kind)).save(file)
-    assert np.array_equal(read_image(str(file), 3), np.stack([grey] * 3))
+    assert np.array_equal(read_image(str(file), 3, assume_bit_depth([(str(file), 0)])), np.stack([grey] * 3))
     assert common_size([(str(file), 0)]) == (6, 8)
 
 
