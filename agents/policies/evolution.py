@@ -100,7 +100,7 @@ class EvolutionAgent:
     def _free(self, levels: np.ndarray) -> np.ndarray:
         return np.array([index for index in np.flatnonzero(levels) if len(self._options(index)) > 1], dtype=np.int64)
 
-    def _options(self, index: int) -> np.ndarray:
+    def _options(self, index: int | np.integer) -> np.ndarray:
         return np.asarray(self._wall.choices[index][self._wall.choices[index] > 0])
 
     def _reach(self, index: int) -> float:

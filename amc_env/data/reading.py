@@ -2,9 +2,7 @@
 
 import copy
 import itertools
-import operator
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -22,7 +19,6 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     TensorDataset,
-    WeightedRandomSampler,
     default_collate,
 )
 
@@ -30,6 +26,7 @@ from amc_env.base.copying import working_copy
 from amc_env.base.versions import FIRST_ANALYSIS, NEWEST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.data.call_format import ACCEPTED, CallFormat, as_tensors, class_indices, to_tensor
+from amc_env.data.loaders import sampler_subset
 from amc_env.data.matching import Matcher
 from amc_env.data.sizes import concatenate
 from amc_env.errors import InputError
@@ -39,8 +36,6 @@ Form = Literal["memory", "samples", "batches"]
 BATCH_SIZE = 125
 # The format is found on a batch of this many samples. No usual image has as many channels, so the two are told apart.
 MATCHED_SAMPLES = 5
-MAX_SAMPLER_EPOCHS = 8
-MAX_KEPT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -108,7 +103,7 @@ class Reader:
                 return None
             if is_whole:
                 return self.data.dataset
-            return _sampler_subset(self.data) if self.follows_samplers else None
+            return sampler_subset(self.data) if self.follows_samplers else None
         return self.data if self.form == "samples" and is_indexable(self.data) else None
 
     def describe(self) -> str | None:
@@ -184,49 +179,6 @@ def read(data: Data, model: nn.Module, version: int = NEWEST_ANALYSIS) -> Reader
     if version == FIRST_ANALYSIS:
         return replace(Reader.of(data), follows_samplers=False)
     return Reader.of(data, model)
-
-
-def read_repeatable(data: Data, model: nn.Module, version: int = NEWEST_ANALYSIS) -> Reader:
-    """`read`, for data that is read several times. A stream may not start again, so a small one is kept in memory."""
-    source = data.dataset if isinstance(data, DataLoader) else data
-    if not isinstance(source, IterableDataset) or getattr(source, "is_checked", False):
-        return read(data, model, version)
-    items, size = [], 0
-    with torch.random.fork_rng(devices=[]):
-        for item in (stream := iter(data)):  # type: ignore[arg-type]
-            items.append(item)
-            if (size := size + sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(item))) > MAX_KEPT_BYTES:
-                items.clear()
-                deque(stream, maxlen=0)
-                if next(iter(data), None) is None:  # type: ignore[call-overload]
-                    raise InputError("the test data can be read only once, and is too large to keep: give a Dataset")
-                return read(data, model, version)
-    kept = _KeptStream(items)
-    return read(DataLoader(kept, None, collate_fn=lambda batch: batch) if source is not data else kept, model, version)
-
-
-class _KeptStream(IterableDataset[Any]):
-    def __init__(self, items: list[Any]) -> None:
-        self._items = items
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-
-def _sampler_subset(loader: DataLoader[Any]) -> Subset[Any] | None:
-    """The part of a loader's data set that its sampler visits. None if the sampler does not give plain indices."""
-    if loader.batch_sampler is None:
-        return None
-    if isinstance(loader.sampler, WeightedRandomSampler):
-        return Subset(loader.dataset, loader.sampler.weights.nonzero().flatten().tolist())
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        indices = itertools.chain.from_iterable(loader.batch_sampler)
-        try:  # a sampler may never end
-            visited = set(map(operator.index, itertools.islice(indices, MAX_SAMPLER_EPOCHS * len(loader.dataset))))  # type: ignore[arg-type]
-        except TypeError:
-            return None
-    return Subset(loader.dataset, sorted(visited))
 
 
 def read_example(model: nn.Module, example: Any) -> Any:

@@ -59,7 +59,7 @@ def _decode(value: Any) -> Any:
         return {_decode(key): _decode(item) for key, item in content}
     if kind in SEQUENCES:
         return SEQUENCES[kind](map(_decode, content))
-    dtype, shape, items = *content[:2], _decode(content[2])
+    dtype, shape, items = content[0], content[1], _decode(content[2])
     return (torch.tensor(items, dtype=getattr(torch, dtype)) if kind == "tensor" else np.array(items, dtype)).reshape(
         shape
     )

@@ -33,7 +33,8 @@ class Problem:
 
     @classmethod
     def of(cls, setup: Setup, constraints: Constraints, prior: Prior, evaluator: Evaluator) -> Self:
-        outcomes = Outcomes(evaluator.pruner.space, setup.reward, constraints.latency and constraints.latency.model)
+        latency = constraints.latency.model if constraints.latency else None
+        outcomes = Outcomes(evaluator.pruner.space, setup.reward, latency)
         return cls(setup.analysis, setup.splits, constraints, prior, evaluator, outcomes)
 
     def plan(self, levels: Sequence[int]) -> Plan:

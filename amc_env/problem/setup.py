@@ -14,7 +14,8 @@ from amc_env.base.formatting import format_shape
 from amc_env.base.versions import NEWEST_ANALYSIS
 from amc_env.data.batch import Batch
 from amc_env.data.fingerprints import digest_samples
-from amc_env.data.reading import Data, Reader, read, read_repeatable
+from amc_env.data.loaders import repeatable
+from amc_env.data.reading import Data, Reader, read
 from amc_env.data.samples import draw_split
 from amc_env.data.sizes import at_usual_size, check_structure
 from amc_env.data.training_set import TrainingSet
@@ -82,7 +83,7 @@ class Setup:
         """The test data, ready to be read. Raises InputError if it would fail after the search."""
         if test is None:
             return None
-        reader = read_repeatable(test, self.model, self.analysis.scope.version)
+        reader = read(repeatable(test), self.model, self.analysis.scope.version)
         self.splits.validation.check_test(reader, self.model)
         return reader
 

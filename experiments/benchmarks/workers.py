@@ -104,6 +104,6 @@ def _time_search(source: Source, workers: int | None, **keywords: Any) -> Search
 
     start = time.perf_counter()
     with mock.patch.multiple(WorkerPool, map=timed_map, _result=timed_result):
-        options = {"workers": workers, "recovery": "refit", "quiet": True} | keywords
+        options: dict[str, Any] = {"workers": workers, "recovery": "refit", "quiet": True} | keywords
         search(loaded.model, loaded.train, validation=loaded.validation, **options)
     return SearchTime(time.perf_counter() - start, batches)

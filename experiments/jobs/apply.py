@@ -21,7 +21,8 @@ from amc_env.settings import WHEN_NOT_STORED, ProblemSettings
 from experiments.apply import FLAGS, Actions
 from experiments.cli.command import Parser, as_flags, fill
 from experiments.cli.flags import STORED_SOURCE, Output, UserFunctions
-from experiments.cli.source import Loaded, Source, absolute_reference
+from experiments.cli.loaded import Loaded, absolute_reference
+from experiments.cli.source import Source
 from experiments.cli.summary import print_summary
 from experiments.formats.action_lists import read_action_list
 from experiments.jobs.common import announce, load_and_check, location_for

@@ -17,7 +17,8 @@ from amc_env.problem.setup import Setup, check_inputs
 from amc_env.settings import ProblemSettings
 from experiments.cli.command import Parser, as_flags
 from experiments.cli.flags import STORED_SOURCE, Output, Source, UserFunctions
-from experiments.cli.source import Loaded, absolute_reference, load, split_public
+from experiments.cli.loaded import Loaded, absolute_reference, split_public
+from experiments.cli.source import load
 from models.loading.hugging_face import PREFIX
 from models.loading.user_code import load_function
 

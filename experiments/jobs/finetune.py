@@ -25,7 +25,8 @@ from amc_env.tuning.preparation import TuningSetup
 from amc_env.tuning.trainer import INTERRUPTED, Trainer
 from experiments.cli.command import fill, flags_for
 from experiments.cli.flags import Source, Text, Trust
-from experiments.cli.source import Loaded, absolute_reference, analysis_version, load_source_network, with_data
+from experiments.cli.loaded import Loaded, absolute_reference
+from experiments.cli.source import analysis_version, load_source_network, with_data
 from experiments.cli.summary import command, print_metrics
 from experiments.finetune import Finetune
 from experiments.jobs.common import with_stored_sources
