@@ -23,8 +23,11 @@ from amc_env.wrappers import Env, Transition
 # Around a prior, a sampled reward is clipped to this many deviations of the returns, so that one ruined network does
 # not decide the critic's fit.
 CLIP = 3.0
-# At SAC's default of 1, the entropy bonus would outweigh the normalised rewards.
-FIRST_ENTROPY_WEIGHT = 0.1
+# Under a new critic's curvature c, the weight w gives SAC a deviation of sqrt(w / 2c), which is about DDPG's noise.
+FIRST_ENTROPY_WEIGHT = 0.6
+# Where choices are coarse, small noise changes nothing. So a repeated plan widens the exploration, and a new one
+# narrows it again.
+WIDER, NARROWER, MAX_WIDENING = 1.3, 0.9, 3.0
 
 
 def policy_for(name: str, has_prior: bool) -> tuple[Any, dict[str, Any]]:
@@ -47,6 +50,7 @@ class ActorCriticAgent:
         self._settings = settings = RESIDUAL if has_prior else COLD
         self._generator, self._randomness = np.random.default_rng(seed), PrivateRandomness(seed)
         self._asked, self._returns, self._is_untried = 0, list[float](), False
+        self._tried, self._widening = set[tuple[int, ...]](), 1.0
         clip = CLIP if has_prior else math.inf
         self._normaliser = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False, clip_reward=clip, epsilon=0)
         policy, policy_arguments = policy_for(name, has_prior)
@@ -82,13 +86,17 @@ class ActorCriticAgent:
         share = 0 if is_greedy or self._is_untried else (settings.explored_steps or self._steps) / self._steps
         self._is_untried = False
         noise = self._noise(number) if isinstance(self.algorithm, DDPG) else None
-        return ActorPolicy(copy.deepcopy(self.algorithm.actor), noise, share, int(self._generator.integers(2**32)))
+        seed = int(self._generator.integers(2**32))
+        return ActorPolicy(copy.deepcopy(self.algorithm.actor), noise, self._widening, share, seed)
 
     def learn(self, transitions: Sequence[Transition]) -> dict[str, float]:
         algorithm, settings = self.algorithm, self._settings
         for observation, action, reward, next_observation, done, _ in transitions:
             algorithm.replay_buffer.add(observation, next_observation, action, np.array(reward), np.array(done), [{}])
         self._returns.append(sum(transition.reward for transition in transitions))
+        if self._has_prior and (plan := tuple(transitions[-1].info.get("widths", ()))):
+            self._widening = min(max(self._widening * (WIDER if plan in self._tried else NARROWER), 1), MAX_WIDENING)
+            self._tried.add(plan)
         metrics = {"train/exploration_offset": float(np.mean([abs(each.action.item()) for each in transitions]))}
         if isinstance(algorithm, DDPG):
             metrics["train/exploration_noise"] = self._noise(len(self._returns) - 1)

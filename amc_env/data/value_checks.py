@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amc_env.data.batch import Batch
+from amc_env.data.sizes import by_size
 from amc_env.errors import InputError, SuspectDataWarning
 
 # The square of a larger number overflows float32.
@@ -38,7 +39,7 @@ def overflow(samples: Batch) -> InputError:
 
 def warn_if_nearly_constant(samples: Batch) -> None:
     floats = [tensor.float() for tensor in samples[:CHECKED_SAMPLES].tensors if tensor.is_floating_point()]
-    is_all_floats = len(samples) > 1 and len(floats) == len(samples.tensors)
+    is_all_floats = len(samples) > 1 and samples.sizes is None and len(floats) == len(samples.tensors)
     if is_all_floats and all((x - x[:1]).abs().max() <= MIN_VARIATION * x.abs().max() for x in floats):
         warnings.warn(
             "the calibration samples are nearly all the same, so the search cannot tell what pruning loses: check how "
@@ -49,4 +50,4 @@ def warn_if_nearly_constant(samples: Batch) -> None:
 
 
 def _floats(samples: Batch) -> Iterator[Tensor]:
-    return (x for chunk in samples.split(64) for x in chunk.tensors if torch.is_floating_point(x) and x.numel())
+    return (x for _, chunk in by_size(samples, 64) for x in chunk.tensors if torch.is_floating_point(x) and x.numel())

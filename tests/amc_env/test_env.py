@@ -102,7 +102,7 @@ def test_bad_input_is_refused(env, trained, data):
     cases = {
         "did you mean 'reward'": lambda: PruningEnv(trained, data, rewards="flops"),
         "4 classes": lambda: PruningEnv(trained, (x, y + 1)),
-        "not finite": lambda: PruningEnv(trained, (x * torch.nan, y)),
+        "holds NaN": lambda: PruningEnv(trained, (x * torch.nan, y)),
         "nothing in this network": lambda: PruningEnv(nn.Sequential(nn.Flatten(), nn.Linear(192, 4)), data),
         "torch.nn.Module": lambda: PruningEnv(trained.state_dict(), data),
         "one number": lambda: run_episode(env, [np.nan]),

@@ -66,7 +66,7 @@ def test_search_prints_its_metrics_and_plain_pytorch_confirms_them(searched, few
     run, done = searched
     for text in ("mean 0.286, std 0.353", "MACs", "parameters", "test accuracy", "latency", "layer2.1.conv1", "export"):
         assert text in done.stdout
-    assert "best reward" in done.stderr and "left" in done.stderr and "Warning" not in done.stderr
+    assert "best objective" in done.stderr and "left" in done.stderr and "Warning" not in done.stderr
     script = [sys.executable, "-c", PLAIN_PYTORCH, run / "model.pt2", few_images / "test.npz"]
     macs, accuracy = subprocess.check_output(script, cwd=tmp_path, text=True).split()
     before, after = best(run)["before"], best(run)["after"]
