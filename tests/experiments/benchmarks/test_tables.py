@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 from experiments.benchmarks import (
+    ablation,
     agent_comparison,
     branches,
     dense_outputs,
@@ -16,6 +17,7 @@ from experiments.benchmarks import (
     reuse,
     scaling,
     searches,
+    stopping,
     text_models,
     wall,
     workers,
@@ -38,6 +40,7 @@ def test_a_table_in_the_docs_gets_new_rows_and_keeps_the_others():
 def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
     """Under any other header, `--docs` would discard the rows of the benchmarks that were not run."""
     modules = agent_comparison, branches, imagenet, kills, latency, peer_comparison, recovery, reuse, scaling, searches
+    modules += ablation, stopping
     written = {
         f"| {' | '.join(value)} |"
         for module in (*modules, dense_outputs, detectors, families, reported_cases, text_models, wall, workers, zoo)
