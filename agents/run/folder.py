@@ -126,6 +126,7 @@ class RunFolder:
         if not setup.user_metric:
             as_episode = setup.splits.episode.score_module(result.model, setup.device)
         preprocessing = {key: self._config.get(key) for key in PREPROCESSING_KEYS}
+        preprocessing |= {"no_transform_input": True} if self._config.get("no_transform_input") else {}
         best = {
             "format": FORMAT,
             "episode": candidates[0]["episode"],

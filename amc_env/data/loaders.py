@@ -1,9 +1,10 @@
 """Loaders and streams whose order or repeatability cannot be relied on."""
 
+import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -32,22 +33,36 @@ def sampler_subset(loader: DataLoader[Any]) -> Subset[Any] | None:
     return Subset(loader.dataset, sorted(visited))
 
 
+def with_shuffled_batches(data: Any) -> Any:
+    """A loader whose data set gives whole batches, with those in a random order. Other `data` is returned as it is."""
+    if not isinstance(data, DataLoader) or data.batch_sampler is not None or not isinstance(data.dataset, Sized):
+        return data
+    if isinstance(data.dataset, IterableDataset):
+        return data
+    keys = list(itertools.islice(data.sampler, MAX_SAMPLER_EPOCHS * len(data.dataset)))
+    order = [keys[index] for index in torch.randperm(len(keys)).tolist()]
+    return DataLoader(data.dataset, None, sampler=order, collate_fn=data.collate_fn)
+
+
 def repeatable(data: Any) -> Any:
     """`data`, in a form that can be read several times. A stream may not start again, so a small one is kept."""
     source = data.dataset if isinstance(data, DataLoader) else data
-    if not isinstance(source, IterableDataset) or getattr(source, "is_checked", False):
+    is_stream = isinstance(source, Iterable) and not (isinstance(source, Iterator) or hasattr(source, "__getitem__"))
+    if not (is_stream or isinstance(source, IterableDataset)) or getattr(source, "is_checked", False):
         return data
     items, size = [], 0
     with torch.random.fork_rng(devices=[]):
         for item in (stream := iter(data)):
-            items.append(item)
+            items.append(copy.deepcopy(item))  # the stream may reuse its buffer
             if (size := size + sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(item))) > MAX_KEPT_BYTES:
                 items.clear()
                 deque(stream, maxlen=0)
                 if next(iter(data), None) is None:
                     raise InputError("the test data can be read only once, and is too large to keep: give a Dataset")
                 return data
-    return _KeptStream(items) if source is data else DataLoader(_KeptStream(items), None, collate_fn=lambda x: x)
+    if source is not data:
+        return DataLoader(_KeptStream(items), None, collate_fn=lambda batch: batch)
+    return _KeptStream(items) if isinstance(data, IterableDataset) else iter(items)
 
 
 class _KeptStream(IterableDataset[Any]):

@@ -4,8 +4,7 @@ import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -52,6 +51,8 @@ class Reader:
     call_format: CallFormat | None = None
     has_labels: bool = True
     follows_samplers: bool = True
+    # Copies of a reader share this, because a sampler may be readable only once.
+    _subset: list[Any] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def of(cls, data: Data, model: nn.Module | None = None) -> "Reader":
@@ -89,7 +90,7 @@ class Reader:
             while some := list(itertools.islice(items, BATCH_SIZE)):
                 yield self.collate(some)
 
-    @cached_property
+    @property
     def dataset(self) -> Any:
         """The data set behind the data, or None if its samples cannot be read by index.
 
@@ -103,7 +104,9 @@ class Reader:
                 return None
             if is_whole:
                 return self.data.dataset
-            return sampler_subset(self.data) if self.follows_samplers else None
+            if self.follows_samplers and not self._subset:
+                self._subset.append(sampler_subset(self.data))
+            return self._subset[0] if self.follows_samplers else None
         return self.data if self.form == "samples" and is_indexable(self.data) else None
 
     def describe(self) -> str | None:

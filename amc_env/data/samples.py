@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from amc_env.data.batch import Batch
 from amc_env.data.call_format import ACCEPTED
+from amc_env.data.loaders import with_shuffled_batches
 from amc_env.data.reading import Data, Reader
 from amc_env.data.sizes import Shapes, concatenate
 from amc_env.errors import InputError
@@ -109,7 +111,8 @@ def _draw(data: Data, count: int, seed: int, balanced: bool) -> tuple[Batch, Ten
             indices = order(labels, len(dataset))
             samples = read_samples(reader, dataset, indices)
         else:
-            labels, indices, samples = None, None, first_samples(reader, count)
+            stream = replace(reader, data=with_shuffled_batches(reader.data)) if reader.follows_samplers else reader
+            labels, indices, samples = None, None, first_samples(stream, count)
     if labels is not None:
         return samples, indices
     by_class = order(samples.target, len(samples))

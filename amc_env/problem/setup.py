@@ -83,7 +83,7 @@ class Setup:
         """The test data, ready to be read. Raises InputError if it would fail after the search."""
         if test is None:
             return None
-        reader = read(repeatable(test), self.model, self.analysis.scope.version)
+        reader = read(test if isinstance(test, Reader) else repeatable(test), self.model, self.analysis.scope.version)
         self.splits.validation.check_test(reader, self.model)
         return reader
 

@@ -92,7 +92,7 @@ def from_folder(source: Source, network: Network, path: Path, draw: tuple[int, i
     notices = [("Depth", f"{depth} bits a value" + ", assumed (--bit-depth)" * bool(assumed))] if depth else []
 
     def read(file: str) -> Tensor:
-        return preprocessing(read_image(file, channels, depth or (None if as_first else 16)))
+        return preprocessing(read_image(file, channels, depth))
 
     return Loaded(
         source,

@@ -58,6 +58,8 @@ def _pruned_network(
     stored = Preprocessing.from_stored(stored_input)
     network = load_network(source.model, blank, source.num_classes, source.size or (stored.size if stored else None))
     model = load_pruned(network.model, path)
+    if stored_input.get("no_transform_input"):
+        model.transform_input = False  # type: ignore[assignment]
     return Network(
         model, stored or network.preprocessing, network.data, bool(stored and stored.size) or network.size_is_fixed
     )
@@ -96,7 +98,9 @@ def reload_data(
     if not split_public(data)[1].exists():
         raise InputError(f"the data {data} does not exist: give its new location with --data")
     # The loaders use the network only to read the input channels of its first convolution.
-    dummy_model = nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 else nn.Identity()
+    dummy_model = (
+        nn.Conv2d(shape[0], 1, 1) if len(shape) == 3 and config.get("arrays") in (None, "images") else nn.Identity()
+    )
     text = {field.name: config[field.name] for field in fields(Text) if field.name in config}
     source = Source(name, data=data, bit_depth=config.get("bit_depth"), input_size=preprocessing.size, **text)
     pretrained = Pretrained.open(name, trust) if name.startswith(PREFIX) else None

@@ -32,7 +32,10 @@ def read_image(file: str, channels: int, bit_depth: int | None = None) -> Tensor
     """
     try:
         with _open(file) as stored:
+            is_colour_tiff = stored.format == "TIFF" and not _is_deep_grey(stored)
             values = _deep_values(stored, file) if bit_depth or _is_deep_grey(stored) else None
+            if values is not None and is_colour_tiff and bit_depth != 16:
+                raise LoadError(f"only the top 8 bits of {file}, a 16-bit colour TIFF, can be read: save it as PNG")
             if values is None:
                 image = _upright(stored, stored)
             else:

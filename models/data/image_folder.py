@@ -142,9 +142,12 @@ def _split_folders(path: Path) -> list[Path | None]:
     folders = [path / name for name in _subfolders(path)]
     splits = find_splits(folders)
     others = [folder for folder in folders if folder not in splits and next(_image_files(folder), None)]
-    if splits[0] is None or not others or _subfolders(splits[0]):
+    if splits[0] is None or not others:
         return splits
-    if splits[0].name == "train":
+    is_nested, is_usual = bool(_subfolders(splits[0])), splits[0].name == "train"
+    if is_nested and (is_usual or any(splits[1:])):
+        return splits
+    if is_nested or is_usual:
         raise LoadError(
             f"{splits[0]} may be a class like {others[0].name}/, or the training split: move all class folders into a "
             f"new train/, or give --data {splits[0]}"

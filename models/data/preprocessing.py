@@ -60,7 +60,7 @@ class Preprocessing:
 
     def _resized_sides(self, size: tuple[int, int], height: int, width: int) -> list[int]:
         """The argument of torchvision's `resize`. One number is the length of the shorter side."""
-        target = [math.floor(side / min(self.crop, 1)) for side in size]
+        target = [math.floor(side / min(self.crop, 1) + 1e-9) for side in size]  # 232 must not come out as 231.999
         if self.stretch:
             return target
         if target[0] == target[1] and not self.pad:

@@ -10,10 +10,11 @@ from typing import Any, TypeGuard
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from models.data.preprocessing import Preprocessing
 from models.errors import LoadError
-from models.loading.torch_files import holds_code, load_restricted
+from models.loading.torch_files import StandIn, holds_code, load_restricted
 
 FORMAT = 1
 METADATA_KEY = "amc_checkpoint"
@@ -96,7 +97,11 @@ def load_weights_(model: nn.Module, checkpoint: Checkpoint) -> None:
             if not _is_optional(name):
                 mismatches.append(f"{name} is missing")
         elif name.endswith(EXTRA_STATE):
-            continue
+            if any(isinstance(leaf, StandIn) for leaf in tree_leaves(found[name])):
+                raise LoadError(
+                    f"{name} in {checkpoint.path} holds pickled objects, which could run code: load the weights in "
+                    "your own function, and leave --weights out"
+                )
         elif found[name].shape != tensor.shape:
             mismatches.append(f"{name} is {tuple(found[name].shape)}, not {tuple(tensor.shape)}")
         elif not found[name].isfinite().all():

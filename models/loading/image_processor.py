@@ -28,11 +28,10 @@ def preprocessing_of(processor: Any) -> Preprocessing | None:
     size = expected.shape[-2], expected.shape[-1]
     crops = 1.0, getattr(processor, "crop_pct", None) or 1.0, size[0] / (_resized_height(processor) or size[0])
     options = [
-        # `Preprocessing` rounds sides down, where 32 / 0.8 must not come out as 39.999.
         Preprocessing(
             *normalisation,
             size,
-            crop if crop >= 1 else crop - 1e-12,
+            crop,
             interpolation,
             stretch=stretch,
             method="transformers",

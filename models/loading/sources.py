@@ -109,7 +109,6 @@ def _from_torchvision(name: str, checkpoint: Checkpoint | None, classes: int | N
     if preset:
         side = getattr(preset, "crop_size", preset.resize_size)[0]
         crop = side / preset.resize_size[0]
-        crop -= 1e-12 * (crop < 1)  # sides are rounded down, and 224 / crop must not come out as 231.999
         preprocessing = Preprocessing(preset.mean, preset.std, (side, side), crop, preset.interpolation.value)
     is_fixed = name.startswith(("vit_", "maxvit_"))
     if checkpoint is None:

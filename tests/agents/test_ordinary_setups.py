@@ -15,6 +15,7 @@ from agents import search
 from agents.parallel.ray_session import connected
 from amc_env import InputError, analyze, load_pruned, prune
 from amc_env.analysis import analyze as analysis
+from amc_env.data.loaders import repeatable
 from amc_env.data.reading import read
 from amc_env.data.samples import draw
 from amc_env.deploy import onnx_storage
@@ -118,6 +119,23 @@ def test_a_loader_over_sorted_data_gives_a_draw_of_all_its_classes(options, mode
     loader = DataLoader(TensorDataset(X, torch.arange(120) // 50), **options)
     assert draw(read(loader, model), 20, 0).target.bincount().tolist() == [10, 10]
     assert draw(read(loader, model, version=1), 20, 0).target.bincount().tolist() == [20]
+
+
+def test_loaders_of_whole_batches_and_one_shot_samplers_are_drawn_from_all_classes(model):
+    data = TensorDataset(X, torch.arange(120) // 60)
+    one_shot = DataLoader(data, batch_sampler=iter(BatchSampler(range(120), 4, False)))
+    for loader in (DataLoader(data, None, sampler=BatchSampler(range(120), 4, False)), one_shot):
+        assert draw(read(loader, model), 40, 0).target.bincount(minlength=2).min() >= 8
+
+
+def test_a_test_stream_that_reuses_its_buffer_is_kept_whole():
+    class Refilling:
+        batches = (buffer.fill_(value) for buffer in [torch.zeros(2)] for value in range(3))
+
+        def __iter__(self):
+            return self.batches
+
+    assert [int(batch[0]) for batch in repeatable(Refilling())] == [0, 1, 2]
 
 
 def test_nan_overflow_and_constant_samples_are_named(model, labels):

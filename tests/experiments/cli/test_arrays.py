@@ -73,3 +73,14 @@ def test_an_input_too_large_for_memory_is_refused_before_it_is_run(monkeypatch):
     monkeypatch.setattr("models.loading.memory.memory_bytes", lambda: 10**10)
     with pytest.raises(LoadError, match=r"needs about 106 GB.*smaller --input-size"):
         load_with_example(Source("net.py:build"))
+
+
+def test_a_run_of_the_first_release_keeps_its_resizing(tmp_path):
+    """That release resized 207 x 500 to 231 x 560, where torchvision gives 232 x 560."""
+    pixels = torch.randint(256, (3, 207, 500), dtype=torch.uint8)
+    np.savez(tmp_path / "data.npz", x=pixels[None].numpy())
+    network = Network(nn.Conv2d(3, 1, 1), Preprocessing((0.0,), (1.0,), (224, 224), 224 / 232), size_is_fixed=True)
+    for version, height in ((1, 231), (2, 232)):
+        resized = nn.functional.interpolate(pixels[None], (height, 560), mode="bilinear", antialias=True)[0]
+        loaded = with_data(Source("net.py:build", data=str(tmp_path / "data.npz")), network, 1, 0, version=version)
+        assert torch.equal(loaded.train[0], resized[:, (height - 224) // 2 :][:, :224, 168:392] / 255)

@@ -1,3 +1,4 @@
+import shutil
 import struct
 import tracemalloc
 import unicodedata
@@ -114,6 +115,10 @@ def test_a_class_named_train_is_no_split(tmp_path):
     for name in ("Bus", "Train"):
         save_image(tmp_path / name / "1.png")
     assert find_folders(tmp_path)[0].classes == ("Bus", "Train")
+    save_image(tmp_path / "Train/night/1.png")
+    with pytest.raises(LoadError, match="may be a class"):
+        find_folders(tmp_path)
+    shutil.rmtree(tmp_path / "Train/night")
     (tmp_path / "Train").rename(tmp_path / "train")
     with pytest.raises(LoadError, match="may be a class"):
         find_folders(tmp_path)

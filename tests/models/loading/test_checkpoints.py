@@ -186,3 +186,20 @@ def test_torchvisions_published_layouts_load(build, renamed, tmp_path):
     assert (state.keys() != model.state_dict().keys()) == bool(renamed)
     torch.save(state, tmp_path / "a.pth")
     assert_loads(build, model, tmp_path / "a.pth")
+
+
+def test_extra_state_is_loaded_but_never_as_a_stand_in(tmp_path):
+    class Tempered(nn.Linear):
+        def get_extra_state(self):
+            return None
+
+        def set_extra_state(self, state):
+            self.state = state
+
+    model = Tempered(2, 2)
+    torch.save(model.state_dict() | {"_extra_state": {"t": 2.0}}, tmp_path / "a.pt")
+    load_weights_(model, read_checkpoint(tmp_path / "a.pt"))
+    assert model.state == {"t": 2.0}
+    torch.save(model.state_dict() | {"_extra_state": {"t": np.float64(2)}}, tmp_path / "a.pt")
+    with pytest.raises(LoadError, match=r"_extra_state.*pickled objects"):
+        load_weights_(model, read_checkpoint(tmp_path / "a.pt"))
