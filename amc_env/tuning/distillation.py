@@ -76,7 +76,8 @@ class Distillation(TrainingLoop):
         self._teacher, self._features = FoldedNetwork(start.program), last_features(start)
         self._student, self._plan = StandardisedNetwork(start, probe), start.plan
         self._shapes = probe.sample_shapes
-        self._micro_batch = max(min(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), size), 1)
+        # The trace runs a single sample twice, so a part of two costs no more.
+        self._micro_batch = min(max(MAX_ACTIVATION_BYTES // start.program.total_sample_bytes(), 2), size)
         self.warm_up = min(WARM_UP_STEPS / (epochs * self._steps), 0.3)
         with torch.no_grad():
             first_loss = float(self._loss(probe[:size]))

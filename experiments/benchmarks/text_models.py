@@ -54,6 +54,7 @@ CASES = {
         "distilbert/distilgpt2", "wikitext2", 0.75, ("--agent", "sensitivity", "--recovery", "refit")
     ),
     "smollm2": Case(SMOLLM2, "wikitext2", 0.8),
+    "smollm2-refit": Case(SMOLLM2, "wikitext2", 0.8, ("--recovery", "refit")),
     "smollm2-uniform": Case(SMOLLM2, "wikitext2", 0.8, ("--agent", "uniform", "--prior", "none")),
 }
 

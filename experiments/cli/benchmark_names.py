@@ -15,7 +15,7 @@ NETWORKS = {
     },
     **{name: [] for name in ("detector", "divergence", "reported", "analysis", "detection", "yolo", "detr")},
     **{name: [] for name in ("distilbert-50", "distilbert-20", "distilbert-25-refit", "distilgpt2", "smollm2")},
-    **{name: [] for name in ("distilgpt2-refit", "smollm2-uniform", "imagenet-deit", "families")},
+    **{name: [] for name in ("distilgpt2-refit", "smollm2-refit", "smollm2-uniform", "imagenet-deit", "families")},
     **{name: [] for name in ("agents-distilbert", "agents-distilgpt2", "reuse-distilbert", "workers-distilbert")},
 }
 SEEDS = 3
