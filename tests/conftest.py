@@ -55,6 +55,15 @@ def brief_distillations():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def unopened_programs(request):
+    """Loading each program back is slow, so only the modules that set `OPENS_PROGRAMS` do it in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "OPENS_PROGRAMS", False):
+            patch.setattr("agents.run.folder.check_opens", lambda content: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     return blobs(400, seed=1)

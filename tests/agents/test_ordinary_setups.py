@@ -29,6 +29,7 @@ from experiments.cli.command import run_command
 
 X = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))
 FAST = {"agent": "uniform", "recovery": "refit", "quiet": True}
+OPENS_PROGRAMS = True
 NAME = 'a,b;"c'
 EXTRA = {"temperature": 2.0, 3: (torch.tensor([1.5]), None)}
 
@@ -96,6 +97,13 @@ def test_a_cut_or_deleted_program_is_not_copied_and_resuming_rebuilds_it(result,
         assert run_command(export.main, flags) == 2 and "--resume" in capsys.readouterr().err
         search(model, (X.flip(0), labels.flip(0)), resume=result.out, quiet=True)
     assert run_command(export.main, flags) == 0
+
+
+def test_a_program_that_does_not_open_is_left_out_and_the_weights_are_kept(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("agents.run.folder.program_files", lambda *given: {"model.pt2": b"no archive"})
+    with pytest.warns(ChangedResultWarning, match=r"model\.pt2 is not written"):
+        pruned = search(model, X, out=tmp_path, **FAST).model
+    assert not (tmp_path / "model.pt2").exists() and torch.equal(load_pruned(Ordinary(), tmp_path)(X), pruned(X))
 
 
 def test_a_large_onnx_file_has_external_weights_and_int8_imports_only_what_it_uses(result, tmp_path, monkeypatch):

@@ -26,11 +26,11 @@ def global_state():
 
 @pytest.mark.parametrize("agent", ["ddpg", "sac", "evolution", "random"])
 def test_the_same_seed_gives_the_same_log_whatever_the_global_generators_hold(agent, trained, data, tmp_path):
-    logs = []
+    logs, options = [], FAST | ({} if agent == "ddpg" else {"recovery": "refit", "finalists": 1})
     for number, seed in enumerate([3, 3, 4]):
         torch.manual_seed(number), np.random.seed(number)
         before = global_state()
-        result = search(trained, data, agent=agent, episodes=8, seed=seed, out=tmp_path / str(number), **FAST)
+        result = search(trained, data, agent=agent, episodes=8, seed=seed, out=tmp_path / str(number), **options)
         assert global_state() == before
         logs.append((result.out / "episodes.jsonl").read_bytes())
     assert logs[0] == logs[1] != logs[2] and logs[0].count(b"\n") == 8

@@ -35,6 +35,7 @@ def test_ctrl_c_and_a_partial_line_lose_nothing_and_rescore_nothing(agent, train
     scored, score, record = [], Scorer.__call__, TensorBoardLogger.record
     monkeypatch.setattr(Scorer, "__call__", lambda s, network: scored.append(s.samples) or score(s, network))
     options = {"agent": agent, "episodes": 16, "episode_images": 41, **FAST}
+    options |= {} if agent == "ddpg" else {"recovery": "refit", "finalists": 1}
 
     def episodes_scored():
         return sum(len(each) == 41 and each.samples.args[0].storage_offset() == 0 for each in scored)
