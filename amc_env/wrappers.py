@@ -25,7 +25,7 @@ class ResidualAction(gymnasium.ActionWrapper[np.ndarray, np.ndarray, np.ndarray]
 
     With p the prior's preserve ratio for the budget that is left, the action a asks for p + a * clip(p, 0.1, 0.5). If
     the step can drop a block, a <= -0.6 drops it. If the prior drops it, a >= 0.6 keeps it, at a times the prior's
-    mean ratio over 0.6.
+    mean ratio over 0.6. The downward range ends where the step alone would be expected to double the divergence.
 
     With whole ratios a new agent keeps the early layers whole, and the wall then has to strip the last ones.
     """

@@ -36,8 +36,7 @@ def _actor_critic(name: str, problem: Problem, settings: SearchSettings) -> Agen
 def _evolution(problem: Problem, settings: SearchSettings) -> Agent:
     def objectives(split: Split, rows: Sequence[Sequence[int]]) -> list[float]:
         """On the scale of the episodes' objective, whose divergence penalty depends on their number of samples."""
-        scores = problem.evaluator.map(list(map(problem.plan, rows)), split)
-        return [problem.outcomes(*pair, samples)["objective"] for pair in zip(rows, scores, strict=True)]
+        return [outcome["objective"] for outcome in problem.evaluate(rows, split, samples)]
 
     # The user's metric brings its own data, so there are no other samples to race on.
     splits: list[Split] = [] if problem.outcomes.reward.is_user_metric else ["second_round", "third_round"]

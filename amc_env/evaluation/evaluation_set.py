@@ -1,6 +1,5 @@
 """`EvaluationSet`: samples with the original network's predictions, against which other networks are scored."""
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -80,8 +79,9 @@ class EvaluationSet:
         if not isinstance(task, Classification):
             samples = samples.without_target()
         reference = cls(task, samples, [], batch_size).predict(original)
-        limit = HUGE if has_huge_values(samples) else math.inf
-        if not all((output.abs() < limit).all() for output in reference if output.is_floating_point()):
+        floats = [output for output in reference if output.is_floating_point()]
+        is_huge = any((output.abs() >= HUGE).any() for output in floats)
+        if not all(output.isfinite().all() for output in floats) or (is_huge and has_huge_values(samples)):
             raise overflow(samples)
         return cls(task.fitted(reference), samples, reference, batch_size)
 

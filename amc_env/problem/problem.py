@@ -40,9 +40,9 @@ class Problem:
     def plan(self, levels: Sequence[int]) -> Plan:
         return self.evaluator.pruner.plan(levels)
 
-    def evaluate(self, rows: Sequence[Sequence[int]], split: Split) -> list[dict[str, Any]]:
-        """The `Outcomes` of these levels on `split`, after the proxy refit."""
-        scores, samples = self.evaluator.map(list(map(self.plan, rows)), split), len(self.splits[split])
+    def evaluate(self, rows: Sequence[Sequence[int]], split: Split, samples: int | None = None) -> list[dict[str, Any]]:
+        """The `Outcomes` of these levels on `split`, after the proxy refit. `samples` sets the objective's scale."""
+        scores, samples = self.evaluator.map(list(map(self.plan, rows)), split), samples or len(self.splits[split])
         return [self.outcomes(levels, score, samples) for levels, score in zip(rows, scores, strict=True)]
 
 

@@ -33,7 +33,7 @@ def from_npz(source: Source, network: Network, path: Path, draw: tuple[int, int,
 
 
 def _takes_tokens(model: nn.Module, x: Tensor) -> bool:
-    """Integers are tokens if the network runs on them, and has an embedding or does not run on floats."""
+    """Integers are tokens for a network with an embedding, and floats for any other, unless only the reverse runs."""
 
     def runs(samples: Tensor) -> bool:
         try:
@@ -42,10 +42,11 @@ def _takes_tokens(model: nn.Module, x: Tensor) -> bool:
             return False
         return True
 
-    has_embedding = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
     if x.dtype != torch.int64:
         return False
-    return runs(x) or not runs(x.float()) if has_embedding else not runs(x.float()) and runs(x)
+    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()):
+        return runs(x) or not runs(x.float())
+    return not runs(x.float()) and runs(x)
 
 
 def from_arrays(source: Source, network: Network, splits: Splits) -> Loaded:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -201,10 +201,13 @@ def _with_restored_names(entries: Sequence[Entry], names: Sequence[str]) -> list
     def value(name: str | None) -> float | str | None:
         return sheets.number(name) if name and re.fullmatch(r"\d+([.,]\d+)?", name) else name
 
-    restored = list(entries)
-    for number in {value(entry.name) for entry in entries}:
-        rows = [row for row, entry in enumerate(entries) if value(entry.name) == number]
-        given, known = [entries[row].name for row in rows], [name for name in names if value(name) == number]
+    restored, rows_of, names_of = list(entries), defaultdict(list), defaultdict(list)
+    for row, entry in enumerate(entries):
+        rows_of[value(entry.name)].append(row)
+    for name in names:
+        names_of[value(name)].append(name)
+    for number, rows in rows_of.items():
+        given, known = [entries[row].name for row in rows], names_of[number]
         if not known or (len(set(given)) == len(given) and set(given) <= set(known)):
             continue
         if len(known) > len(rows):

@@ -15,12 +15,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from models.data.image_files import deep_range, image_size, is_readable
-from models.data.split_names import find_splits
+from models.data.split_names import FIRST_SPLIT_NAMES, find_splits
 from models.errors import BitDepthWarning, LoadError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-# The first release knew only these names, in lower case.
-FIRST_SPLIT_NAMES = (("train",), ("val", "valid", "validation"), ("test",))
 SIZE_SAMPLES = 32
 # 16-bit files whose values all have at most this many bits are probably from a sensor with fewer.
 SUSPECT_BITS = 14
@@ -116,7 +114,10 @@ class AllImages(IterableDataset[tuple[Tensor, int]]):
 def find_folders(path: Path, as_first: bool = False) -> tuple[Folder, Folder | None, Folder | None]:
     """The training, validation and test splits. A test folder without classes is ignored: it gives no accuracy."""
     if as_first:
-        found = [next((path / name for name in names if (path / name).is_dir()), None) for names in FIRST_SPLIT_NAMES]
+        found = [
+            next((path / name for name in names if (path / name).is_dir()), None)
+            for names in FIRST_SPLIT_NAMES.values()
+        ]
     else:
         found = _split_folders(path)
     train, validation, test = found

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from models.data.split_names import SPLIT_NAMES
+from models.data.split_names import FIRST_SPLIT_NAMES, SPLIT_NAMES
 from models.errors import LoadError
 
 # A larger `x` is randomly subsampled to this size, or to `max_samples` rows if that is more.
@@ -20,8 +20,6 @@ MAX_LOADED_BYTES = 2**33
 # The accepted names of the samples and the labels, in lower case. Keras-style names add the split, as in `x_train`.
 KEY_PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "target"), ("arr_0", "arr_1"))
 LABEL_NAMES = ("y", "labels", "label", "targets", "target")
-# The first release knew only these names of splits.
-FIRST_SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ SPLIT_NAMES = {
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
 }
+# The first release knew only these names.
+FIRST_SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
 def find_splits(paths: Iterable[Path], suffix: str = "") -> list[Path | None]:

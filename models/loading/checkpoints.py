@@ -45,7 +45,9 @@ class Checkpoint:
 
     def find(self, name: str) -> Tensor | None:
         """The tensor `name` or, if several networks are stored, the first one's."""
-        return self.tensors.get(name, next((t for key, t in self.tensors.items() if key.endswith(f".{name}")), None))
+        if name in self.tensors:
+            return self.tensors[name]
+        return next((tensor for key, tensor in self.tensors.items() if key.endswith(f".{name}")), None)
 
     def size(self, name: str, axis: int) -> int | None:
         tensor = self.find(name)
