@@ -9,6 +9,7 @@ from pathlib import Path
 from agents.selection.candidates import Candidates
 from amc_env.base.progress import Progress
 from amc_env.errors import NotDistilledWarning, first_line
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.metrics import Score
 from amc_env.problem.defaults import distill_samples
 from amc_env.problem.scoring import on_trace
@@ -56,8 +57,10 @@ class Distiller:
         before = self._score(candidates.recovered)
         if before.divergence < NEGLIGIBLE_DIVERGENCE:
             return candidates
-        count = self.setup.settings.distill_samples or distill_samples(
-            self.setup.analysis, len(self.setup.training_set)
+        setup = self.setup
+        is_language_model = isinstance(setup.splits.validation.task, LanguageModel)
+        count = setup.settings.distill_samples or distill_samples(
+            setup.analysis, len(setup.training_set), is_language_model
         )
         try:
             distilled = self._distil(candidates.recovered.network, count)

@@ -11,6 +11,7 @@ from amc_env.evaluation.episode_evaluator import EpisodeEvaluator
 from amc_env.evaluation.metrics import Score
 from amc_env.evaluation.scorer import Scorer
 from amc_env.evaluation.splits import Split, Splits
+from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.pruner import Pruner
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.stepwise import Stages, StepwiseRefit
@@ -37,7 +38,7 @@ class Evaluator:
         self._cut_only = None if refits else partial(Recovered.cut_only, pruner.program)
         self.pruner, self.original, self.pool, self._splits = pruner, original, pool, splits
         self._scorers: dict[Split, Scorer] = {}
-        self._scores: dict[tuple[Split, bytes], Score] = {}
+        self._scores: dict[tuple[Split, bool, bytes], Score] = {}
 
     @cached_property
     def episodes(self) -> EpisodeEvaluator:
@@ -48,9 +49,10 @@ class Evaluator:
             EpisodeEvaluator(pruner.plan, pruner.space.sizes, stages, start_refit, self._scorer("episode"))
         )
 
-    def map(self, plans: Sequence[Plan], split: Split) -> list[Score]:
-        """Each plan's score on `split` after the proxy refit."""
-        keys, recover = [(split, plan.digest()) for plan in plans], self._cut_only or self.pruner.proxy_refit
+    def map(self, plans: Sequence[Plan], split: Split, is_rough: bool = False) -> list[Score]:
+        """Each plan's score on `split` after the proxy refit or, if `is_rough`, after its first step alone."""
+        keys, proxy_refit = [(split, is_rough, plan.digest()) for plan in plans], self.pruner.proxy_refit
+        recover = self._cut_only or (partial(ProxyRefit.without_samples, proxy_refit) if is_rough else proxy_refit)
         missing = {key: plan for key, plan in zip(keys, plans, strict=True) if key not in self._scores}
         tasks = [partial(self._scorer(split).after, recover, plan) for plan in missing.values()]
         self._scores.update(zip(missing, self.pool.map(tasks), strict=True))

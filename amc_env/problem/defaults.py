@@ -30,6 +30,8 @@ VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS = 8192, 2048, 1024
 DISTILL_TOKENS, TRANSFORMER_DISTILL_MACS = 2**18, 4 * DISTILL_MACS
 # With more decisions than this, the probes take so long that the least of `DISTILL_SAMPLES` falls in proportion.
 SHALLOW_DECISIONS = 16
+# A language model learns from every token of a sample, so it needs fewer samples.
+LANGUAGE_DISTILL_MACS, MIN_LANGUAGE_SAMPLES = 2 * DISTILL_MACS, 64
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def sample_limits(analysis: Analysis, has_labels: bool) -> tuple[int, int] | Non
     return calibration, max(affordable // 4, math.ceil(VALIDATION_TOKENS / tokens), 16)
 
 
-def distill_samples(analysis: Analysis, available: int) -> int:
+def distill_samples(analysis: Analysis, available: int, is_language_model: bool) -> int:
     """The default of `--distill-samples`, for training data of `available` samples."""
     work = analysis.macs + MACS_PER_BYTE * analysis.program.total_sample_bytes()
     count = _clip(DISTILL_MACS // work, *DISTILL_SAMPLES)
@@ -96,6 +98,8 @@ def distill_samples(analysis: Analysis, available: int) -> int:
         least = DISTILL_SAMPLES[0] * SHALLOW_DECISIONS // max(len(analysis.decisions), SHALLOW_DECISIONS)
         most = _clip(TRANSFORMER_DISTILL_MACS // work, least, DISTILL_SAMPLES[1])
         count = _clip(DISTILL_TOKENS // tokens, DISTILL_MACS // work, most)
+    if is_language_model:
+        count = min(count, max(LANGUAGE_DISTILL_MACS // work, MIN_LANGUAGE_SAMPLES))
     return min(count, MAX_REPEATS * available)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from amc_env.analysis.analyze import Analysis
 from amc_env.base.pool import SERIAL, Pool
 from amc_env.evaluation.evaluator import Evaluator
+from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.splits import Split, Splits
 from amc_env.prior.allocation import uniform_levels
 from amc_env.prior.block_search import Prior, search_blocks
@@ -57,7 +58,8 @@ def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) 
 
     def probe(split: Split, rows: Sequence[Sequence[int]]) -> list[float]:
         plans = [evaluator.pruner.plan(levels) for levels in rows]
-        return [score.divergence for score in evaluator.map(plans, split)]
+        is_rough = split == "probe" and _has_rough_probes(setup, constraints, evaluator.pruner)
+        return [score.divergence for score in evaluator.map(plans, split, is_rough)]
 
     wall = constraints.wall
     if setup.settings.prior == "none":  # a plan that must be cut further still needs curves, and these need no probe
@@ -68,6 +70,17 @@ def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) 
         wall, levels = best_stock_plan(wall, sensitivities, partial(probe, "block_probe"))
         return Problem.of(setup, replace(constraints, wall=wall), Prior(levels, sensitivities), evaluator)
     return Problem.of(setup, constraints, search_blocks(wall, sensitivities, partial(probe, "block_probe")), evaluator)
+
+
+def _has_rough_probes(setup: Setup, constraints: Constraints, pruner: Pruner) -> bool:
+    """A language model's proxy refit costs several times a probe's scoring, and hardly changes one cut's divergence.
+
+    It is still needed for sparse weights, for dropped blocks, and for a layer that has no X'X.
+    """
+    if not isinstance(setup.splits.probe.task, LanguageModel) or setup.settings.pattern or constraints.latency:
+        return False
+    affected = (layer for decision in setup.analysis.decisions for layer in decision.affected_layers(pruner.program))
+    return all(layer.name in pruner.calibration.inputs for layer in affected)
 
 
 def prepare_problem(setup: Setup) -> Problem:

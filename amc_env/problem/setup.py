@@ -17,7 +17,7 @@ from amc_env.data.fingerprints import digest_samples
 from amc_env.data.loaders import repeatable
 from amc_env.data.reading import Data, Reader, read
 from amc_env.data.samples import draw_split
-from amc_env.data.sizes import at_usual_size, check_structure
+from amc_env.data.sizes import at_usual_size, check_structure, concatenate, resized
 from amc_env.data.training_set import TrainingSet
 from amc_env.data.value_checks import check_finite, warn_if_nearly_constant
 from amc_env.errors import InputError
@@ -29,7 +29,7 @@ from amc_env.evaluation.splits import Splits
 from amc_env.latency.profiler import Prepare, Profiler, Timer, UserTimerProfiler
 from amc_env.parts.scope import Scope
 from amc_env.problem.build_wall import Constraints
-from amc_env.problem.defaults import Defaults, sample_limits
+from amc_env.problem.defaults import MIN_LABELLED, Defaults, sample_limits
 from amc_env.problem.outcomes import Outcomes
 from amc_env.problem.scoring import build_validation
 from amc_env.reward import Reward
@@ -141,8 +141,12 @@ def check_inputs(
         if settings.calibration_images == ProblemSettings.calibration_images:
             example = example[: limits[0]]
         if settings.validation_images == ProblemSettings.validation_images and settings.is_balanced:
-            samples = samples[: limits[1]]
-            validation_indices = None if validation_indices is None else validation_indices[: limits[1]]
+            count = limits[1]
+            if validation is None and settings.calibration_images == ProblemSettings.calibration_images:
+                count = min(count, max(len(samples) + len(example) - limits[0], MIN_LABELLED))
+                example = _topped_up(example, samples[count:], limits[0])
+            samples = samples[:count]
+            validation_indices = None if validation_indices is None else validation_indices[:count]
     calibration = analysis.traced_inputs(model, example)
     timed, timed_inputs = timed_part(analysis, example, calibration)
     if timer is None:
@@ -184,6 +188,14 @@ def timed_part(analysis: Analysis, example: Batch, calibration: Batch) -> tuple[
     """What a latency is measured on, and its inputs: the whole network, or the parts that the user named."""
     scope = analysis.scope
     return (scope.only_parts, calibration) if scope.costs_parts_only else (working_copy, example)
+
+
+def _topped_up(calibration: Batch, spare: Batch, limit: int) -> Batch:
+    """Where data is scarce, a transformer's refit needs the samples more than its validation does."""
+    if len(calibration) >= limit or not len(spare):
+        return calibration
+    count = min(len(calibration) + len(spare), limit)
+    return concatenate([calibration, resized(spare, calibration.sample_shapes)], lambda _: count) or calibration
 
 
 def _build_splits(whole: EvaluationSet, settings: ProblemSettings, defaults: Defaults) -> Splits:

@@ -22,12 +22,13 @@ class Rows:
     """A chunk of a layer's regression data. Each tensor is groups x rows x columns, with a row for each position.
 
     `x()` returns the input patches, which `refine` needs centred. `target` is the original network's value
-    before the activation, and `shortcut` is what a residual sum adds to the layer's output.
+    before the activation, and `shortcut` is what a residual sum adds to the layer's output. `weights` is a column.
     """
 
     x: Callable[[], Tensor]
     target: Tensor
     shortcut: Tensor | None
+    weights: Tensor | None = None
 
     @property
     def branch_target(self) -> Tensor:
@@ -69,7 +70,8 @@ def refine(
     E(f(z) - f(t))^2 + LEAK E(z - t)^2 + d |W - start|^2 (after Zhang et al., 2016). The method is non-linear conjugate
     gradients (Fletcher-Reeves), preconditioned by `equations.solve`, with the Gauss-Newton step length.
     """
-    activation, rows = activation or torch.positive, sum(part.target.shape[1] for part in parts)
+    activation = activation or torch.positive
+    rows = sum(part.target.shape[1] if part.weights is None else part.weights.sum() for part in parts)
     values = [
         torch.baddbmm(mean if part.shortcut is None else mean + part.shortcut, part.x(), matrix) for part in parts
     ]
@@ -84,6 +86,7 @@ def refine(
             activated = activation(z)
             slopes.append(activation(z + step).sub_(activated).div_(step))
             residual = (activation(part.target) - activated).mul_(slopes[-1]).add_(part.target - z, alpha=LEAK)
+            residual = residual if part.weights is None else residual.mul_(part.weights)
             descent[:, :-1] += (residual.mT @ part.x()).mT
             descent[:, -1] += residual.sum(1) * equations.has_offset
         descent /= rows
@@ -95,8 +98,9 @@ def refine(
 
         moves = [torch.baddbmm(direction[:, -1:], part.x(), direction[:, :-1]) for part in parts]
         curvature = equations.damping * _dot(direction[:, :-1], direction[:, :-1])
-        for slope, move in zip(slopes, moves, strict=True):
-            curvature += _dot(slope.square_().add_(LEAK).mul_(move), move) / rows
+        for part, slope, move in zip(parts, slopes, moves, strict=True):
+            weighted = move if part.weights is None else move * part.weights
+            curvature += _dot(slope.square_().add_(LEAK).mul_(weighted), move) / rows
         length = _ratio(_dot(descent, direction), curvature)
         matrix, mean = matrix + length * direction[:, :-1], mean + length * direction[:, -1:]
         if number + 1 < rounds:

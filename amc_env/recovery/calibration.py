@@ -16,7 +16,7 @@ from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
 from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions, valid_positions
-from amc_env.recovery.row_weights import has_row_weights, row_weights
+from amc_env.recovery.row_weights import RowWeights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
 from amc_env.surgery.program import Program
@@ -31,6 +31,7 @@ ROUGH_ROWS_PER_WEIGHT = 24
 # A wide layer with this many times fewer rows than its fan-in gets no X'X. The damping would outweigh it, and its
 # factorisations would take most of the search's time.
 MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW = 1024, 8
+TOKEN_ROW_FACTOR = 8
 # Workers sum X'X over this many shards of the samples. Each shard sends back every matrix, so more would not pay.
 SHARDS = 8
 
@@ -52,11 +53,17 @@ class Calibration:
     input_variances: dict[str, Tensor]
     moments: dict[str, Moments]
     targets: dict[str, tuple[Tensor, Tensor]]
+    row_weights: RowWeights
 
 
 def fan_in(layer: Layer, network: FoldedNetwork) -> int:
     """The number of weights of one output channel: input channels times kernel elements."""
     return network.weights[layer.name].weight[0].numel()
+
+
+def row_demand(layer: Layer, network: FoldedNetwork) -> int:
+    """The fan-in for which `sample_positions` draws rows. Tokens are less alike than pixels, so more of them pay."""
+    return fan_in(layer, network) * (TOKEN_ROW_FACTOR if network.program.has_attention and not layer.window else 1)
 
 
 def max_samples(program: Program) -> int:
@@ -76,12 +83,13 @@ def calibrate(
 
     The first `proxy_count` samples serve the proxy refit.
     """
-    original = FoldedNetwork(program)
+    original, row_weights = FoldedNetwork(program), RowWeights.measure(program, samples)
     generator = torch.Generator().manual_seed(0)
-    summed = _summed_positions(original, samples, affected, sparse, generator)
+    summed = _summed_positions(original, samples, affected, sparse, row_weights, generator)
     size = program.chunk * math.ceil(len(samples) / program.chunk / (SHARDS if pool.is_remote else 1))
     shards = (slice(start, start + size) for start in range(0, len(samples), size))
-    tasks = [partial(_sum_inputs, program, samples[s], {name: at[s] for name, at in summed.items()}) for s in shards]
+    sum_inputs = partial(_sum_inputs, program, row_weights)
+    tasks = [partial(sum_inputs, samples[s], {name: at[s] for name, at in summed.items()}) for s in shards]
     totals: dict[str, RunningSums] = {}
     for sums_by_weight in pool.map(tasks):
         while sums_by_weight:
@@ -102,10 +110,11 @@ def calibrate(
         moments[layer.name] = measure_moments(forward, layer, branches)
         outputs = [chunk.finish_(layer, branch) for chunk, branch in zip(forward.chunks, branches, strict=True)]
         if fan_in(layer, original) <= MAX_FAN_IN:
-            positions = forward.positions(layer, fan_in(layer, original) // 4, generator)
+            salient = row_weights.shares.get(layer.name)
+            positions = forward.positions(layer, fan_in(layer, original) // 4, generator, salient)
             rows = map(partial(rows_at, layer), outputs, positions.split(program.chunk))
             targets[layer.name] = positions, torch.cat(list(rows))
-    return Calibration(proxy_samples, inputs, input_variances, moments, targets)
+    return Calibration(proxy_samples, inputs, input_variances, moments, targets, row_weights)
 
 
 def _summed_positions(
@@ -113,6 +122,7 @@ def _summed_positions(
     samples: Batch,
     affected: Collection[str],
     sparse: Collection[str],
+    row_weights: RowWeights,
     generator: torch.Generator,
 ) -> dict[str, Tensor]:
     """For each layer that gets an X'X, the positions of its rows. They may cover only the first samples."""
@@ -122,15 +132,18 @@ def _summed_positions(
         has_few_rows = columns >= max(MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW * len(samples) * layer.positions)
         is_skipped = has_few_rows and not layer.is_shared and layer.name not in sparse
         if layer.groups == 1 and columns <= MAX_FAN_IN and not is_skipped:
-            valid = valid_positions(layer, program, samples)
-            positions = sample_positions(layer, columns, len(samples), generator, valid)
+            valid, salient = valid_positions(layer, program, samples), row_weights.shares.get(layer.name)
+            demand = row_demand(layer, original) if layer.name in affected and layer.shortcut else columns
+            positions = sample_positions(layer, demand, len(samples), generator, valid, salient)
             needed = ROUGH_ROWS_PER_WEIGHT * columns // (positions.shape[1] * program.chunk) + 1
             found[layer.name] = positions if layer.name in affected else positions[: needed * program.chunk]
     return found
 
 
 @torch.no_grad()
-def _sum_inputs(program: Program, samples: Batch, positions: Mapping[str, Tensor]) -> dict[str, RunningSums]:
+def _sum_inputs(
+    program: Program, row_weights: RowWeights, samples: Batch, positions: Mapping[str, Tensor]
+) -> dict[str, RunningSums]:
     """The sums of the layers' input patches at their `positions`, by the name of the weight."""
     forward, found = LayerwisePass(FoldedNetwork(program), samples), dict[str, RunningSums]()
     for layer in forward.layers():
@@ -139,6 +152,6 @@ def _sum_inputs(program: Program, samples: Batch, positions: Mapping[str, Tensor
             x = None if here is None else by_group(patches_at(layer, chunk[layer.input], here), 1)
             output = chunk.advance(layer)
             if x is not None:
-                weights = row_weights(rows_at(layer, output, here)) if has_row_weights(layer, program) else None
+                weights = row_weights(layer, here, rows_at(layer, output, here)) if program.has_attention else None
                 found.setdefault(layer.weight, RunningSums(layer.has_offset)).add(x, x[:, :, :0], weights)
     return found

@@ -10,6 +10,7 @@ from amc_env.surgery.plan import interleave
 
 # A wide group loses several channels in each round, so that there are at most this many rounds.
 MAX_ROUNDS = 64
+COMPACT_EVERY = 8
 
 
 @dataclass
@@ -27,8 +28,10 @@ class Consumer:
     def errors(self, channels: Tensor) -> Tensor:
         """The reconstruction error added by removing each channel c alone and refitting: trace(W_c' H_cc^-1 W_c)."""
         columns = self.columns[channels]
-        rows = self.matrix[columns]
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
+        if columns.shape[1] == 1:  # thousands of 1 x 1 systems would each be solved by a call of their own
+            return torch.linalg.vector_norm(self.matrix, dim=1)[columns[:, 0]].square() / blocks.flatten()
+        rows = self.matrix[columns]
         return (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
 
     def remove(self, channels: Tensor) -> float:
@@ -42,6 +45,15 @@ class Consumer:
         self.matrix.addmm_(band.T, correction, alpha=-1)
         self.inverse.addmm_(band.T, torch.linalg.solve(band[:, columns], band), alpha=-1)
         return float((rows * correction).sum())
+
+    def keep(self, channels: Tensor) -> None:
+        """Forget the rows of all other channels, so that later rounds cost less."""
+        kept = self.columns[channels]
+        self.inverse, self.matrix = (
+            self.inverse[kept.flatten()].index_select(1, kept.flatten()),
+            self.matrix[kept.flatten()],
+        )
+        self.columns = self.columns.index_copy(0, channels, torch.arange(kept.numel()).view_as(kept))
 
 
 @dataclass
@@ -84,6 +96,10 @@ def eliminate_(
         batch, remaining = ranked[:per_round], ranked[per_round:]
         error = sum(consumer.remove(batch) for consumer in consumers)
         removed.append(batch)
+        if len(removed) % COMPACT_EVERY == 0:
+            for consumer in consumers:
+                if isinstance(consumer, Consumer):
+                    consumer.keep(remaining)
         increments += [error / len(batch)] * len(batch)
     errors = torch.tensor([0.0, *increments], dtype=torch.float64).cumsum(0).flip(0)
     return torch.cat(removed).flip(0), errors

@@ -41,9 +41,9 @@ class LayerwisePass:
     def valid(self, layer: Layer) -> Tensor | None:
         return valid_positions(layer, self.network.program, self._samples)
 
-    def positions(self, layer: Layer, fan_in: int, generator: torch.Generator) -> Tensor:
+    def positions(self, layer: Layer, fan_in: int, generator: torch.Generator, salient: Tensor | None) -> Tensor:
         """`sample_positions` for these samples, without their padding."""
-        return sample_positions(layer, fan_in, len(self._samples), generator, self.valid(layer))
+        return sample_positions(layer, fan_in, len(self._samples), generator, self.valid(layer), salient)
 
     def advance(self, layer: Layer) -> None:
         for chunk in self.chunks:

@@ -38,17 +38,26 @@ def valid_positions(layer: Layer, program: Program, samples: Batch) -> Tensor | 
 
 
 def sample_positions(
-    layer: Layer, fan_in: int, samples: int, generator: torch.Generator, valid: Tensor | None = None
+    layer: Layer,
+    fan_in: int,
+    samples: int,
+    generator: torch.Generator,
+    valid: Tensor | None = None,
+    salient: Tensor | None = None,
 ) -> Tensor:
     """Random output positions, as samples x count. Each sample reads one shared permutation from a random start.
 
     With `valid`, padding is never chosen. The row of a sample with too few other positions ends in `NO_POSITION`.
+    The positions at which `salient` is not 0 are chosen first.
     """
     count = min(layer.positions, max(POSITIONS_PER_SAMPLE, math.ceil(ROWS_PER_WEIGHT * fan_in / samples)))
     if layer.groups > 1:
         count = min(count, math.ceil(GROUPED_ROWS_PER_WEIGHT * fan_in / samples))
+    if salient is not None and valid is None:
+        valid = torch.ones(samples, layer.positions, dtype=torch.bool)
     if valid is not None:
-        chosen = (torch.rand(valid.shape, generator=generator) + valid).topk(count).indices
+        priority = valid if salient is None else valid * (1 + (salient > 0))
+        chosen = (torch.rand(valid.shape, generator=generator) + priority).topk(count).indices
         return chosen.masked_fill(~valid.gather(1, chosen), NO_POSITION)
     shuffled = torch.randperm(layer.positions, generator=generator)
     starts = torch.randint(layer.positions, (samples, 1), generator=generator)
@@ -75,6 +84,13 @@ def rows_at(layer: Layer, activation: Tensor, positions: Tensor) -> Tensor:
         return rows.clone()
     index = positions + layer.positions * torch.arange(len(positions))[:, None]
     return rows.index_select(0, to_device_of(index[positions != NO_POSITION], rows))
+
+
+def row_positions(layer: Layer, positions: Tensor) -> Tensor:
+    """The position of each row that `rows_at` gives."""
+    if _are_all(layer, positions):
+        return torch.arange(layer.positions).repeat(len(positions))
+    return positions[positions != NO_POSITION]
 
 
 def _are_all(layer: Layer, positions: Tensor) -> bool:

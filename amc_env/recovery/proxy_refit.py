@@ -10,7 +10,7 @@ solved in the dual.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
@@ -28,7 +28,6 @@ from amc_env.recovery.least_squares import AMPLE_ROWS_PER_WEIGHT, damped_cholesk
 from amc_env.recovery.moments import match_moments_
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, columns_of, patches_at, rows_at
 from amc_env.recovery.recovered import Recovered
-from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
 from amc_env.recovery.wide import solve_wide
@@ -75,6 +74,17 @@ class ProxyRefit:
 
         return self.with_memory_freed(attempt)
 
+    @torch.no_grad()
+    def without_samples(self, plan: Plan) -> Recovered:
+        """Only the first step, for the layers that lose inputs and have an X'X. This runs no sample."""
+        network, moments = FoldedNetwork(self._program, plan), dict[str, Moments | None]()
+        for layer in network.layers:
+            loses_inputs = network.selection.kept_indices(self._program.layer_channels(layer).inputs) is not None
+            if loses_inputs and layer.name in self._calibration.inputs and layer is network.uses(layer)[0]:
+                network.assign(layer, self._fit_from_gram(network, layer))
+                moments[layer.name] = None
+        return Recovered(network, moments)
+
     def targets(self, plan: Plan) -> dict[str, str]:
         """`find_targets`, by name, as far as the calibration has their outputs."""
         found = find_targets(self._program, plan.dropped)
@@ -91,7 +101,7 @@ class ProxyRefit:
         for layer in forward.layers():
             if layer.name in changed and layer.is_shared:
                 if layer.name in calibration.inputs and layer is network.uses(layer)[0]:
-                    network.assign(layer, self._fit_shared(network, layer))
+                    network.assign(layer, self._fit_from_gram(network, layer))
                     moments[layer.name] = None
             elif layer.name in changed and layer.name not in calibration.targets:
                 moments[layer.name] = match_moments_(forward, layer, calibration.moments[layer.name])
@@ -122,7 +132,7 @@ class ProxyRefit:
         except OutOfMemoryError as error:
             raise InputError(f"the device lacks the memory for an episode's refit: {MEMORY_REMEDY}") from error
 
-    def _fit_shared(self, network: FoldedNetwork, layer: Layer) -> Affine:
+    def _fit_from_gram(self, network: FoldedNetwork, layer: Layer) -> Affine:
         """The least-squares weights for the original's inputs, with the bias that keeps each output's mean."""
         channels, take = self._program.layer_channels(layer), network.selection.take
         whole, shape = self._program.folded(layer.name), network.weights[layer.name].weight.shape
@@ -142,9 +152,9 @@ class ProxyRefit:
         if layer.shortcut:
             shortcut = _join([rows_at(layer, chunk[layer.shortcut], here) for chunk, here in parts])
             shortcut = by_group(shortcut[:, None], groups)
-        rows = Rows(lambda: x, target, shortcut)
+        weights = self._calibration.row_weights(layer, positions, target)
+        rows = Rows(lambda: x, target, shortcut, weights)
         activation, rounds = activation_after(layer, self._program.trace), DROPPED_BLOCK_ROUNDS if target_layer else 1
-        weights = row_weights(target) if has_row_weights(layer, self._program) and not activation else None
         centre, mean = (_mean(values, weights) * layer.has_offset for values in (x, rows.branch_target))
         shape = network.weights[layer.name].weight.shape
         # The original's variance is good enough: it only sets a BatchNorm's statistics, and cancels in evaluation mode.
@@ -162,12 +172,7 @@ class ProxyRefit:
             matrix = take(channels.outputs, solution.matrix, 2)
         is_scarce = x.shape[1] < AMPLE_ROWS_PER_WEIGHT * x.shape[2]
         equations = Equations(solution.solve, solution.damping * is_scarce, matrix, layer.has_offset)
-        if weights is None:
-            matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
-        else:  # the weighted means are already the best, and the rest is a plain fit of scaled rows
-            x *= (roots := (weights / weights.mean()).sqrt())
-            rows = Rows(lambda: x, (rows.branch_target - mean) * roots, None)
-            matrix, _ = refine(None, [rows], replace(equations, has_offset=False), matrix, 0 * mean, rounds)
+        matrix, mean = refine(activation, [rows], equations, matrix, mean, rounds)
         return Affine(as_weight(matrix, shape), (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
 
     def _solution_in(self, network: FoldedNetwork, layer: Layer) -> Solution:

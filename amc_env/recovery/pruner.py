@@ -14,6 +14,7 @@ from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.ranking import Ranker, Ranking
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
+from amc_env.surgery.padding import skipping_padding
 from amc_env.surgery.plan import Plan
 
 
@@ -28,7 +29,7 @@ class Pruner:
         self, analysis: Analysis, samples: Batch, criterion: str, proxy_count: int = PROXY_SAMPLES, pool: Pool = SERIAL
     ) -> None:
         check_finite(samples, "the data")
-        self.space, program = analysis.space, pool.share(analysis.program)
+        self.space, program = analysis.space, pool.share(skipping_padding(analysis.program, samples))
         affected = {layer.name for decision in analysis.decisions for layer in decision.affected_layers(program)}
         sparse = {decision.name for decision in analysis.decisions if decision.kind == "sparsity"}
 
@@ -52,7 +53,7 @@ class Pruner:
         """The full refit, on the first `sample_count` calibration samples, or on all."""
         self.proxy_refit.clear_cache()  # the full refit is the peak of a search's memory use
         return retry_on_oom(
-            lambda count: refit(self.program, plan, self._samples[:count], rounds),
+            lambda count: refit(self.program, plan, self._samples[:count], self.calibration.row_weights, rounds),
             min(sample_count or len(self._samples), len(self._samples)),
             MIN_SAMPLES,
             "the refit",

@@ -1,6 +1,7 @@
 """The full refit: each layer in turn is fitted by least squares to give the original's output from its pruned input."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer
 from amc_env.recovery.activation import Equations, Rows, activation_after, refine
-from amc_env.recovery.calibration import fan_in
+from amc_env.recovery.calibration import fan_in, row_demand
 from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import (
     AMPLE_ROWS_PER_WEIGHT,
@@ -24,7 +25,7 @@ from amc_env.recovery.least_squares import (
 from amc_env.recovery.moments import advance_and_measure_, match_moments_
 from amc_env.recovery.patches import as_matrix, as_weight, by_group, patches_at, row_count, rows_at
 from amc_env.recovery.recovered import Recovered, can_refit
-from amc_env.recovery.row_weights import has_row_weights, row_weights
+from amc_env.recovery.row_weights import RowWeights
 from amc_env.recovery.shared import fit_shared_
 from amc_env.recovery.sparse import masked_solver, sparsify
 from amc_env.recovery.targets import find_targets
@@ -40,17 +41,17 @@ ROUNDS = 3
 
 
 @torch.no_grad()
-def refit(program: Program, plan: Plan, samples: Batch, rounds: int = ROUNDS) -> Recovered:
+def refit(program: Program, plan: Plan, samples: Batch, row_weights: RowWeights, rounds: int = ROUNDS) -> Recovered:
     """`rounds` is the number of `refine` iterations. With 0, the fit is linear and ignores the activations."""
-    return _Refit(program, plan, samples, rounds).run()
+    return _Refit(program, plan, samples, row_weights, rounds).run()
 
 
 class _Refit:
     """Runs the original (the teacher) and the pruned network (the student) side by side, layer by layer."""
 
-    def __init__(self, program: Program, plan: Plan, samples: Batch, rounds: int) -> None:
+    def __init__(self, program: Program, plan: Plan, samples: Batch, row_weights: RowWeights, rounds: int) -> None:
         self._program, self._plan, self._samples, self._rounds = program, plan, samples, rounds
-        self._pruned = FoldedNetwork(program, plan)
+        self._pruned, self._row_weights = FoldedNetwork(program, plan), row_weights
         self._teacher = LayerwisePass(FoldedNetwork(program), samples)
         self._student = LayerwisePass(self._pruned, samples)
         self._generator = torch.Generator().manual_seed(0)
@@ -98,7 +99,12 @@ class _Refit:
             shortcut = None
             if layer.shortcut:
                 shortcut = by_group(rows_at(layer, student[layer.shortcut], here)[:, None], groups)
-            yield Rows(partial(patches, student, here), by_group(rows[:, None], groups), shortcut)
+            target = by_group(rows[:, None], groups)
+            yield Rows(partial(patches, student, here), target, shortcut, self._row_weights(layer, here, target))
+
+    def _positions(self, layer: Layer) -> Tensor:
+        salient = self._row_weights.shares.get(layer.name)
+        return self._student.positions(layer, row_demand(layer, self._pruned), self._generator, salient)
 
     def _rows_and_boost(self, layer: Layer, target_layer: Layer, positions: Tensor) -> tuple[Iterable[Rows], float]:
         """`_rows`, and the factor for the damping. Cross-validation needs independent rows: one for each sample."""
@@ -112,7 +118,7 @@ class _Refit:
 
     def _fit_wide(self, layer: Layer) -> Moments:
         pruned, weight = self._pruned, self._pruned.weights[layer.name].weight
-        positions = wide_positions(self._student.positions(layer, fan_in(layer, pruned), self._generator))
+        positions = wide_positions(self._positions(layer))
         chunks, boost = self._rows_and_boost(layer, layer, positions)
         pairs = ((rows.x(), rows.branch_target) for rows in chunks)
         matrix, bias = solve_wide(pairs, as_matrix(weight, pruned.groups(layer)), layer.has_offset, boost)
@@ -123,18 +129,17 @@ class _Refit:
         """Fit `layer`, and advance the student past it and the teacher past `target_layer`."""
         pruned, program = self._pruned, self._program
         weight, groups = pruned.weights[layer.name].weight, pruned.groups(layer)
-        positions = self._student.positions(layer, fan_in(layer, pruned), self._generator)
+        positions = self._positions(layer)
         is_ample = row_count(positions) >= AMPLE_ROWS_PER_WEIGHT * fan_in(layer, pruned)
         activation = activation_after(layer, program.trace) if self._rounds and is_ample else None
 
         sums, seen, room = RunningSums(layer.has_offset), [], KEPT_PATCH_BYTES
         chunks, boost = self._rows_and_boost(layer, target_layer, positions)
         for rows in chunks:
-            weights = row_weights(rows.target) if has_row_weights(layer, program) and not activation else None
-            sums.add(x := rows.x(), rows.branch_target, weights)
+            sums.add(x := rows.x(), rows.branch_target, rows.weights)
             if activation:
                 room -= x.nbytes
-                seen.append((x if room > 0 else rows.x, rows.target, rows.shortcut))
+                seen.append((x if room > 0 else rows.x, rows))
 
         statistics, start = sums.statistics(), as_matrix(weight, groups)
         factor, damping = damped_cholesky(statistics.gram, statistics.rows, boost=boost)
@@ -146,7 +151,7 @@ class _Refit:
             solver = masked_solver(statistics.gram, damping, mask)
             bias = (mean * layer.has_offset - centre @ matrix).flatten()
         if activation:
-            parts = [Rows(_centre_(x, centre), target, shortcut) for x, target, shortcut in seen]
+            parts = [replace(rows, x=_centre_(x, centre)) for x, rows in seen]
             equations = Equations(solver, damping, start, layer.has_offset)
             matrix, mean = refine(activation, parts, equations, matrix, mean * layer.has_offset, self._rounds)
             bias = (mean - centre @ matrix).flatten()

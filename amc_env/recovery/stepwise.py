@@ -18,7 +18,6 @@ from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.patches import rows_at
 from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.recovered import Recovered
-from amc_env.recovery.row_weights import has_row_weights, row_weights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Affine, Moments
 from amc_env.surgery.plan import Plan
@@ -125,7 +124,8 @@ class StepwiseRefit:
         target = forward.network.selection.take(self._program.layer_channels(layer).outputs, target, 1)
         if activation := activation_after(layer, self._program.trace):
             ours, target = activation(ours), activation(target)
-        weights = row_weights(target) if has_row_weights(layer, self._program) else torch.ones_like(target[:, :1])
+        weights = self._calibration.row_weights(layer, positions, target)
+        weights = torch.ones_like(target[:, :1]) if weights is None else weights
         mean = (weights * target).sum(0) / weights.sum()
         error, variance = ((weights * (values - target).square()).sum() for values in (ours, mean))
         return float((error / variance.clamp_min(1e-30)).nan_to_num(1e30, 1e30))

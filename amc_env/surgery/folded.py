@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc_env.base.devices import CPU
+from amc_env.base.devices import CPU, to_device_of
 from amc_env.data.batch import Batch
+from amc_env.data.padding import valid_on
 from amc_env.graph.layers import Layer, Step
 from amc_env.sparsity.masks import best_blocks
 from amc_env.surgery.computed import computed_weights, run_operation
@@ -143,6 +144,9 @@ class ForwardPass:
         self._network, program = network, network.program
         leaves = (batch if program.device == CPU else batch.to(program.device)).leaves
         self._values = dict(zip(program.trace.inputs, map(_channels_last, leaves), strict=True))
+        masks = batch.valid() if program.skips_padding else []
+        valid = (valid_on(masks, mask.shape[1:], may_resample=False) for mask in masks if mask.ndim == 2)
+        self._real_rows = {each.shape: each.flatten().nonzero()[:, 0] for each in valid if each is not None}
 
     def continued(self, network: FoldedNetwork) -> Self:
         """A copy that goes on in `network`, which has the next span of steps."""
@@ -154,7 +158,13 @@ class ForwardPass:
         return self._values[name] if name in self._values else self._network.stored[name]
 
     def branch(self, layer: Layer) -> Tensor:
-        return self._network.branch(layer, self[layer.input])
+        x = self[layer.input]
+        real = None if layer.window or layer.before_batch > 1 else self._real_rows.get(x.shape[:-1])
+        if real is None:
+            return self._network.branch(layer, x)
+        real = to_device_of(real, x)
+        rows = self._network.branch(layer, x.flatten(0, 1).index_select(0, real))
+        return rows.new_zeros(len(x) * x.shape[1], rows.shape[1]).index_copy_(0, real, rows).unflatten(0, x.shape[:2])
 
     def advance(self, step: Step) -> Any:
         """Run one step and return its result."""

@@ -40,7 +40,7 @@ class Program:
     """A trace with its groups, and with its layers fused.
 
     `steps` are the layers and the remaining operations, in the order of execution. `released` is `releases(steps)`.
-    `chunk` is the number of samples to run at a time.
+    `chunk` is the number of samples to run at a time. With `skips_padding`, a Linear gives zeros at padded positions.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Program:
     ) -> None:
         self.trace, self.groups, self.channels, self.device = trace, groups, channels, device
         self.has_attention = any(group.has_heads for group in groups)
-        self._whole = self.select(Plan())
+        self._whole, self.skips_padding = self.select(Plan()), False
         steps = fuse_layers(trace, self._can_store)
         self.layers = tuple(step for step in steps if isinstance(step, Layer))
         self.layer_named = {layer.name: layer for layer in self.layers}

@@ -35,7 +35,11 @@ RATE, MIN_RATE, MAX_RATE = 0.006, 1e-4, 0.01
 # With more weights than this for each training sample, the rate falls as the square root, but by at most MIN_SHARE.
 WEIGHTS_PER_SAMPLE, MIN_SHARE = 500, 0.3
 # At the usual rate, a transformer ends further from the original than its refit.
-TRANSFORMER_SHARE = 0.1
+TRANSFORMER_SHARE, TRANSFORMER_MAX_RATE = 0.2, 8e-4
+# A transformer uses each weight only once for each token, so Muon's usual blocks would cost as much as the gradients.
+TRANSFORMER_MAX_SIDE = 128
+# The tokens in one step of a language model.
+STEP_TOKENS = 1024
 WARM_UP_STEPS = 20
 # A checkpoint is written after about this many samples, which the training loop sees as an epoch.
 EPOCH_SAMPLES = 4096
@@ -70,7 +74,7 @@ class Distillation(TrainingLoop):
     ) -> None:
         epochs = math.ceil(count / EPOCH_SAMPLES)
         self._epoch_sets = training_set.repeated(epochs, math.ceil(count / epochs), seed)
-        size = min(task.max_batch, BATCH_SIZE) if isinstance(task, LanguageModel) else BATCH_SIZE
+        size = min(max(STEP_TOKENS // task.length, 2), BATCH_SIZE) if isinstance(task, LanguageModel) else BATCH_SIZE
         super().__init__(next(self._epoch_sets), epochs, size, seed)
         self._task, self._augmentation, self._must_stop = task, augmentation, must_stop
         self._teacher, self._features = FoldedNetwork(start.program), last_features(start)
@@ -83,9 +87,11 @@ class Distillation(TrainingLoop):
             first_loss = float(self._loss(probe[:size]))
         weights = sum(tensor.numel() for tensor in self._student.parameters.values())
         share = min(max(math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1)), MIN_SHARE), 1)
-        share = TRANSFORMER_SHARE if _is_transformer(start) else share
-        self.rate = share * min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)
-        self.optimizer = Muon(self._student.parameter_groups(self.rate))
+        rate = min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)
+        is_transformer = _is_transformer(start)
+        self.rate = min(TRANSFORMER_SHARE * rate, TRANSFORMER_MAX_RATE) if is_transformer else share * rate
+        groups = self._student.parameter_groups(self.rate)
+        self.optimizer = Muon(groups, TRANSFORMER_MAX_SIDE) if is_transformer else Muon(groups)
 
     def run(self, progress: Progress, checkpoint: Path | None = None) -> Recovered:
         """Train to the end, or raise `Stopped`. If `checkpoint` is from this distillation, training goes on from it."""

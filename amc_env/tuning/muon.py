@@ -21,8 +21,9 @@ MAX_SIDE = 256
 class Muon(torch.optim.Adam):
     """A parameter group with `is_matrix` gets Muon's update, whose root mean square is the group's `lr`."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], max_side: int = MAX_SIDE) -> None:
         super().__init__(groups, betas=(MOMENTUM, 0.99))
+        self._max_side = max_side
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -37,17 +38,18 @@ class Muon(torch.optim.Adam):
                 momentum = self.state[weight]["momentum"]
                 momentum.lerp_(weight.grad, 1 - MOMENTUM)
                 nesterov = weight.grad.lerp(momentum, MOMENTUM)
-                weight.sub_(orthogonalise(nesterov.flatten(1)).reshape(weight.shape), alpha=group["lr"])
+                weight.sub_(orthogonalise(nesterov.flatten(1), self._max_side).reshape(weight.shape), alpha=group["lr"])
                 weight.grad = None  # so that Adam skips it
         super().step()
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor, max_side: int = MAX_SIDE) -> Tensor:
     """About UV', for the singular value decomposition USV' of `matrix`, scaled to a root mean square of 1."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    if len(matrix) > MAX_SIDE:
-        return torch.cat([orthogonalise(block) for block in matrix.tensor_split(math.ceil(len(matrix) / MAX_SIDE))])
+        return orthogonalise(matrix.T, max_side).T
+    if len(matrix) > max_side:
+        blocks = matrix.tensor_split(math.ceil(len(matrix) / max_side))
+        return torch.cat([orthogonalise(block, max_side) for block in blocks])
     x = matrix / matrix.abs().max().clamp_min(1e-30)  # the norm of a tiny gradient would underflow
     x = x / x.norm().clamp_min(1)
     for _ in range(NEWTON_SCHULZ_STEPS):

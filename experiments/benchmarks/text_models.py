@@ -55,7 +55,9 @@ CASES = {
     ),
     "smollm2": Case(SMOLLM2, "wikitext2", 0.8),
     "smollm2-refit": Case(SMOLLM2, "wikitext2", 0.8, ("--recovery", "refit")),
-    "smollm2-uniform": Case(SMOLLM2, "wikitext2", 0.8, ("--agent", "uniform", "--prior", "none")),
+    "smollm2-uniform": Case(
+        SMOLLM2, "wikitext2", 0.8, ("--agent", "uniform", "--prior", "none", "--recovery", "refit")
+    ),
 }
 
 
