@@ -7,7 +7,7 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from models.errors import LoadError, SkippedImageWarning
+from models.errors import BitDepthWarning, LoadError, SkippedImageWarning
 
 MAX_PIXELS = 2**27
 # For each EXIF orientation, the operation that makes the image upright.
@@ -39,7 +39,7 @@ def read_image(file: str, channels: int, bit_depth: int | None = None) -> Tensor
             if values is None:
                 image = _upright(stored, stored)
             else:
-                pixels = _guessed_pixels(stored, values) if bit_depth is None else as_uint8(values, bit_depth, file)
+                pixels = as_uint8(values, bit_depth, file) if bit_depth else _guessed_pixels(stored, values, file)
                 image = _upright(Image.fromarray(pixels), stored)
             pixels = np.array(image.convert({1: "L", 4: "RGBA"}.get(channels, "RGB")))
     except LoadError:
@@ -92,8 +92,10 @@ def _deep_values(image: Image.Image, file: str) -> np.ndarray | None:
     return decode_image(file).permute(1, 2, 0).numpy()
 
 
-def _guessed_pixels(image: Image.Image, values: np.ndarray) -> np.ndarray:
+def _guessed_pixels(image: Image.Image, values: np.ndarray, file: str) -> np.ndarray:
     if image.mode == "F":
+        if np.isnan(values).any():
+            warnings.warn(f"{file} holds NaN, which is read as black: repair it", BitDepthWarning, stacklevel=1)
         values = np.nan_to_num(values * (255 if values.max() <= 1 else 1)).round()
     elif image.mode != "I" or values.max() > 255:
         values = values >> 8

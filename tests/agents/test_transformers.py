@@ -10,6 +10,8 @@ from amc_env import analyze, finetune, load_pruned, prune, shrink
 from amc_env.problem import defaults
 from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings
+from amc_env.surgery.folded import FoldedNetwork
+from amc_env.tuning.features import last_features
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -77,3 +79,16 @@ def test_an_accuracy_floor_takes_texts_of_different_lengths():
     result = search(model, labelled, max_drop=20, agent="sensitivity", recovery="refit", quiet=True)
     assert result.after["macs"] < result.before["macs"]
     assert result.floor["drop"] <= 20
+
+
+def test_a_head_that_reads_one_token_has_only_its_own_features_distilled():
+    program = analyze(bert(), sentences(2)).program
+    assert last_features(FoldedNetwork(program)) == [program.layer_named["classifier"].input]
+
+
+def test_scarce_samples_go_to_the_calibration_and_none_is_in_both_splits():
+    ids = torch.cartesian_prod(torch.arange(30), torch.arange(30))[:800]
+    setup = check_inputs(bert(), {"input_ids": ids}, ProblemSettings(budget=0.8))
+    calibration, validation = setup.calibration.tensors[0], setup.splits.validation.samples.tensors[0]
+    assert len(validation) == defaults.MIN_LABELLED
+    assert sorted(torch.cat([calibration, validation]).tolist()) == ids.tolist()

@@ -6,7 +6,9 @@ import transformers as hf
 
 from agents import search
 from amc_env import analyze, finetune, prune
+from amc_env.evaluation.evaluator import Evaluator
 from amc_env.evaluation.language import TOP_TOKENS, LanguageModel
+from amc_env.problem.problem import build_evaluator
 from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings
 from amc_env.surgery.folded import FoldedNetwork
@@ -89,3 +91,17 @@ def test_a_search_reports_perplexities_and_its_result_trains():
     with torch.no_grad():
         before, after = (torch.dist(*(each(**test).logits.softmax(2) for each in (x, model))) for x in (cut, tuned))
     assert after < before
+
+
+def test_a_rough_probe_repairs_a_cut_from_the_gram_matrix_alone():
+    model = network()
+    mlp = model.model.layers[0].mlp
+    for layer in (mlp.gate_proj, mlp.up_proj):
+        layer.weight.data[16:] = layer.weight[:16]
+    evaluator = build_evaluator(setup := check_inputs(model, text(200), ProblemSettings()))
+    halved = [d.size // (1 + d.name.startswith("model.layers.0.mlp")) for d in setup.analysis.decisions]
+    plan, uncorrected = evaluator.pruner.plan(halved), Evaluator(model, evaluator.pruner, setup.splits, refits=False)
+    assert (
+        evaluator.map([plan], "probe", is_rough=True)[0].divergence
+        < 0.01 * uncorrected.map([plan], "probe")[0].divergence
+    )

@@ -159,3 +159,9 @@ def test_a_damaged_image_is_named(tmp_path):
     (tmp_path / "a.jpg").write_text("no picture")
     with pytest.raises(LoadError, match=r"a\.jpg"):
         read_image(str(tmp_path / "a.jpg"), 3)
+
+
+def test_nan_in_a_file_of_no_stated_depth_is_named(tmp_path):
+    Image.fromarray(np.array([[np.nan, 200]], np.float32)).save(tmp_path / "a.tiff")
+    with pytest.warns(BitDepthWarning, match="a.tiff holds NaN"):
+        assert read_image(str(tmp_path / "a.tiff"), 1).flatten().tolist() == [0, 200]
