@@ -277,7 +277,11 @@ class TuningSettings(DeviceSettings):
     epochs: int = option("passes over the training samples", 10, metavar="N")
     gradual: bool = option("start from the original network, and prune it gradually while training", False)
     batch_size: int = option("samples in a gradient step", 64, metavar="N")
-    learning_rate: float = option("peak learning rate, relative to each tensor's root mean square", 0.01)
+    learning_rate: float | None = option(
+        "peak learning rate, relative to each tensor's root mean square (default: 0.01, or 0.001 for a transformer)",
+        None,
+        type=float,
+    )
     augment: str = option(
         "image augmentation: none, shift, mirror (which also shifts), or auto, which uses a shift or a mirror only if "
         "it seldom changes the original's predictions",
@@ -294,5 +298,5 @@ class TuningSettings(DeviceSettings):
         check_whole_number("seed", self.seed, 0, MAX_SEED)
         check_choice("augmentation", self.augment, AUGMENTATIONS)
         check_choice("precision", self.precision, PRECISIONS)
-        if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:
-            raise InputError(f"learning_rate is {self.learning_rate!r}: give a number above 0")
+        if (rate := self.learning_rate) is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
+            raise InputError(f"learning_rate is {rate!r}: give a number above 0")

@@ -33,6 +33,7 @@ from amc_env.surgery.dry_run import check_runs_on
 from amc_env.surgery.origin import state_shapes
 from amc_env.tuning.augmentation import choose_augmentation
 from amc_env.tuning.gradual import GradualPruning
+from amc_env.tuning.learning_rate import USUAL_RATE, default_learning_rate
 
 WHOLE = Scope()
 
@@ -72,6 +73,10 @@ class TuningSetup:
         self.inputs, self.example = at_usual_size(self.training_set.first(2)), at_usual_size(samples[:EXAMPLES])
         check_structure(samples, self.inputs, "the validation data's")
         self._check_runs(scope)
+        if settings.learning_rate is None:  # the first release had one default, with which its fine-tunings resume
+            is_first, whole = scope.version == FIRST_ANALYSIS, scope.whole(original)
+            rate = USUAL_RATE if is_first else default_learning_rate(whole, example_batch(self.inputs))
+            self.settings = replace(settings, learning_rate=rate)
         layout = (
             None
             if scope.version == FIRST_ANALYSIS

@@ -65,6 +65,7 @@ class Student(TrainingLoop):
         for network in (self.model, self._teacher or self.model):
             self._set_layout_(network)
         record.set_record_(self.model, record.record_of(pruned))
+        assert settings.learning_rate is not None
         self.optimizer = relative_optimizer(unfreeze_(self.model), settings.learning_rate, optimizer)
         self.decays_linearly, self._feature = optimizer == "muon", None
         if self._teacher is not None and optimizer == "muon":

@@ -102,6 +102,7 @@ def _finetune(
         fingerprints["data"] = config["fingerprints"]["data"]
     metric_reference = metric and absolute_reference(metric)
     config = config | loaded.describe() | {"metric": metric_reference, "fingerprints": fingerprints}
+    settings = replace(settings, learning_rate=setup.settings.learning_rate)
     config["finetune"] = {"run": str(searched.path.resolve()), **settings.describe()}
     print(
         f"Network  {searched.path}, distilled from {loaded.source.model}\n"

@@ -9,9 +9,10 @@ from agents import search
 from amc_env import analyze, finetune, load_pruned, prune, shrink
 from amc_env.problem import defaults
 from amc_env.problem.setup import check_inputs
-from amc_env.settings import ProblemSettings
+from amc_env.settings import ProblemSettings, TuningSettings
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.tuning.features import last_features
+from amc_env.tuning.preparation import TuningSetup
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -92,3 +93,14 @@ def test_scarce_samples_go_to_the_calibration_and_none_is_in_both_splits():
     calibration, validation = setup.calibration.tensors[0], setup.splits.validation.samples.tensors[0]
     assert len(validation) == defaults.MIN_LABELLED
     assert sorted(torch.cat([calibration, validation]).tolist()) == ids.tolist()
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_transformer_is_fine_tuned_at_a_lower_rate_than_an_mlp(attention):
+    def rate(model, data, **settings):
+        return TuningSetup(model, data, model, TuningSettings(**settings)).settings.learning_rate
+
+    model, mlp = bert(), nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3), nn.Softmax(1))
+    model.set_attn_implementation(attention)
+    assert rate(model, sentences(20)) == 0.001
+    assert rate(model, sentences(20), learning_rate=0.01) == rate(mlp, torch.randn(20, 4)) == 0.01
