@@ -110,9 +110,8 @@ class RunFolder:
         """The finished run's result. A program that is missing or damaged is written again."""
         assert self._best is not None
         pruned = load_pruned(self._setup.model, self.path)
-        if not all(opens(self.path / Path(name).name) for name in self._best.get("programs", [PROGRAM])):
-            for name, content in _programs(self._best, pruned, self._setup.example).items():
-                atomic_write(self.path / name, content)
+        if not has_programs(self.path, self._best):
+            write_programs(self.path, self._best, pruned, self._setup.example)
         return Result.of(pruned, self._best, self.path)
 
     def save_result(self, result: Result, ranked: Sequence[Candidate], interrupted: bool) -> list[str]:
@@ -187,6 +186,15 @@ def write_result(
     atomic_write(path / REPORT, report)
     atomic_write(path / BEST, to_json(best))
     return list(programs)
+
+
+def has_programs(path: Path, best: Mapping[str, Any]) -> bool:
+    return all(opens(path / Path(name).name) for name in best.get("programs", [PROGRAM]))
+
+
+def write_programs(path: Path, best: Mapping[str, Any], pruned: nn.Module, example: Batch) -> None:
+    for name, content in _programs(best, pruned, example).items():
+        atomic_write(path / name, content)
 
 
 def _programs(best: Mapping[str, Any], pruned: nn.Module, example: Batch) -> dict[str, bytes]:

@@ -18,7 +18,8 @@ CHECKED_SAMPLES = 256
 
 
 def check_finite(samples: Batch, what: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in _floats(samples)):
+    """An additive attention mask, which holds only 0 and -infinity, is accepted."""
+    if not all(x.isfinite().all() or (x.isneginf() | (x == 0)).all() for x in _floats(samples)):
         raise InputError(f"{what} holds NaN or infinite values: remove those samples")
 
 

@@ -18,7 +18,7 @@ from amc_env.deploy.free_axes import export_resizable
 from amc_env.errors import InputError, TraceError, first_line
 from amc_env.graph.export import Example, example_batch, export_program, suppress_output
 
-REBUILD = "restore it, or rebuild it with `amc search --resume`"
+REBUILD = "restore it, or rebuild it with --resume, of `amc search` or `amc finetune`"
 DESCRIPTION = "amc_prune.json"
 UNSAFE_CHARACTER = re.compile(r"""[,;"'\\\n\r]""")
 EXAMPLE = "data/sample_inputs/model.pt"

@@ -114,5 +114,6 @@ def distillation_augmentation(teacher: Callable[..., Any], validation: Evaluatio
     if repeats <= SCARCE_REPEATS:
         return chosen
     if chosen == Augmentation():
-        return Augmentation(blend=not validation.samples.masks and all(tensor.is_floating_point() for tensor in inputs))
+        are_numbers = all(tensor.is_floating_point() and not tensor.isneginf().any() for tensor in inputs)
+        return Augmentation(blend=are_numbers and not validation.samples.masks)
     return replace(chosen, shift=0.0, zoom=ZOOM, blend=True) if min(inputs[0].shape[2:]) >= LARGE_SIDE else chosen

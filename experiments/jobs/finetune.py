@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from agents.run.finetuning import finetune_run
+from agents.run.folder import has_programs, write_programs
 from agents.run.layout import BEST
 from agents.run.reading import Run, read_config, read_run
 from amc_env.base.folders import check_unused, is_unused
@@ -44,7 +45,7 @@ def run(given: dict[str, Any]) -> None:
         config = read_config(flags.resume)
         if "finetune" not in config:
             raise InputError(f"{flags.resume} is not a fine-tuning: to fine-tune it, give it without --resume")
-        if (flags.resume / BEST).exists() and not (read_run(flags.resume).best or {})["interrupted"]:
+        if (best := _finished(flags.resume)) and has_programs(flags.resume, best):
             print(f"{flags.resume} is finished; for more epochs, start a new fine-tuning from it")
             return
         stored = dict(config["finetune"])
@@ -65,6 +66,12 @@ def run(given: dict[str, Any]) -> None:
     sources = {name: getattr(flags, name) for name in ("model", "weights", "data", "metric")}
     sources |= flags_for(Text, given) | flags_for(Trust, given)
     _finetune(flags, sources, settings, searched, config, out)
+
+
+def _finished(folder: Path) -> Mapping[str, Any] | None:
+    """The content of `best.json`, if the fine-tuning ran to its end."""
+    best = read_run(folder).best if (folder / BEST).exists() else None
+    return best if best and not best["interrupted"] else None
 
 
 def _finetune(
@@ -93,6 +100,10 @@ def _finetune(
             config.get("divergence", WHEN_NOT_STORED["divergence"]),
         )
         setup = TuningSetup(pruned, loaded.train, loaded.model, settings, loaded.validation, evaluate, *method)
+    if best := _finished(out):
+        write_programs(out, best, load_pruned(loaded.model, out), setup.example)
+        print(f"{out} is finished, and its damaged programs are written again")
+        return
     for labels in loaded.label_ranges if is_classifier else ():
         check_labels(labels, setup.validation.reference[0].shape[1])
     if loaded.test is not None:

@@ -104,3 +104,19 @@ def test_a_transformer_is_fine_tuned_at_a_lower_rate_than_an_mlp(attention):
     model.set_attn_implementation(attention)
     assert rate(model, sentences(20)) == 0.001
     assert rate(model, sentences(20), learning_rate=0.01) == rate(mlp, torch.randn(20, 4)) == 0.01
+
+
+def test_an_additive_mask_of_minus_infinity_is_searched_and_distilled():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+
+        def forward(self, x, bias):
+            return self.layer(x, src_key_padding_mask=bias)[:, 0]
+
+    bias = torch.zeros(40, 8).masked_fill(sentences(40)["attention_mask"] == 0, -torch.inf)
+    result = search(
+        Masked().eval(), ((torch.randn(40, 8, 8), bias),), 0.8, agent="sensitivity", distill_samples=128, quiet=True
+    )
+    assert result.after["distillation"]["distilled"]["divergence"] < 0.5

@@ -54,7 +54,10 @@ def test_finetune_writes_a_complete_run_folder(flags, home, tmp_path, capsys):
         assert (scores.argmax(1).numpy() == test["y"]).mean() == record["after"]["test_accuracy"]
     assert all(len(group["kept"]) == group["width"] for group in record["groups"])
     assert "Fine-tuned for 3 epochs" in (tmp_path / "report.html").read_text()
-    assert amc("export", tmp_path) == 0 and amc("finetune", "--resume", tmp_path) == 0
+    if not flags:
+        (tmp_path / "model.pt2").write_bytes(b"cut")
+    assert amc("finetune", "--resume", tmp_path) == 0 and amc("export", tmp_path) == 0
+    assert torch.export.load(tmp_path / "model.pt2") and best(tmp_path) == record
     assert amc("search", "--resume", tmp_path) == 2 and not (tmp_path / "training.safetensors").exists()
 
 
