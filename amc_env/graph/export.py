@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._decomp import decompositions
 from torch.export import Dim, ExportedProgram
 from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from torch.fx import config as fx_config
@@ -76,6 +77,7 @@ def export_program(
         with (
             suppress_output(),
             mock.patch.object(fx_config, "do_not_emit_stack_traces", not sources),
+            _repaired_lstm() if torch.__version__ < "2.14" else contextlib.nullcontext(),
             dynamic_sizes() if any(axes or ()) else contextlib.nullcontext(),
         ):
             call = model, example.args, example.kwargs
@@ -100,6 +102,17 @@ def dynamic_sizes() -> Iterator[None]:
             yield
     finally:
         _forget_recurrent_kernels()
+
+
+def _repaired_lstm() -> contextlib.AbstractContextManager[Any]:
+    """torch 2.12 traces an LSTM's last states with one axis too many."""
+    faulty = decompositions.one_layer_lstm
+
+    def one_layer(x: Tensor, first_states: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        outputs, states = faulty(x, first_states, *args, **kwargs)
+        return outputs, tuple(last.reshape(first.shape) for last, first in zip(states, first_states, strict=True))
+
+    return mock.patch.object(decompositions, "one_layer_lstm", one_layer)
 
 
 def _forget_recurrent_kernels() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -26,7 +27,8 @@ def insert_(before: Node, target: Callable[..., Any], *args: Any, example: Any =
         node = before.graph.call_function(target, args)
     node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
     if example is None:
-        with detect_fake_mode(before.meta["val"]):  # type: ignore[union-attr]
+        # Without the Python dispatcher, torch 2.12's matmul fails on a symbolic batch size.
+        with detect_fake_mode(before.meta["val"]), enable_python_dispatcher():  # type: ignore[union-attr]
             example = target(*map_arg(args, lambda argument: argument.meta["val"]))
     node.meta["val"] = example
     return node

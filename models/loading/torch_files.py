@@ -33,6 +33,13 @@ class MappingStandIn:
         return OrderedDict()
 
 
+class SequenceStandIn:
+    """For a foreign sequence, such as a `deque`. The loader of torch 2.12 appends only to a real list."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
 def load_restricted(path: Path) -> tuple[Any, list[str]]:
     """The file's content, and the names of the foreign types that were replaced by stand-ins."""
     stand_ins: dict[str, type] = {}
@@ -45,8 +52,8 @@ def load_restricted(path: Path) -> tuple[Any, list[str]]:
             if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
                 name = found[1] if "." in found[1] else f"builtins.{found[1]}"
                 stand_ins[name] = type(f"StandIn{len(stand_ins)}", (StandIn,), {})
-            elif found := re.search(r"Can only SETITEMS? .*StandIn(\d+)", str(error)):
-                stand_ins[list(stand_ins)[int(found[1])]] = MappingStandIn
+            elif found := re.search(r"Can only (SETITEM|extend|append).*StandIn(\d+)", str(error)):
+                stand_ins[list(stand_ins)[int(found[2])]] = MappingStandIn if found[1] == "SETITEM" else SequenceStandIn
             else:
                 raise _refusal(path, error, list(stand_ins)) from error
     raise holds_code(path, next(iter(stand_ins)))
