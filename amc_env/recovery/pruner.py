@@ -14,8 +14,8 @@ from amc_env.recovery.proxy_refit import ProxyRefit
 from amc_env.recovery.ranking import Ranker, Ranking
 from amc_env.recovery.recovered import Recovered
 from amc_env.recovery.refit import ROUNDS, refit
-from amc_env.surgery.padding import skipping_padding
 from amc_env.surgery.plan import Plan
+from amc_env.surgery.skipping import skipping_padding
 
 
 class Pruner:

@@ -10,7 +10,7 @@ from amc_env.data.padding import PaddingMask
 from amc_env.recovery import row_weights
 from amc_env.recovery.pruner import Pruner
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
-from amc_env.surgery.padding import skipping_padding
+from amc_env.surgery.skipping import skipping_padding
 
 LENGTH, WIDTH = 64, 16
 
