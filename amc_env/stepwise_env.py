@@ -50,7 +50,7 @@ class StepwisePruningEnv(PruningEnv):
         errors, score = problem.evaluator.measure_episode(levels)
         self._forecast = Forecast(errors, self._path.sensitivities(levels), np.array(self._evaluator.stages.measured))
         outcome = self._outcomes(levels, score, self._samples)
-        self._prior_objective = outcome["objective"]
+        self._prior_objective, self._prior_divergence = outcome["objective"], score.divergence
         self._prior_loss = score.divergence * self._outcomes.reward.divergence_weight(outcome, self._samples)
 
     def reset(
@@ -76,8 +76,8 @@ class StepwisePruningEnv(PruningEnv):
     def _next_choice(self) -> Choice:
         index = min(len(self._levels), len(self._decisions) - 1)
         prior, size = self._path.complete(self._levels[:index], self._row)[index], self._decisions[index].size
-        may_drop = not self._wall.min_levels[index]
-        return Choice(prior / size, self._path.safe_level(index) / size, may_drop, self._path.kept_ratio)
+        safe, may_drop = self._path.safe_level(index, self._prior_divergence), not self._wall.min_levels[index]
+        return Choice(prior / size, safe / size, may_drop, self._path.kept_ratio)
 
     def _observe(self) -> np.ndarray:
         error, expected = (ratio / (1 + ratio) for ratio in (self._relative_error, self._expected))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import median_abs_deviation
 from stable_baselines3 import DDPG, SAC
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -18,13 +17,11 @@ from agents.policies.critic import QuadraticDDPGPolicy, QuadraticSACPolicy
 from agents.policies.exploration import ActorPolicy
 from agents.policies.hyperparameters import COLD, RESIDUAL
 from agents.policies.randomness import PrivateRandomness
+from agents.policies.replay import EpisodeReplayBuffer, spread
 from amc_env.wrappers import Env, Transition
 
-# Around a prior, a sampled reward is clipped to this many deviations of the returns, so that one ruined network does
-# not decide the critic's fit.
-CLIP = 3.0
 # Under a new critic's curvature c, the weight w gives SAC a deviation of sqrt(w / 2c), which is about DDPG's noise.
-FIRST_ENTROPY_WEIGHT = 0.6
+FIRST_ENTROPY_WEIGHT = 0.25
 # Where choices are coarse, small noise changes nothing. So a repeated plan widens the exploration, and a new one
 # narrows it again.
 WIDER, NARROWER, MAX_WIDENING = 1.3, 0.9, 3.0
@@ -41,8 +38,8 @@ def policy_for(name: str, has_prior: bool) -> tuple[Any, dict[str, Any]]:
 class ActorCriticAgent:
     """`name` is "ddpg" or "sac", and an episode of `env` has `steps` steps. Nothing is discounted.
 
-    The buffer holds the rewards as they were paid. `VecNormalize` divides them by the spread of the returns when they
-    are sampled. The critic's target is the sum of the episode's remaining rewards.
+    The buffer holds the rewards as they were paid. Around a prior, `EpisodeReplayBuffer` gives the critic's targets.
+    A cold critic's target is the sum of the episode's remaining rewards, which `VecNormalize` scales.
     """
 
     def __init__(self, name: str, env: Env, steps: int, has_prior: bool, seed: int) -> None:
@@ -51,11 +48,15 @@ class ActorCriticAgent:
         self._generator, self._randomness = np.random.default_rng(seed), PrivateRandomness(seed)
         self._asked, self._returns, self._is_untried = 0, list[float](), False
         self._tried, self._widening = set[tuple[int, ...]](), 1.0
-        clip = CLIP if has_prior else math.inf
-        self._normaliser = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False, clip_reward=clip, epsilon=0)
+        self._normaliser = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False, clip_reward=math.inf, epsilon=0)
         policy, policy_arguments = policy_for(name, has_prior)
         arguments: dict[str, Any] = {key: getattr(settings, key) for key in ("learning_rate", "buffer_size", "tau")}
-        arguments |= {"gamma": 1.0, "n_steps": steps, "policy_kwargs": policy_arguments}
+        arguments |= {"gamma": 1.0, "policy_kwargs": policy_arguments}
+        if has_prior:
+            arguments["replay_buffer_class"] = EpisodeReplayBuffer
+            arguments["replay_buffer_kwargs"] = {"steps": steps, "advantage": self._advantage}
+        else:
+            arguments["n_steps"] = steps
         with self._randomness.in_use():
             if name == "ddpg":
                 self.algorithm: Any = DDPG(policy, self._normaliser, device="cpu", **arguments)
@@ -82,7 +83,7 @@ class ActorCriticAgent:
         self._asked += 1
         if self._has_prior and not number:
             return FixedActions([0.0] * self._steps)
-        is_greedy = settings.greedy_every and number > settings.warm_up and number % settings.greedy_every == 0
+        is_greedy = settings.greedy_every and number > settings.warm_up and (number + 1) % settings.greedy_every == 0
         share = 0 if is_greedy or self._is_untried else (settings.explored_steps or self._steps) / self._steps
         self._is_untried = False
         noise = self._noise(number) if isinstance(self.algorithm, DDPG) else None
@@ -104,7 +105,8 @@ class ActorCriticAgent:
             metrics["train/exploration_entropy_weight"] = algorithm.log_ent_coef.exp().item()
         if len(self._returns) < settings.warm_up:
             return metrics
-        self._normalise_()
+        if not self._has_prior and len(self._returns) == settings.warm_up:
+            self._normalise_()
         with self._randomness.in_use(), torch.enable_grad():
             algorithm.train(gradient_steps=settings.updates, batch_size=settings.batch_size)
         losses = ("train/actor_loss", "train/critic_loss")
@@ -114,15 +116,16 @@ class ActorCriticAgent:
         settings = self._settings
         return max(settings.noise * settings.decay ** max(number - settings.warm_up, 0), settings.min_noise)
 
+    def _advantage(self, observations: Tensor, actions: Tensor) -> Tensor:
+        critics = self.algorithm.critic.q_networks
+        return torch.stack([critic.parts(observations, actions)[1] for critic in critics]).mean(0)
+
     def _normalise_(self) -> None:
         """A cold agent's scale is set once. Its critic then starts at the mean return, which is AMC's baseline."""
-        if not self._has_prior and len(self._returns) > self._settings.warm_up:
-            return
-        spread = median_abs_deviation(self._returns, scale="normal") or np.std(self._returns) or 1.0
-        self._normaliser.ret_rms.var = np.array(spread**2)
-        if not self._has_prior:
-            for network in (*self.algorithm.critic.q_networks, *self.algorithm.critic_target.q_networks):
-                _start_at_(network[-1], float(np.mean(self._returns) / spread))
+        deviation = spread(np.array(self._returns))
+        self._normaliser.ret_rms.var = np.array(deviation**2)
+        for network in (*self.algorithm.critic.q_networks, *self.algorithm.critic_target.q_networks):
+            _start_at_(network[-1], float(np.mean(self._returns) / deviation))
 
 
 def _start_at_(layer: Any, value: float) -> None:

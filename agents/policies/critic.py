@@ -13,7 +13,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor, nn
 
 # In deviations of the returns. A flatter parabola would send the actor far on little evidence.
-MIN_CURVATURE = 1.5
+MIN_CURVATURE = 0.3
 
 
 class QuadraticQ(nn.Module):
@@ -26,8 +26,13 @@ class QuadraticQ(nn.Module):
             nn.init.zeros_(tensor)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        (value, slope, curvature), action = self.layers(inputs[:, :-1]).split(1, 1), inputs[:, -1:]
-        return value + slope * action - (MIN_CURVATURE + curvature.exp()) * action.square()
+        value, advantage = self.parts(inputs[:, :-1], inputs[:, -1:])
+        return value + advantage
+
+    def parts(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """v(s), and the action's advantage over the prior's action, which is 0."""
+        value, slope, curvature = self.layers(observations).split(1, 1)
+        return value, slope * actions - (MIN_CURVATURE + curvature.exp()) * actions.square()
 
 
 def _with_quadratic_q(critic: ContinuousCritic, hidden: Any) -> ContinuousCritic:

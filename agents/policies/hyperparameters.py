@@ -28,17 +28,17 @@ class Hyperparameters:
 
 RESIDUAL = Hyperparameters(
     hidden=(64, 64),
-    learning_rate=1e-3,
+    learning_rate=2e-3,
     batch_size=128,
     buffer_size=50_000,
     tau=0.1,
     warm_up=8,
     updates=16,
-    noise=0.35,
+    noise=0.3,
     decay=0.99,
-    min_noise=0.2,
-    explored_steps=5,
-    greedy_every=4,
+    min_noise=0.15,
+    explored_steps=8,
+    greedy_every=8,
 )
 # He et al. (2018), section 4. Their deviation of 0.5 is for ratios in [0, 1], and our actions span twice that.
 COLD = Hyperparameters(

@@ -49,10 +49,13 @@ class PriorPath:
         """The levels `chosen`, followed by those of `row`."""
         return self._wall.apply_gates(np.r_[np.array(chosen, dtype=np.int64), self._plans[row, len(chosen) :]])
 
-    def safe_level(self, index: int) -> int:
-        """The lowest level of decision `index` that is expected to at most double the prior's divergence."""
+    def safe_level(self, index: int, divergence: float) -> int:
+        """The lowest level of decision `index` that is expected to at most double the prior's `divergence`.
+
+        Deep cuts reinforce each other, so the measured `divergence` can be many times the sum of the sensitivities.
+        """
         options, curve = self._wall.choices[index], self._curves[index]
-        return int(options[np.argmax(curve[options] <= curve[self._prior[index]] + self._total)])
+        return int(options[np.argmax(curve[options] <= curve[self._prior[index]] + max(self._total, divergence))])
 
     def _last_fitting_row(self, chosen: Sequence[int]) -> int:
         first_over = bisect_left(range(len(PRICES)), True, key=lambda r: not self._wall.fits(self.complete(chosen, r)))

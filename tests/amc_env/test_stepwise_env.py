@@ -11,10 +11,14 @@ from torch import nn
 from agents.loop.train import rollout
 from agents.policies.agent import FixedActions
 from amc_env import InputError, PruningEnv, ResidualAction, prune
+from amc_env.analysis.costs import ONE, Cost
+from amc_env.prior.block_search import Prior
+from amc_env.prior.path import PriorPath
 from amc_env.problem.problem import prepare_problem
 from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings
 from amc_env.stepwise_env import StepwisePruningEnv
+from amc_env.wall import Limit, Wall
 from tests.networks import counted_macs, counted_params, deep_resnet, images
 
 SMALL = {"calibration_samples": 64, "validation_samples": 96}
@@ -97,6 +101,12 @@ def test_zero_follows_the_prior_and_later_steps_make_up_for_earlier_ones(deep):
     widths = play(env, -np.eye(steps)[gate])[-1].info["widths"]
     gained = np.subtract(widths, deep.prior.levels)[gate + 1 :]
     assert widths[gate] == 0 and np.count_nonzero(gained > 0) >= 2
+
+
+def test_the_downward_range_follows_the_measured_divergence_where_that_exceeds_the_sensitivities():
+    wall = Wall([np.arange(1, 11)] * 2, [Limit(Cost.from_terms({(0, ONE): 1, (1, ONE): 1}), 18, 20)])
+    path = PriorPath(wall, Prior([10, 8], [np.arange(10.0, -1, -1)] * 2))
+    assert [path.safe_level(0, divergence) for divergence in (0, 2, 6)] == [8, 8, 4]
 
 
 def test_residual_actions_need_the_second_version(trained, data):

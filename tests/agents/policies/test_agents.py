@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
+from scipy.stats import norm
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from agents import settings
@@ -15,6 +16,7 @@ from agents.policies.baselines import RandomAgent
 from agents.policies.evolution import EvolutionAgent
 from agents.policies.exploration import truncated_normal
 from agents.policies.registry import BUILDERS
+from agents.policies.replay import EpisodeReplayBuffer
 from amc_env.analysis.costs import ONE, Cost
 from amc_env.wall import Limit, Wall
 from amc_env.wrappers import depth_inputs
@@ -56,6 +58,23 @@ class Planted(gymnasium.Env):
         return np.zeros(1), 0.0, len(self._levels) == 4, False, info
 
 
+class Cliff(gymnasium.Env):
+    """Twelve steps that are each best at their entry of `BEST`, and a first action below -0.1 ruins the episode."""
+
+    BEST = np.array([0.3, *np.tile([-0.3, 0.3], 6)[:11]])
+    observation_space, action_space = Box(0, 4, (12,), np.float32), Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._actions = []
+        return 4 * np.eye(12, dtype=np.float32)[0], {}
+
+    def step(self, action):
+        self._actions.append(action.item())
+        done = len(self._actions) == 12
+        loss = np.square(self._actions - self.BEST).sum() + 50 * (self._actions[0] < -0.1) if done else 0
+        return 4 * np.eye(13, 12, dtype=np.float32)[len(self._actions)], -loss, done, False, {}
+
+
 def planted(levels):
     return -float(np.square(levels - PLANTED).sum())
 
@@ -87,6 +106,27 @@ def test_an_agent_learns_a_later_action_that_depends_on_an_earlier_one(name, has
     assert greedy_return(started) > -0.1
     started.env = Mirror(is_blind=True)
     assert greedy_return(started) < -0.2
+
+
+@pytest.mark.parametrize("name", ["ddpg", "sac"])
+def test_one_ruinous_step_does_not_mislead_the_others(name):
+    """The prior's actions return -1.08, and the best ones 0."""
+    agent = ActorCriticAgent(name, Cliff(), 12, True, seed=0)
+    trained_on(agent, 64)
+    assert greedy_return(agent) > -0.4
+
+
+def test_a_target_is_the_return_without_the_other_steps_advantages_also_once_the_buffer_is_full():
+    space, actions = Box(-9, 9, (1,), np.float32), np.array([[9, 9], [1, 2], [3, 5], [0, 4]], np.float32)
+    buffer = EpisodeReplayBuffer(7, space, space, "cpu", steps=2, advantage=lambda _, action: action)
+    for episode, rewards in zip(actions, [(7, 7), (1, -2), (0, 0), (-1, 2)], strict=True):
+        for step, (action, reward) in enumerate(zip(episode, rewards, strict=True)):
+            buffer.add(action, action, action, np.array(reward), np.array(step == 1), [{}])
+    batch, unit = buffer.sample(200), norm.ppf(0.75)
+    found = dict(zip(batch.actions.flatten().tolist(), batch.rewards.flatten().tolist(), strict=True))
+    assert (
+        found == pytest.approx({1: -unit - 2, 2: -unit - 1, 3: -5, 5: -3, 0: unit - 4, 4: unit}) and batch.dones.all()
+    )
 
 
 @pytest.mark.parametrize("name", ["ddpg", "sac"])
