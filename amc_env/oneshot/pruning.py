@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from amc_env.analysis.action_list import in_newest_version, levels_for
 from amc_env.analysis.analyze import Analysis, analyze_within
 from amc_env.base.copying import Module, working_copy
@@ -28,6 +30,7 @@ class _Default(int):
 CALIBRATION_SAMPLES = _Default(RecoverySettings.calibration_images)
 
 
+@torch.inference_mode(False)  # the weights of a transformer's rows need gradients
 def prune(
     model: Module,
     example: Example,

@@ -15,7 +15,7 @@ from amc_env.graph.layers import Layer
 from amc_env.recovery.layerwise import LayerwisePass
 from amc_env.recovery.least_squares import MAX_FAN_IN, RunningSums, Statistics
 from amc_env.recovery.moments import measure_moments
-from amc_env.recovery.patches import by_group, patches_at, rows_at, sample_positions, valid_positions
+from amc_env.recovery.patches import by_group, patches_at, rows_at
 from amc_env.recovery.row_weights import RowWeights
 from amc_env.surgery.folded import FoldedNetwork
 from amc_env.surgery.folding import Moments
@@ -31,6 +31,7 @@ ROUGH_ROWS_PER_WEIGHT = 24
 # A wide layer with this many times fewer rows than its fan-in gets no X'X. The damping would outweigh it, and its
 # factorisations would take most of the search's time.
 MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW = 1024, 8
+# Tokens are less alike than neighbouring pixels, so a transformer's layers get this many times more rows.
 TOKEN_ROW_FACTOR = 8
 # Workers sum X'X over this many shards of the samples. Each shard sends back every matrix, so more would not pay.
 SHARDS = 8
@@ -62,7 +63,7 @@ def fan_in(layer: Layer, network: FoldedNetwork) -> int:
 
 
 def row_demand(layer: Layer, network: FoldedNetwork) -> int:
-    """The fan-in for which `sample_positions` draws rows. Tokens are less alike than pixels, so more of them pay."""
+    """The fan-in for which `sample_positions` draws rows."""
     return fan_in(layer, network) * (TOKEN_ROW_FACTOR if network.program.has_attention and not layer.window else 1)
 
 
@@ -110,8 +111,7 @@ def calibrate(
         moments[layer.name] = measure_moments(forward, layer, branches)
         outputs = [chunk.finish_(layer, branch) for chunk, branch in zip(forward.chunks, branches, strict=True)]
         if fan_in(layer, original) <= MAX_FAN_IN:
-            salient = row_weights.shares.get(layer.name)
-            positions = forward.positions(layer, fan_in(layer, original) // 4, generator, salient)
+            positions = row_weights.positions(layer, program, proxy_samples, fan_in(layer, original) // 4, generator)
             rows = map(partial(rows_at, layer), outputs, positions.split(program.chunk))
             targets[layer.name] = positions, torch.cat(list(rows))
     return Calibration(proxy_samples, inputs, input_variances, moments, targets, row_weights)
@@ -132,9 +132,8 @@ def _summed_positions(
         has_few_rows = columns >= max(MIN_WIDE_FAN_IN, WEIGHTS_PER_ROW * len(samples) * layer.positions)
         is_skipped = has_few_rows and not layer.is_shared and layer.name not in sparse
         if layer.groups == 1 and columns <= MAX_FAN_IN and not is_skipped:
-            valid, salient = valid_positions(layer, program, samples), row_weights.shares.get(layer.name)
             demand = row_demand(layer, original) if layer.name in affected and layer.shortcut else columns
-            positions = sample_positions(layer, demand, len(samples), generator, valid, salient)
+            positions = row_weights.positions(layer, program, samples, demand, generator)
             needed = ROUGH_ROWS_PER_WEIGHT * columns // (positions.shape[1] * program.chunk) + 1
             found[layer.name] = positions if layer.name in affected else positions[: needed * program.chunk]
     return found
@@ -152,6 +151,7 @@ def _sum_inputs(
             x = None if here is None else by_group(patches_at(layer, chunk[layer.input], here), 1)
             output = chunk.advance(layer)
             if x is not None:
-                weights = row_weights(layer, here, rows_at(layer, output, here)) if program.has_attention else None
+                is_weighted = row_weights.applies_to(layer)
+                weights = row_weights(layer, here, rows_at(layer, output, here)) if is_weighted else None
                 found.setdefault(layer.weight, RunningSums(layer.has_offset)).add(x, x[:, :, :0], weights)
     return found

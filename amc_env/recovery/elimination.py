@@ -10,6 +10,7 @@ from amc_env.surgery.plan import interleave
 
 # A wide group loses several channels in each round, so that there are at most this many rounds.
 MAX_ROUNDS = 64
+# After this many rounds, the removed channels' rows and columns are cut out of the matrices, to speed up the rest.
 COMPACT_EVERY = 8
 
 
@@ -31,8 +32,9 @@ class Consumer:
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
         if columns.shape[1] == 1:  # thousands of 1 x 1 systems would each be solved by a call of their own
             return torch.linalg.vector_norm(self.matrix, dim=1)[columns[:, 0]].square() / blocks.flatten()
-        rows = self.matrix[columns]
-        return (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
+        # `linalg.solve` crashes on a batch of large systems if it has several threads (PyTorch issue 142815).
+        whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(blocks), self.matrix[columns], upper=False)
+        return whitened.square_().sum((1, 2))
 
     def remove(self, channels: Tensor) -> float:
         """Refit without `channels`, as in Optimal Brain Surgeon (Hassibi and Stork, 1993); return the added error.
@@ -78,18 +80,20 @@ def eliminate_(
     scores: Tensor | None = None,
     parts: Tensor | None = None,
     step: int = 1,
+    penalties: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The channels from most to least important, and `errors[w]`, the reconstruction error of keeping the first w.
 
     Each round removes from the `consumers` the channels that add the least error or, given `scores`, that score lowest.
+    `penalties[c]` is added to channel c's error when the channels are compared, but is no part of the result's errors.
     `parts[c]` labels the part that channel c is in, such as one group of a grouped convolution. At every width that is
     a multiple of `step`, all parts keep the same share of their channels.
     """
-    remaining = torch.arange(width)
+    remaining, penalties = torch.arange(width), torch.zeros(width) if penalties is None else penalties
     removed, increments = [], []
     per_round = step * -(-width // (step * MAX_ROUNDS))
     while len(remaining):
-        values = torch.stack([c.errors(remaining) for c in consumers]).sum(0) if scores is None else scores[remaining]
+        values = scores[remaining] if scores is not None else _errors(consumers, remaining) + penalties[remaining]
         ranked = remaining[values.argsort(stable=True)]
         if parts is not None:
             ranked = interleave(ranked, parts, len(remaining) // step)
@@ -103,3 +107,7 @@ def eliminate_(
         increments += [error / len(batch)] * len(batch)
     errors = torch.tensor([0.0, *increments], dtype=torch.float64).cumsum(0).flip(0)
     return torch.cat(removed).flip(0), errors
+
+
+def _errors(consumers: Sequence[Consumer | DiagonalConsumer], channels: Tensor) -> Tensor:
+    return torch.stack([consumer.errors(channels) for consumer in consumers]).sum(0)

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Iterator
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from amc_env.data.batch import Batch
 from amc_env.graph.layers import Layer, up_to_last_layer
-from amc_env.recovery.patches import sample_positions, valid_positions
+from amc_env.recovery.patches import valid_positions
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 
 
@@ -40,10 +39,6 @@ class LayerwisePass:
 
     def valid(self, layer: Layer) -> Tensor | None:
         return valid_positions(layer, self.network.program, self._samples)
-
-    def positions(self, layer: Layer, fan_in: int, generator: torch.Generator, salient: Tensor | None) -> Tensor:
-        """`sample_positions` for these samples, without their padding."""
-        return sample_positions(layer, fan_in, len(self._samples), generator, self.valid(layer), salient)
 
     def advance(self, layer: Layer) -> None:
         for chunk in self.chunks:

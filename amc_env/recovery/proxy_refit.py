@@ -79,10 +79,8 @@ class ProxyRefit:
         """Only the first step, for the layers that lose inputs and have an X'X. This runs no sample."""
         network, moments = FoldedNetwork(self._program, plan), dict[str, Moments | None]()
         for layer in network.layers:
-            loses_inputs = network.selection.kept_indices(self._program.layer_channels(layer).inputs) is not None
-            if loses_inputs and layer.name in self._calibration.inputs and layer is network.uses(layer)[0]:
-                network.assign(layer, self._fit_from_gram(network, layer))
-                moments[layer.name] = None
+            if _kept_inputs(network, layer) is not None:
+                moments |= self._assign_from_gram_(network, layer)
         return Recovered(network, moments)
 
     def targets(self, plan: Plan) -> dict[str, str]:
@@ -100,9 +98,7 @@ class ProxyRefit:
         changed = network.changed_layers(changed_values) - skipped
         for layer in forward.layers():
             if layer.name in changed and layer.is_shared:
-                if layer.name in calibration.inputs and layer is network.uses(layer)[0]:
-                    network.assign(layer, self._fit_from_gram(network, layer))
-                    moments[layer.name] = None
+                moments |= self._assign_from_gram_(network, layer)
             elif layer.name in changed and layer.name not in calibration.targets:
                 moments[layer.name] = match_moments_(forward, layer, calibration.moments[layer.name])
                 continue
@@ -132,15 +128,21 @@ class ProxyRefit:
         except OutOfMemoryError as error:
             raise InputError(f"the device lacks the memory for an episode's refit: {MEMORY_REMEDY}") from error
 
-    def _fit_from_gram(self, network: FoldedNetwork, layer: Layer) -> Affine:
-        """The least-squares weights for the original's inputs, with the bias that keeps each output's mean."""
+    def _assign_from_gram_(self, network: FoldedNetwork, layer: Layer) -> dict[str, None]:
+        """Give the layer its least-squares weights for the original's inputs, and the bias that keeps the means.
+
+        Returns its entry of `Recovered.moments`. There is none without an X'X, or for a shared weight's later uses.
+        """
+        if layer.name not in self._calibration.inputs or layer is not network.uses(layer)[0]:
+            return {}
         channels, take = self._program.layer_channels(layer), network.selection.take
         whole, shape = self._program.folded(layer.name), network.weights[layer.name].weight.shape
         matrix = take(channels.outputs, self._solution_in(network, layer).matrix, 2)
         centre = self._calibration.inputs[layer.name].x_mean * layer.has_offset
         mean = take(channels.outputs, (centre @ as_matrix(whole.weight)).flatten() + whole.bias)
         kept_centre = take(channels.inputs, centre.view(-1, len(channels.inputs)), 1).flatten()
-        return Affine(as_weight(matrix, shape), mean - kept_centre @ matrix[0])
+        network.assign(layer, Affine(as_weight(matrix, shape), mean - kept_centre @ matrix[0]))
+        return {layer.name: None}
 
     def _fit(self, forward: LayerwisePass, layer: Layer, target_layer: str | None) -> tuple[Affine, Moments]:
         network, channels = forward.network, self._program.layer_channels(layer)
@@ -176,7 +178,7 @@ class ProxyRefit:
         return Affine(as_weight(matrix, shape), (mean - centre @ matrix).flatten()), Moments(mean.flatten(), variance)
 
     def _solution_in(self, network: FoldedNetwork, layer: Layer) -> Solution:
-        kept = network.selection.kept_indices(self._program.layer_channels(layer).inputs)
+        kept = _kept_inputs(network, layer)
         inputs = None if kept is None else tuple(kept.tolist())
         return self._solution(layer.name, inputs, network.plan.sparsity(layer.name))
 
@@ -234,7 +236,12 @@ def _reads_whole_tokens(network: FoldedNetwork, layer: Layer) -> bool:
     program = network.program
     if not program.has_attention or layer.window or layer.shortcut or layer.positions == 1 or network.plan.nonzero:
         return False
-    return network.selection.kept_indices(program.layer_channels(layer).inputs) is None
+    return _kept_inputs(network, layer) is None
+
+
+def _kept_inputs(network: FoldedNetwork, layer: Layer) -> Tensor | None:
+    """None if the layer loses no input."""
+    return network.selection.kept_indices(network.program.layer_channels(layer).inputs)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

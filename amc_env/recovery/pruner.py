@@ -59,6 +59,11 @@ class Pruner:
             "the refit",
         )
 
+    def free_proxy_refit_(self) -> None:
+        """Free the calibration's statistics, which can outweigh the network. Only `plan` and `refit` work after it."""
+        self.calibration.inputs.clear()
+        self.calibration.targets.clear()
+
 
 def _rank(ranker: Ranker, decision: Decision) -> Ranking:
     return ranker.rank(decision)

@@ -5,6 +5,7 @@ from functools import singledispatchmethod
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
@@ -22,6 +23,9 @@ from amc_env.surgery.program import Program
 
 # A sparse layer's error is computed at these preserve ratios, and interpolated between them.
 SOLVED_RATIOS = (0.03, 0.1, 0.2, 0.35, 0.55, 0.8)
+# The weight of `Ranker._norm_penalties` against the consumers' relative errors. DistilGPT2 does better with more,
+# and DistilBERT with less.
+NORM_WEIGHT = 30
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ class Ranker:
         if not consumers:
             return rank_by_magnitude(program, group, self._criterion)
         scores = None if self._criterion == "elimination" else magnitudes(program, group, self._criterion)
-        order, errors = eliminate_(consumers, group.width, scores, _parts(program, group), group.step)
+        penalties = self._norm_penalties(group)
+        order, errors = eliminate_(consumers, group.width, scores, _parts(program, group), group.step, penalties)
         return Ranking(order, (errors / len(consumers)).numpy())
 
     @rank.register
@@ -73,6 +78,20 @@ class Ranker:
         # The error falls steeply at first, so its fourth root interpolates better.
         roots = np.minimum.accumulate(np.array([1.0, *errors, 0.0]).clip(0)) ** (1 / 4)
         return Ranking(None, PchipInterpolator([0, *levels, decision.size], roots)(np.arange(decision.size + 1)) ** 4)
+
+    def _norm_penalties(self, group: Group) -> Tensor:
+        """For each channel, the mean of its squared share of a token's energy, summed over a transformer's norms.
+
+        A few residual channels are far larger than the rest. They predict each other, so a linear fit does not miss
+        them. But they set the norm's scale for each token, which no refit restores.
+        """
+        program, totals = self._program, torch.zeros(self._program.channels.count)
+        for name, (_, target) in self._calibration.targets.items():
+            layer = program.layer_named[name]
+            if self._calibration.row_weights.is_normalised(layer):
+                shares, outputs = F.normalize(target, dim=1).square(), program.layer_channels(layer).outputs
+                totals.index_add_(0, torch.from_numpy(outputs), shares.square().mean(0).cpu())
+        return NORM_WEIGHT * totals[program.channels.span(group)]
 
     def _consumer(self, group: Group, layer: Layer) -> Consumer | DiagonalConsumer:
         """The layer's least-squares problem, scaled so that its error is relative to its own output."""

@@ -103,8 +103,8 @@ class _Refit:
             yield Rows(partial(patches, student, here), target, shortcut, self._row_weights(layer, here, target))
 
     def _positions(self, layer: Layer) -> Tensor:
-        salient = self._row_weights.shares.get(layer.name)
-        return self._student.positions(layer, row_demand(layer, self._pruned), self._generator, salient)
+        demand = row_demand(layer, self._pruned)
+        return self._row_weights.positions(layer, self._program, self._samples, demand, self._generator)
 
     def _rows_and_boost(self, layer: Layer, target_layer: Layer, positions: Tensor) -> tuple[Iterable[Rows], float]:
         """`_rows`, and the factor for the damping. Cross-validation needs independent rows: one for each sample."""

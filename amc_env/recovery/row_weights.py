@@ -17,8 +17,9 @@ from torch import Tensor
 
 from amc_env.base.devices import to_device_of
 from amc_env.data.batch import Batch
+from amc_env.errors import is_out_of_memory
 from amc_env.graph.layers import Layer
-from amc_env.recovery.patches import NO_POSITION, all_rows, row_positions
+from amc_env.recovery.patches import NO_POSITION, all_rows, row_positions, sample_positions, valid_positions
 from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.surgery.folding import Affine
 from amc_env.surgery.program import Program
@@ -45,15 +46,31 @@ class RowWeights:
             return cls(program.has_attention)
         try:
             medians = dict(_gradient_shares(program, samples[:GRADIENT_SAMPLES]))
-        except RuntimeError:  # an operator has no derivative, or its input was overwritten
+        except RuntimeError as error:  # an operator has no derivative, or its input was overwritten
+            if is_out_of_memory(error):
+                raise
             return cls(True)
         salient = {name: median * (median >= MIN_SHARE) for name, median in medians.items()}
         return cls(True, {name: TRUST * each / each.sum().clamp_min(1) for name, each in salient.items() if each.any()})
 
+    def positions(
+        self, layer: Layer, program: Program, samples: Batch, fan_in: int, generator: torch.Generator
+    ) -> Tensor:
+        """`sample_positions` for a fit with this `fan_in`: the salient positions first, and never padding."""
+        valid = valid_positions(layer, program, samples)
+        return sample_positions(layer, fan_in, len(samples), generator, valid, self.shares.get(layer.name))
+
+    def applies_to(self, layer: Layer) -> bool:
+        return layer.name in self.shares or self.is_normalised(layer)
+
+    def is_normalised(self, layer: Layer) -> bool:
+        """Whether the layer adds to a transformer's residual, which a norm then scales token by token."""
+        return self.has_attention and _has_tokens(layer) and layer.shortcut is not None
+
     def __call__(self, layer: Layer, positions: Tensor, target: Tensor) -> Tensor | None:
         """A column for the rows at `positions`, whose outputs in the original are `target`. None if all weigh 1."""
         weights = None
-        if self.has_attention and _has_tokens(layer) and layer.shortcut is not None:
+        if self.is_normalised(layer):
             squares = target.square().sum(-1, keepdim=True).clamp_min(1e-30)
             weights = (squares.median() / squares).clamp_max(1)
         if (shares := self.shares.get(layer.name)) is None:

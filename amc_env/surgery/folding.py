@@ -18,7 +18,10 @@ NEGLIGIBLE_SCALE = 1e-3
 
 @dataclass(frozen=True)
 class Affine:
-    """`weight` is outputs x inputs x kernel, as in a plain convolution. `bias` has one value for each output."""
+    """`weight` is outputs x inputs x kernel, as in a plain convolution. `bias` has one value for each output.
+
+    Both may be the trace's own tensors, so they are never changed in place.
+    """
 
     weight: Tensor
     bias: Tensor
@@ -96,4 +99,9 @@ def _scale(norm: Norm, state: Mapping[str, Tensor]) -> Tensor:
 
 
 def _zero_negligible(values: Tensor) -> Tensor:
-    return values.masked_fill(values.abs() < NEGLIGIBLE_WEIGHT * values.abs().max(), 0)
+    """Where there is nothing to zero, the result shares its memory with `values`. A copy would double a transformer."""
+    sizes = values.abs()
+    is_negligible = (sizes < NEGLIGIBLE_WEIGHT * sizes.max()) & (sizes > 0)
+    if values.is_cpu and not is_negligible.any():  # on another device, asking would stall its queue
+        return values.contiguous()
+    return values.masked_fill(is_negligible, 0)

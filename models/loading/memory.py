@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from models.errors import LoadError
 
 # A search holds about this many float32 copies of the weights, beside its activations and the libraries.
-COPIES = 8
+COPIES = 9
 FIXED_BYTES = 3 * 10**9
 # The analysis runs two samples, and holds about three tensors of the largest activation's size for each.
 LIVE_ACTIVATIONS = 6

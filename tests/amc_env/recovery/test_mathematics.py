@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from amc_env import analyze
+from amc_env.base.devices import num_threads
 from amc_env.recovery.activation import LEAK, Equations, Rows, refine
 from amc_env.recovery.elimination import Consumer, eliminate_
 from amc_env.recovery.least_squares import MIN_DAMPING, SCARCITY_DAMPING, RunningSums, damped_cholesky, solve
@@ -28,6 +29,15 @@ def test_running_sums_solve_as_lstsq_does():
     expected = torch.linalg.lstsq(design, torch.cat([y, torch.zeros(200, 3)]).double()).solution.float()
     torch.testing.assert_close(matrix[0], expected[:-1], atol=1e-4, rtol=0)
     torch.testing.assert_close(bias, expected[-1], atol=0.02, rtol=0)
+
+
+def test_heads_of_many_channels_are_ranked_on_several_threads():
+    x, matrix = torch.randn(1000, 384, dtype=torch.float64), torch.randn(384, 5, dtype=torch.float64)
+    consumer, outputs = Consumer(torch.linalg.inv(x.T @ x), matrix, torch.arange(384).view(2, 192)), x @ matrix
+    with num_threads(2):
+        errors = consumer.errors(torch.arange(2))
+    refitted = [kept @ torch.linalg.lstsq(kept, outputs).solution for kept in (x[:, 192:], x[:, :192])]
+    torch.testing.assert_close(errors, torch.stack([(each - outputs).square().sum() for each in refitted]))
 
 
 def test_an_input_that_is_always_zero_keeps_its_weight():
