@@ -75,6 +75,7 @@ def search(
     with location.threads() if location else nullcontext():
         version = location.analysis_version() if location else NEWEST_ANALYSIS
         setup = check_inputs(model, data, checked, validation, evaluate, timer, version)
+        setup = location.as_begun(setup) if location else setup
         test = setup.checked_test(test)
         for label, line in setup.notices():
             Progress(quiet).say(f"{label}: {line}")
@@ -144,7 +145,7 @@ class Search:
             say("Measuring the latency model")
         constraints = constraints.with_latency(setup.analysis, setup.profiler)
         if constraints.latency and not constraints.latency.model.cache.added:
-            say("All timings were cached by an earlier search")
+            say("Its timings were cached by an earlier search")
         measured = "Ranking the channels" if self._settings.prior == "none" else "Measuring the sensitivity"
         say(f"{measured} of {len(setup.analysis.decisions)} groups")
         self._evaluator = self._evaluator or build_evaluator(setup, pool)  # a sweep's budgets share it
@@ -196,6 +197,8 @@ class Search:
         count, say = self._settings.finalists, self._progress.say
         count = 1 if is_prior_best and count == SearchSettings.finalists else count
         chosen = choose_candidates(problem, episodes, count, self._interrupt.requested, is_prior_best)
+        if not (self._sweep or self._floor):  # those go on to other budgets
+            problem.evaluator.pruner.free_proxy_refit_()
         candidates = incumbent = None
         if folder and folder.incumbent:  # so that an extended run never returns a worse network
             say("Rebuilding the earlier result")

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from hypothesis import settings
 
 from amc_env.base.telemetry import turn_telemetry_off_
+from amc_env.data.fingerprints import digest_weights
 from amc_env.latency import profiler, timing
+from amc_env.parts import choosing
 from amc_env.problem import defaults
 from models.loading.zoo import EMBEDDED_DATA
 from tests.networks import blobs, small_resnet
@@ -56,11 +58,42 @@ def brief_distillations():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def unopened_programs(request):
-    """Loading each program back is slow, so only the modules that set `OPENS_PROGRAMS` do it in this process."""
+def brief_run_folders(request):
+    """Loading each program back and drawing TensorBoard's charts are slow.
+
+    So in this process, only the modules that set `COMPLETE_RUN_FOLDERS` do them.
+    """
     with pytest.MonkeyPatch.context() as patch:
-        if not getattr(request.module, "OPENS_PROGRAMS", False):
+        if not getattr(request.module, "COMPLETE_RUN_FOLDERS", False):
             patch.setattr("agents.run.folder.check_opens", lambda content: None)
+            patch.setattr("agents.run.tensorboard_logger.TensorBoardLogger.draw", lambda *given: None)
+        yield
+
+
+@pytest.fixture
+def one_size_programs(monkeypatch):
+    """Halves the time of an export, for tests that do not run the program at other sizes."""
+    monkeypatch.setattr("amc_env.deploy.free_axes._other_lengths", lambda *given: {})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_traces():
+    """Hundreds of tests analyse the same few networks. Those that their `repr` describes in full are traced once."""
+    traces, trace_network = {}, choosing.trace_network
+
+    def cached(model, example, version):
+        modules = list(model.modules())
+        is_standard = all(type(each).__module__.startswith(("torch.nn.modules", "models.networks")) for each in modules)
+        hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in modules)
+        if not is_standard or hooks > 1 or any("forward" in vars(each) for each in modules):  # a working copy has one
+            return trace_network(model, example, version)
+        inputs = str((example.structure, [(x.shape, x.dtype) for x in example.tensors]))
+        if (key := (repr(model), digest_weights(model), inputs, version)) not in traces:
+            traces[key] = trace_network(model, example, version)
+        return traces[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choosing, "trace_network", cached)
         yield
 
 

@@ -57,6 +57,11 @@ class RunLocation:
             raise InputError(f"{self.path} was searched by a newer amc-prune: upgrade to resume it")
         return int(version)
 
+    def as_begun(self, setup: Setup) -> Setup:
+        """With as many episode samples as the run began with, so that new scores compare with the logged ones."""
+        size = (self._stored() or {}).get("scored_samples")
+        return replace(setup, splits=setup.splits.with_episode_size(size)) if size else setup
+
     def configs(self, setup: Setup) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The new content of `config.json`, and the stored one if the run is resumed. Raises if the two conflict."""
         config = {

@@ -125,25 +125,30 @@ def choose_candidates(
 
 
 def meet_latency_budget(problem: Problem, candidates: Candidates, say: Callable[[str], None]) -> Candidates:
-    """Add smaller candidates until one measures within the latency budget.
+    """Prune further the candidates that are too slow, as long as they score above all that are fast enough.
 
-    The best candidate is pruned further, once for each of `LATER_MARGINS`. If it is still too slow, the fastest known
-    plan is tried. If that is too slow as well, the budget is refused as unreachable.
+    The best goes first, and there are as many cuts as `LATER_MARGINS`. If none is then within the budget, the fastest
+    known plan is tried. If that is too slow as well, the budget is refused as unreachable.
     """
-    latency, last = problem.constraints.latency, candidates.best
-    if latency is None:
+    if (latency := problem.constraints.latency) is None:
         return candidates
-    for margin in (*LATER_MARGINS, None):
-        if last.is_within_budget or last.timing is None:
+    too_slow, misses = [candidate for candidate in candidates.ranked if not candidate.is_within_budget], 0
+    for is_last in [False] * len(LATER_MARGINS) + [True]:
+        slow, best = max(too_slow, key=lambda candidate: candidate.objective, default=None), candidates.best
+        if not slow or not slow.timing or (best.is_within_budget and (is_last or best.objective >= slow.objective)):
             return candidates
-        say(f"The plan takes {last.timing.share:.2f} of the original's time ({last.timing.ms:.3g} ms): cutting more")
+        say(f"The plan takes {slow.timing.share:.2f} of the original's time ({slow.timing.ms:.3g} ms): cutting more")
         levels = latency.fastest
-        if margin is not None:
-            wall = problem.constraints.wall.with_limits_of(latency.tightened(last.levels, last.timing, margin))
-            levels = greedy_levels(wall, problem.prior.sensitivities, last.levels)
-        smaller = Candidates.refit(problem, problem.analysis.widen_failing(levels), last.origin)
-        candidates, last = candidates.merge(smaller), smaller.best
-    if not last.is_within_budget:
+        if not is_last:
+            tighter = latency.tightened(slow.levels, slow.timing, LATER_MARGINS[misses])
+            wall = problem.constraints.wall.with_limits_of(tighter)
+            levels = greedy_levels(wall, problem.prior.sensitivities, slow.levels)
+        smaller = Candidates.refit(problem, problem.analysis.widen_failing(levels), slow.origin)
+        too_slow.remove(slow)
+        if not smaller.best.is_within_budget:
+            too_slow, misses = [*too_slow, smaller.best], misses + 1
+        candidates = candidates.merge(smaller)
+    if not candidates.best.is_within_budget:
         timings = [candidate.timing for candidate in candidates.ranked if candidate.timing]
         raise latency.out_of_reach(min(timings, key=lambda timing: timing.share))
     return candidates

@@ -1,6 +1,6 @@
 """`Splits`: which validation samples each stage of a search is scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from amc_env.evaluation.evaluation_set import EvaluationSet
@@ -55,6 +55,10 @@ class Splits:
             third_round=selection[-3 * episode_size : -episode_size],
             held_out=samples[validation_size:],
         )
+
+    def with_episode_size(self, size: int) -> Self:
+        resized = self.of(self.validation, len(self.validation), size, len(self.probe))
+        return replace(resized, held_out=self.held_out)
 
     def __getitem__(self, split: Split) -> EvaluationSet:
         found: EvaluationSet = getattr(self, split)

@@ -18,6 +18,8 @@ from amc_env.wall import Limit, Wall
 # tightened with each of the later margins in turn.
 FIRST_MARGIN = 0.02
 LATER_MARGINS = (0.02, 0.05, 0.15)
+# The model is rescaled if the prior measures this share slower than predicted, or that share faster.
+MAX_SLOWER, MAX_FASTER = FIRST_MARGIN / 2, 0.05
 
 
 def describe_timing(profiler: Profiler, budget: Budget, candidates: int) -> str | None:
@@ -61,6 +63,20 @@ class LatencyConstraint:
         if allowed < 1 and not self.is_met(fastest):
             raise self.out_of_reach(fastest)
         self.wall = self._wall(allowed * (1 - FIRST_MARGIN) if allowed < 1 else max(allowed, model(model.anchors[0])))
+
+    def correct_(self, levels: Sequence[int]) -> bool:
+        """Time the plan `levels`, and rescale the model and `wall` if it was mispredicted. Returns whether it was.
+
+        An allocation seeks out the plans that the model underestimates. The user's timer is too slow for this check.
+        """
+        allowed = self._budget.latency_share(self.model.original_ms)
+        if allowed >= 1 or isinstance(self.profiler, UserTimerProfiler):
+            return False
+        if -MAX_FASTER <= self.model.measure(levels) / self.model(levels) - 1 <= MAX_SLOWER:
+            return False
+        self.model.rescale_(levels)
+        self.wall = self._wall(allowed * (1 - FIRST_MARGIN))
+        return True
 
     def is_met(self, timing: Timing) -> bool:
         return timing.share <= self._budget.latency_share(timing.reference_ms)

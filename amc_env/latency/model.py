@@ -109,6 +109,10 @@ class LatencyModel:
             )
         return self.cache.values[name]
 
+    def rescale_(self, levels: Sequence[int]) -> None:
+        """Scale all predictions, so that the one for `levels` equals its measurement."""
+        self._weights = self._weights * self.measure(levels) / self(levels)
+
     def undominated(self, choices: Sequence[np.ndarray]) -> list[np.ndarray]:
         """`choices` without each level for which a higher level is predicted to be at least as fast.
 

@@ -64,11 +64,11 @@ class Profiler:
         device: torch.device = CPU,
         timed_part: Prepare = working_copy,
     ) -> None:
-        self._timed_part, self._original, self._threads = timed_part, timed_part(original), settings.latency_threads
+        self._timed_part, self._original, self._threads = timed_part, original, settings.latency_threads
         self._runtime, self._device = settings.runtime, device if settings.runtime == "torch" else CPU
-        self.batch = settings.latency_batch
+        self.batch, working = settings.latency_batch, timed_part(original)
         try:
-            run_example(self._original, example_batch(example, 1))
+            run_example(working, example_batch(example, 1))
         except Exception:  # a `squeeze()` in `forward` removes a batch axis of size 1
             self.batch = max(self.batch, 2)
         self._example = example_batch(example, self.batch)
@@ -89,9 +89,9 @@ class Profiler:
         return {"processor": machine(), "version": str(version), **self.conditions, **gpu}
 
     def _reference(self) -> Timed:
-        """A function that times the original. The first call prepares it, which may export it to ONNX."""
+        """A function that times the original. The first call copies it, and may export it to ONNX."""
         if self._timed_original is None:
-            self._timed_original = self._prepare_(self._original)
+            self._timed_original = self._prepare_(self._timed_part(self._original))
         return self._timed_original
 
     def time(self, model: nn.Module, until_stable: bool = True) -> Timing:

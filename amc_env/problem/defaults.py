@@ -24,6 +24,9 @@ MAX_REPEATS = 32
 TRANSFORMER_MACS = 1600 * 10**9
 MIN_CALIBRATION_TOKENS, PROXY_TOKENS = 24_000, 3072
 MIN_LABELLED = 256
+# A transformer's error comes from a few samples, and on a hundred its noise exceeds the differences between plans. So
+# an episode gets a third of the validation's work, for up to this many samples.
+TRANSFORMER_EPISODE_SAMPLES = 320
 # Where every token has an output, as in a language model, samples are counted in tokens.
 VALIDATION_TOKENS, EPISODE_TOKENS, PROBE_TOKENS = 8192, 2048, 1024
 # A transformer's distillation sees this many tokens, as far as this much work allows.
@@ -67,7 +70,8 @@ class Defaults:
         defaults = replace(defaults, proxy_samples=_clip(PROXY_TOKENS // tokens, 4, 128))
         if not is_language_model:
             samples = max(defaults.episode_samples, _clip(2 * MAX_EPISODE_MACS // analysis.macs, 64, 128))
-            return replace(defaults, episode_samples=samples, probe_samples=max(defaults.probe_samples, samples // 2))
+            more = _clip(TRANSFORMER_MACS // 3 // analysis.macs, samples, max(samples, TRANSFORMER_EPISODE_SAMPLES))
+            return replace(defaults, episode_samples=more, probe_samples=max(defaults.probe_samples, samples // 2))
         counts = (max(total // tokens, 2) for total in (EPISODE_TOKENS, PROBE_TOKENS))
         return replace(defaults, episode_samples=next(counts), probe_samples=next(counts))
 

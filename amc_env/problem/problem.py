@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from amc_env.analysis.analyze import Analysis
 from amc_env.base.pool import SERIAL, Pool
 from amc_env.evaluation.evaluator import Evaluator
@@ -12,13 +14,17 @@ from amc_env.evaluation.language import LanguageModel
 from amc_env.evaluation.splits import Split, Splits
 from amc_env.prior.allocation import uniform_levels
 from amc_env.prior.block_search import Prior, search_blocks
-from amc_env.prior.sensitivity import measure_sensitivities
+from amc_env.prior.sensitivity import Probe, measure_sensitivities
 from amc_env.prior.stock_plans import StockWall, best_stock_plan
 from amc_env.problem.build_wall import Constraints
 from amc_env.problem.outcomes import Outcomes
 from amc_env.problem.setup import Setup
 from amc_env.recovery.pruner import Pruner
 from amc_env.surgery.plan import Plan
+from amc_env.wall import Wall
+
+# Under a latency budget, the prior is timed and allocated again at most this many times.
+LATENCY_CORRECTIONS = 2
 
 
 @dataclass(frozen=True)
@@ -66,10 +72,21 @@ def build_problem(setup: Setup, constraints: Constraints, evaluator: Evaluator) 
         prior = Prior(uniform_levels(wall, setup.analysis.sizes), evaluator.pruner.errors, is_measured=False)
         return Problem.of(setup, constraints, prior, evaluator)
     sensitivities = measure_sensitivities(setup.analysis, wall, evaluator.pruner.errors, partial(probe, "probe"))
-    if isinstance(wall, StockWall):
-        wall, levels = best_stock_plan(wall, sensitivities, partial(probe, "block_probe"))
-        return Problem.of(setup, replace(constraints, wall=wall), Prior(levels, sensitivities), evaluator)
-    return Problem.of(setup, constraints, search_blocks(wall, sensitivities, partial(probe, "block_probe")), evaluator)
+    allocate = partial(_allocate, sensitivities=sensitivities, probe=partial(probe, "block_probe"))
+    final_wall, prior = allocate(wall)
+    for _ in range(LATENCY_CORRECTIONS):
+        if not constraints.latency or not constraints.latency.correct_(prior.levels):
+            break
+        final_wall, prior = allocate(wall.with_limits_of(constraints.latency.wall))
+    return Problem.of(setup, replace(constraints, wall=final_wall), prior, evaluator)
+
+
+def _allocate(wall: Wall, sensitivities: list[np.ndarray], probe: Probe) -> tuple[Wall, Prior]:
+    """The prior, and the wall for the episodes. Only `--stock-config` makes that differ from `wall`."""
+    if not isinstance(wall, StockWall):
+        return wall, search_blocks(wall, sensitivities, probe)
+    narrowed, levels = best_stock_plan(wall, sensitivities, probe)
+    return narrowed, Prior(levels, sensitivities)
 
 
 def _has_rough_probes(setup: Setup, constraints: Constraints, pruner: Pruner) -> bool:

@@ -138,15 +138,8 @@ def check_inputs(
     analysis = StockAnalysis(analysis, model) if settings.stock_config else analysis
     constraints = Constraints.of(analysis, settings, settings.budget)
     if limits := sample_limits(analysis, samples.target is not None):
-        if settings.calibration_images == ProblemSettings.calibration_images:
-            example = example[: limits[0]]
-        if settings.validation_images == ProblemSettings.validation_images and settings.is_balanced:
-            count = limits[1]
-            if validation is None and settings.calibration_images == ProblemSettings.calibration_images:
-                count = min(count, max(len(samples) + len(example) - limits[0], MIN_LABELLED))
-                example = _topped_up(example, samples[count:], limits[0])
-            samples = samples[:count]
-            validation_indices = None if validation_indices is None else validation_indices[:count]
+        example, samples = _within_limits(example, samples, *limits, settings, may_move=validation is None)
+        validation_indices = None if validation_indices is None else validation_indices[: len(samples)]
     calibration = analysis.traced_inputs(model, example)
     timed, timed_inputs = timed_part(analysis, example, calibration)
     if timer is None:
@@ -190,8 +183,24 @@ def timed_part(analysis: Analysis, example: Batch, calibration: Batch) -> tuple[
     return (scope.only_parts, calibration) if scope.costs_parts_only else (working_copy, example)
 
 
+def _within_limits(
+    calibration: Batch, validation: Batch, limit: int, validation_limit: int, settings: ProblemSettings, may_move: bool
+) -> tuple[Batch, Batch]:
+    """A transformer's samples, cut to its `sample_limits` where the user gave no count.
+
+    Where data is scarce, the refit needs samples more than the validation does. With `may_move`, it gets some of those.
+    """
+    is_default = settings.calibration_images == ProblemSettings.calibration_images
+    calibration = calibration[:limit] if is_default else calibration
+    if settings.validation_images != ProblemSettings.validation_images or not settings.is_balanced:
+        return calibration, validation
+    if not (is_default and may_move):
+        return calibration, validation[:validation_limit]
+    count = min(validation_limit, max(len(validation) + len(calibration) - limit, MIN_LABELLED))
+    return _topped_up(calibration, validation[count:], limit), validation[:count]
+
+
 def _topped_up(calibration: Batch, spare: Batch, limit: int) -> Batch:
-    """Where data is scarce, a transformer's refit needs the samples more than its validation does."""
     if len(calibration) >= limit or not len(spare):
         return calibration
     count = min(len(calibration) + len(spare), limit)

@@ -29,6 +29,7 @@ def run(given: dict[str, Any]) -> None:
     with stored.threads() if stored else nullcontext():
         version = stored.analysis_version() if stored else NEWEST_ANALYSIS
         loaded, setup = load_and_check(fill(Source, given), functions, settings, output, version)
+        setup = stored.as_begun(setup) if stored else setup
         search = Search(setup, settings, loaded.test, Progress(output.quiet))
         location = location_for(loaded, functions, path, bool(resume))
         announce(loaded, setup, location.path, settings.finalists)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from agents.run.tensorboard_logger import TensorBoardLogger
 from amc_env import InputError
 from amc_env.base.folders import locked
 from amc_env.evaluation.scorer import Scorer
+from amc_env.problem.defaults import Defaults
 from tests.networks import blobs
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"calibration_images": 64, "validation_images": 96, "quiet": True}
 
 
@@ -83,6 +86,15 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(finished, trained, data, t
     search(trained, data, episodes=14, resume=run, quiet=True)
     assert contents(run)[0] == list(range(14)) and contents(run)[1].startswith(contents(finished)[1])
     assert json.loads((run / "best.json").read_text())["finalists"][0]["merit"] >= first["finalists"][0]["merit"]
+
+
+def test_a_run_keeps_its_episode_samples_when_the_default_changes(finished, trained, data, tmp_path, monkeypatch):
+    runs = [shutil.copytree(finished, tmp_path / name) for name in ("before", "after")]
+    search(trained, data, episodes=12, resume=runs[0], quiet=True)
+    defaults = Defaults.of
+    monkeypatch.setattr(Defaults, "of", lambda *given: replace(defaults(*given), episode_samples=7))
+    search(trained, data, episodes=12, resume=runs[1], quiet=True)
+    assert contents(runs[1]) == contents(runs[0])
 
 
 def test_ctrl_c_in_an_extension_keeps_the_earlier_winner(finished, trained, data, tmp_path, monkeypatch):

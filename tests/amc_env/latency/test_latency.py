@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,17 +13,22 @@ from torch import nn
 
 from agents import search
 from agents.run.reading import read_run
+from agents.selection.candidates import Candidates, meet_latency_budget
 from amc_env import InputError, PruningEnv, analyze
 from amc_env.analysis.choices import choices_for
 from amc_env.data.batch import Batch
 from amc_env.latency import kernels, profiler
 from amc_env.latency.cache import LatencyCache
+from amc_env.latency.constraint import LatencyConstraint
 from amc_env.latency.model import LatencyModel
 from amc_env.latency.profiler import Profiler
 from amc_env.latency.timing import Timing, compare
-from amc_env.settings import LatencySettings, WidthSettings
+from amc_env.problem.problem import prepare_problem
+from amc_env.problem.setup import check_inputs
+from amc_env.settings import LatencySettings, ProblemSettings, WidthSettings
 from tests.networks import conv, deep_resnet, head, images, random_network, unit
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 X = images(96)
 QUICK = {"reward": "divergence", "episodes": 4, "quiet": True}
 CALLS = []
@@ -148,6 +154,34 @@ def test_candidates_over_the_budget_are_cut_further_or_the_budget_is_refused(err
     run = read_run(tmp_path)
     assert error * module_ms(result.model) <= 0.6 * module_ms(model)
     assert len(run.episodes) == 4 and run.ranking()[0].action_list == result.action_list
+
+
+@pytest.mark.parametrize("error", [0.8, 1.2])
+def test_a_model_that_mispredicts_the_prior_is_corrected_before_the_episodes(error, clock, monkeypatch):
+    model, fit = deep_resnet(), LatencyModel.__init__
+
+    def biased(self, *arguments):
+        fit(self, *arguments)
+        self._weights /= error
+
+    setup = check_inputs(model, X, ProblemSettings(budget="latency=0.6", reward="divergence"))
+    unbiased = prepare_problem(setup).prior.levels
+    monkeypatch.setattr(LatencyModel, "__init__", biased)
+    assert prepare_problem(setup).prior.levels == unbiased
+    monkeypatch.setattr(LatencyConstraint, "correct_", lambda *_: False)
+    assert prepare_problem(setup).prior.levels != unbiased
+
+
+def test_the_prior_is_cut_further_too_if_it_may_still_win(clock, monkeypatch):
+    model, accurate = deep_resnet(), Profiler.time_checked
+    problem = prepare_problem(check_inputs(model, X, ProblemSettings(budget="latency=0.6", reward="divergence")))
+    monkeypatch.setattr(Profiler, "time_checked", lambda *both: replace(t := accurate(*both), share=1.15 * t.share))
+    prior, poor = (
+        Candidates.refit(problem, row) for row in (problem.prior.levels, problem.constraints.latency.fastest)
+    )
+    assert poor.best.is_within_budget and not prior.best.is_within_budget
+    alone, both = (meet_latency_budget(problem, given, print).best for given in (prior, prior.merge(poor)))
+    assert both == alone and alone.objective > poor.best.objective
 
 
 def test_a_budget_out_of_reach_suggests_one_that_can_be_met(clock, tmp_path):
