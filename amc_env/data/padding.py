@@ -56,6 +56,12 @@ def real_rows(values: Tensor, channel_axis: int, masks: Sequence[Tensor]) -> Ten
     return rows if valid is None or valid.numel() != len(rows) else rows[valid.flatten().to(rows.device)]
 
 
+def is_additive_mask(values: Tensor) -> bool:
+    """Whether it is an attention mask that is added to the scores: 0 and -infinity, with a 0 in every sample."""
+    is_open = values == 0
+    return bool((is_open | values.isneginf()).all() and is_open.reshape(len(values), -1).any(1).all())
+
+
 def is_length_name(name: str) -> bool:
     return name.lower().rpartition("_")[2] in LENGTH_NAMES
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amc_env.data.batch import Batch
+from amc_env.data.padding import is_additive_mask
 from amc_env.data.sizes import by_size
 from amc_env.errors import InputError, SuspectDataWarning
 
@@ -18,8 +19,8 @@ CHECKED_SAMPLES = 256
 
 
 def check_finite(samples: Batch, what: str) -> None:
-    """An additive attention mask, which holds only 0 and -infinity, is accepted."""
-    if not all(x.isfinite().all() or (x.isneginf() | (x == 0)).all() for x in _floats(samples)):
+    may_have_mask = len(samples.tensors) > 1
+    if not all(x.isfinite().all() or (may_have_mask and is_additive_mask(x)) for x in _floats(samples)):
         raise InputError(f"{what} holds NaN or infinite values: remove those samples")
 
 

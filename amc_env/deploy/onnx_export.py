@@ -128,6 +128,7 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
             # `reduce_range` uses 7-bit weights, which cannot overflow the accumulators of CPUs without VNNI.
             options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_external}
             if is_dynamic:
+                _forget_shapes(prepared)
                 quantization.quantize_dynamic(prepared, quantised, ["MatMul", "Gather"], **options)
             else:
                 activations = quantization.QuantType.QUInt8
@@ -137,6 +138,15 @@ def quantise(proto: Any, samples: Batch, batch: int | None) -> Any:
                 f"ONNX Runtime cannot quantise the network ({first_line(error)[:160]}): leave --int8 out"
             ) from error
         return _without_unused_domains(onnx.load(quantised))
+
+
+def _forget_shapes(path: Path) -> None:
+    """ONNX Runtime 1.24's dynamic quantiser transposes a Gemm's weight, and then trips over its recorded shape."""
+    import onnx
+
+    proto = onnx.load(path, load_external_data=False)
+    del proto.graph.value_info[:]
+    onnx.save(proto, path)
 
 
 def _without_unused_domains(proto: Any) -> Any:

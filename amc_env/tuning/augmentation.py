@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amc_env.base.devices import to_device_of
 from amc_env.data.batch import Batch
+from amc_env.data.padding import is_additive_mask
 from amc_env.data.sizes import at_usual_size
 from amc_env.errors import InputError
 from amc_env.evaluation.evaluation_set import EvaluationSet
@@ -114,6 +115,6 @@ def distillation_augmentation(teacher: Callable[..., Any], validation: Evaluatio
     if repeats <= SCARCE_REPEATS:
         return chosen
     if chosen == Augmentation():
-        are_numbers = all(tensor.is_floating_point() and not tensor.isneginf().any() for tensor in inputs)
+        are_numbers = all(tensor.is_floating_point() and not is_additive_mask(tensor) for tensor in inputs)
         return Augmentation(blend=are_numbers and not validation.samples.masks)
     return replace(chosen, shift=0.0, zoom=ZOOM, blend=True) if min(inputs[0].shape[2:]) >= LARGE_SIDE else chosen

@@ -23,6 +23,7 @@ from amc_env.surgery.folded import FoldedNetwork, ForwardPass
 from amc_env.tuning.augmentation import Augmentation
 from amc_env.tuning.checkpoint import optimizer_state, restore_optimizer_, tensors_under
 from amc_env.tuning.features import last_features
+from amc_env.tuning.learning_rate import is_mostly_linear
 from amc_env.tuning.loop import TrainingLoop
 from amc_env.tuning.muon import Muon
 from amc_env.tuning.standardised import StandardisedNetwork
@@ -85,13 +86,15 @@ class Distillation(TrainingLoop):
         self.warm_up = min(WARM_UP_STEPS / (epochs * self._steps), 0.3)
         with torch.no_grad():
             first_loss = float(self._loss(probe[:size]))
-        weights = sum(tensor.numel() for tensor in self._student.parameters.values())
-        share = min(max(math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1)), MIN_SHARE), 1)
         rate = min(max(RATE * math.sqrt(first_loss), MIN_RATE), MAX_RATE)
-        is_transformer = _is_transformer(start)
-        self.rate = min(TRANSFORMER_SHARE * rate, TRANSFORMER_MAX_RATE) if is_transformer else share * rate
-        groups = self._student.parameter_groups(self.rate)
-        self.optimizer = Muon(groups, TRANSFORMER_MAX_SIDE) if is_transformer else Muon(groups)
+        if start.program.has_attention and is_mostly_linear(affine.weight for affine in start.weights.values()):
+            self.rate = min(TRANSFORMER_SHARE * rate, TRANSFORMER_MAX_RATE)
+            self.optimizer = Muon(self._student.parameter_groups(self.rate), TRANSFORMER_MAX_SIDE)
+        else:
+            weights = sum(tensor.numel() for tensor in self._student.parameters.values())
+            share = math.sqrt(WEIGHTS_PER_SAMPLE * len(training_set) / max(weights, 1))
+            self.rate = min(max(share, MIN_SHARE), 1) * rate
+            self.optimizer = Muon(self._student.parameter_groups(self.rate))
 
     def run(self, progress: Progress, checkpoint: Path | None = None) -> Recovered:
         """Train to the end, or raise `Stopped`. If `checkpoint` is from this distillation, training goes on from it."""
@@ -163,12 +166,6 @@ class Distillation(TrainingLoop):
             self._student.parameters[name].copy_(values)
         restore_optimizer_(self.optimizer, self._student.parameters.items(), tensors)
         return int(record["epoch"])
-
-
-def _is_transformer(network: FoldedNetwork) -> bool:
-    """Whether it has attention, and most of its weights are not in convolutions."""
-    sizes = [(layer.window is None, network.weights[layer.name].weight.numel()) for layer in network.layers]
-    return network.program.has_attention and sum(size if is_linear else -size for is_linear, size in sizes) > 0
 
 
 def _run(network: FoldedNetwork, batch: Batch, features: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:

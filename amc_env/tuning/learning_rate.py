@@ -1,6 +1,6 @@
 """The default learning rate of a fine-tuning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,10 +23,14 @@ class _AttentionWatcher(TorchFunctionMode):
         return result
 
 
+def is_mostly_linear(weights: Iterable[Tensor]) -> bool:
+    """Whether more of the weights are in matrices than in convolutions' kernels."""
+    return sum(weight.numel() * (1 if weight.ndim == 2 else -1) for weight in weights if weight.ndim > 1) > 0
+
+
 def default_learning_rate(model: nn.Module, example: Batch) -> float:
     """A transformer is a network that runs an attention, and has most of its weights outside convolutions."""
-    sizes = [weight.numel() * (1 if weight.ndim == 2 else -1) for weight in model.parameters() if weight.ndim > 1]
-    if sum(sizes) <= 0:
+    if not is_mostly_linear(model.parameters()):
         return USUAL_RATE
     with _AttentionWatcher() as watcher:
         run_example(model, example)

@@ -7,6 +7,7 @@ from torch import nn
 
 from agents import search
 from amc_env import analyze, finetune, load_pruned, prune, shrink
+from amc_env.errors import InputError
 from amc_env.problem import defaults
 from amc_env.problem.setup import check_inputs
 from amc_env.settings import ProblemSettings, TuningSettings
@@ -120,3 +121,12 @@ def test_an_additive_mask_of_minus_infinity_is_searched_and_distilled():
         Masked().eval(), ((torch.randn(40, 8, 8), bias),), 0.8, agent="sensitivity", distill_samples=128, quiet=True
     )
     assert result.after["distillation"]["distilled"]["divergence"] < 0.5
+    bias[3] = -torch.inf
+    with pytest.raises(InputError, match="infinite values"):
+        search(Masked().eval(), ((torch.randn(40, 8, 8), bias),), 0.8, quiet=True)
+
+
+def test_a_lone_input_of_zero_and_minus_infinity_is_not_taken_for_a_mask():
+    rows = torch.zeros(40, 8).masked_fill(torch.rand(40, 8) < 0.1, -torch.inf)
+    with pytest.raises(InputError, match="infinite values"):
+        search(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), rows, quiet=True)
