@@ -12,9 +12,10 @@ from torch import nn
 
 from agents.loop.episode import Episode
 from agents.loop.train import train
+from agents.policies.agent import Agent
 from agents.policies.registry import build_agent
 from agents.selection.candidates import Candidates, choose_candidates, meet_latency_budget
-from agents.settings import SearchSettings
+from agents.settings import AGENTS, SearchSettings
 from amc_env.evaluation.evaluator import Evaluator
 from amc_env.evaluation.metrics import Score
 from amc_env.evaluation.scorer import Scorer
@@ -40,10 +41,10 @@ def rows(case: Case, data: Path | None, seeds: int) -> Iterator[list[str]]:
     for seed in range(seeds):
         setup, problem = prepare(case.source(data), case.budget, seed)
         built: dict[tuple[int, ...], Candidates] = {}
+        searches = {name: _Search(setup, problem, SearchSettings(agent=name, seed=seed)) for name in AGENTS}
         for label, (agent, count) in SEARCHERS.items():
             if seed == 0 or label != "headroom":
-                episodes = _search(setup, problem, SearchSettings(agent=agent, seed=seed), count)
-                results[label].append(judge(_result(problem, episodes, built)))
+                results[label].append(judge(_result(problem, searches[agent].up_to(count), built)))
                 print(f"{case.label}, seed {seed}, {label}: {results[label][-1]}", file=sys.stderr, flush=True)
     for label, runs in results.items():
         divergences, metrics = zip(*runs, strict=True)
@@ -52,24 +53,32 @@ def rows(case: Case, data: Path | None, seeds: int) -> Iterator[list[str]]:
         yield [f"{case.label}, {label}", *figures, str(len(runs))]
 
 
-def _search(setup: Setup, problem: Problem, settings: SearchSettings, count: int) -> list[Episode]:
-    """Up to `count` episodes. It ends once it has run the samples of so many, those of evolution's races included."""
-    # A new evaluator has no cached scores, so no searcher gets another's work for nothing.
-    problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))
-    proxy_samples, score, episodes = setup.defaults.proxy_samples, Scorer.__call__, []
-    left = count * (proxy_samples + len(problem.splits.episode))
+class _Search:
+    """One agent's search, which can be extended: the headroom goes on from the episodes of `evolution`."""
 
-    def counted(scorer: Scorer, recovered: Recovered) -> Score:
-        nonlocal left
-        left -= proxy_samples + len(scorer.samples)
-        return score(scorer, recovered)
+    def __init__(self, setup: Setup, problem: Problem, settings: SearchSettings) -> None:
+        # A new evaluator has no cached scores, so no searcher gets another's work for nothing.
+        self._problem = replace(problem, evaluator=Evaluator(setup.model, problem.evaluator.pruner, setup.splits))
+        self._settings, self._proxy_samples = settings, setup.defaults.proxy_samples
+        self._episodes, self._samples_run = list[Episode](), 0
+        self._agent: Agent | None = None
 
-    with mock.patch.object(Scorer, "__call__", counted):
-        for episode, _ in train(problem, build_agent(problem, settings), range(count)):
-            episodes.append(episode)
-            if left <= 0:
-                break
-    return episodes
+    def up_to(self, count: int) -> list[Episode]:
+        """Up to `count` episodes. It ends once it has run the samples of so many, evolution's races included."""
+        problem, score = self._problem, Scorer.__call__
+        allowed = count * (self._proxy_samples + len(problem.splits.episode))
+
+        def counted(scorer: Scorer, recovered: Recovered) -> Score:
+            self._samples_run += self._proxy_samples + len(scorer.samples)
+            return score(scorer, recovered)
+
+        with mock.patch.object(Scorer, "__call__", counted):
+            self._agent = self._agent or build_agent(problem, self._settings)
+            for episode, _ in train(problem, self._agent, range(len(self._episodes), count)):
+                self._episodes.append(episode)
+                if self._samples_run >= allowed:
+                    break
+        return list(self._episodes)
 
 
 def _result(problem: Problem, episodes: list[Episode], built: dict[tuple[int, ...], Candidates]) -> nn.Module:

@@ -11,7 +11,7 @@ PAGE = "benchmarks.md"
 
 def mean_and_std(values: Sequence[float], digits: int) -> str:
     deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.{digits}f}{deviation}"
+    return f"{statistics.mean(values):z.{digits}f}{deviation}"
 
 
 def report(name: str, header: Sequence[str], rows: Iterable[Sequence[str]], docs: Path | None) -> None:

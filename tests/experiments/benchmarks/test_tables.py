@@ -23,7 +23,7 @@ from experiments.benchmarks import (
     workers,
     zoo,
 )
-from experiments.benchmarks.tables import PAGE, with_table
+from experiments.benchmarks.tables import PAGE, mean_and_std, with_table
 
 HEAD = ["| name | value |", "| --- | --- |"]
 
@@ -49,3 +49,7 @@ def test_every_table_in_the_docs_has_a_header_that_the_code_writes():
     }
     page = (Path(__file__).parents[3] / "docs" / PAGE).read_text()
     assert set(re.findall(r"-->\n(\|.*)", page)) == written
+
+
+def test_a_mean_that_rounds_to_zero_has_no_sign():
+    assert [mean_and_std(values, 0) for values in ([-0.1], [-0.7], [-1.2, 1.0])] == ["0", "-1", "0 ± 2"]
