@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,11 @@ def test_the_wheel_runs_beside_the_users_own_models_and_agents(few_images, tmp_p
     for name in ("models", "agents"):
         (work / f"{name}.py").write_text("raise SystemExit('this one is the user\\'s')")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    starts = [python.with_name("amc"), "search"], [python, "-m", "experiments.search", "--data", few_images]
-    for number, start in enumerate(starts, 1):
-        subprocess.run([*start, *SEARCH], cwd=work, env=environment, check=True, capture_output=True)
-        assert (work / f"runs/resnet-{number}/report.html").exists()
+    run = partial(subprocess.check_output, cwd=work, env=environment, text=True)
+    run([python, "-m", "experiments.search", "--data", few_images, *SEARCH, "--quiet"])
+    assert (work / "runs/resnet-1/report.html").exists()
+    assert "layer1.0.conv1" in run([python.with_name("amc"), "inspect", "--model", "resnet"])
+    assert {f"models/embedded/fashion-mnist/{split}.npz" for split in ("train", "val", "test")} <= set(names)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -29,7 +29,7 @@ from experiments.cli.command import run_command
 
 X = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))
 FAST = {"agent": "uniform", "recovery": "refit", "quiet": True}
-OPENS_PROGRAMS = True
+COMPLETE_RUN_FOLDERS = True
 NAME = 'a,b;"c'
 EXTRA = {"temperature": 2.0, 3: (torch.tensor([1.5]), None)}
 

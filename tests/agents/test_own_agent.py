@@ -14,6 +14,7 @@ from agents import search
 from amc_env import InputError
 from amc_env.evaluation.evaluator import Evaluator
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"calibration_samples": 64, "validation_samples": 96, "recovery": "refit", "quiet": True}
 
 

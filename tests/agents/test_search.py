@@ -13,6 +13,7 @@ from agents import search
 from amc_env import InputError, load_pruned
 from tests.networks import blobs, counted_macs, counted_params, small_resnet
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"quiet": True, "finalists": 2}
 
 

@@ -1,11 +1,15 @@
 import json
 from types import SimpleNamespace
 
+import pytest
+
 from agents import search
 from agents.loop import early_stopping
 from agents.loop.early_stopping import EarlyStopping
 from agents.loop.episode import Episode
 from amc_env.reward import Reward
+
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 
 
 def stop_after(own, unseen):

@@ -12,6 +12,7 @@ from amc_env import InputError
 from experiments.cli.command import run_command
 from experiments.search import main
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"calibration_images": 64, "validation_images": 96, "episodes": 8, "quiet": True}
 USER_CODE = """
 import os, time

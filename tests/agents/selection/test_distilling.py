@@ -13,6 +13,7 @@ from amc_env.tuning import distillation
 from amc_env.tuning.distillation import Distillation
 from tests.networks import Net, blobs, counted_macs, head, images, small_resnet, unit
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"agent": "uniform", "quiet": True}
 NEW_IMAGES = blobs(512, seed=7)[0]
 

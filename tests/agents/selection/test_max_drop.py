@@ -14,6 +14,7 @@ from amc_env.problem.setup import check_inputs
 from amc_env.recovery import pruner
 from tests.networks import blobs, counted_macs, images, small_resnet
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 FAST = {"calibration_images": 128, "episodes": 3, "quiet": True}
 
 

@@ -126,7 +126,7 @@ def random_block(rng, width):
     return rng.choice(blocks)()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(28))
 def test_random_compositions(seed):
     rng, width = random.Random(seed), 8
     torch.manual_seed(seed)

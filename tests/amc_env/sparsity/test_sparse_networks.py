@@ -14,6 +14,7 @@ from amc_env.sparsity.masks import gradual_mask
 from amc_env.sparsity.pattern import Pattern
 from tests.networks import calibrate_norms_, conv, counted_params, head, images, small_resnet, unit
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 SHORT_SEARCH = {"calibration_images": 128, "validation_images": 128, "quiet": True}
 
 

@@ -14,6 +14,7 @@ from amc_env.tuning.augmentation import Augmentation, choose_augmentation
 from amc_env.tuning.checkpoint import TrainingCheckpoint
 from tests.networks import Net, blobs, conv, counted_params, deep_resnet, images, small_resnet
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 QUICK = {"batch_size": 32, "quiet": True}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -16,6 +15,7 @@ from amc_env import load_pruned
 from models.loading.zoo import ARCHITECTURES, EMBEDDED_DATA
 from tests.experiments.test_commands import ROOT, amc, best
 
+pytestmark = pytest.mark.usefixtures("one_size_programs")
 SMALL = ["--calibration-images", "32", "--validation-images", "64", "--quiet"]
 TINY_NETWORK = """
 import torch
@@ -115,13 +115,18 @@ def test_sparse_weights_export_and_apply(home, tmp_path, capsys):
     assert amc("export", home / "run", "--format", "csr") == 2
 
 
-KILLED_SEARCH = """
+# Each search is forked from one process that has made the slow imports.
+KILLED_SEARCHES = """
 import itertools, os, signal, sys
+import torch._dynamo, experiments.jobs.search
 from experiments.search import main
 
-writes = itertools.count(1)
-os.fsync = lambda descriptor: next(writes) == int(sys.argv[1]) and os.kill(os.getpid(), signal.SIGKILL)
-main(sys.argv[2:])
+for fatal in sys.argv[1].split(","):
+    if not os.fork():
+        writes = itertools.count(1)
+        os.fsync = lambda descriptor: next(writes) == int(fatal) and os.kill(os.getpid(), signal.SIGKILL)
+        sys.exit(main(sys.argv[2:]))
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
 """
 
 
@@ -136,9 +141,8 @@ def test_a_search_killed_three_times_resumes_to_the_same_result(home, tmp_path):
     line += ["--reward", "divergence", "--allow-chance", "--episodes", "16", "--distill-samples", "64"]
     assert amc("search", *line, "--out", tmp_path / "whole") == 0
     # Kill it after the 4th episode, after 7 more, and between writing pruned.safetensors and model.pt2.
-    for writes in (5, 8, 10):
-        command = [sys.executable, "-c", KILLED_SEARCH, str(writes), *line, "--resume", tmp_path / "killed"]
-        assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
+    command = [sys.executable, "-c", KILLED_SEARCHES, "5,8,10", *line, "--resume", tmp_path / "killed"]
+    subprocess.run(command, cwd=ROOT, check=True)
     assert (tmp_path / "killed/pruned.safetensors").exists() and not (tmp_path / "killed/best.json").exists()
     assert amc("search", "--resume", tmp_path / "killed", "--quiet") == 0
     for name in ("episodes.jsonl", "pruned.safetensors", "agent.safetensors"):
