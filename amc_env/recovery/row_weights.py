@@ -28,7 +28,7 @@ GRADIENT_SAMPLES, GRADIENT_BATCH = 16, 2
 # A position is salient if it has this share of a typical sample's squared gradient.
 MIN_SHARE = 0.15
 # The salient positions get only this much of their share. Their few rows alone would be overfitted.
-TRUST = 0.8
+TRUST = 0.5
 
 
 @dataclass(frozen=True)
