@@ -38,6 +38,7 @@ class Case:
 CASES = {
     "agents": Case("resnet20", 0.3),
     "agents-resnet56": Case("resnet56", "latency=0.4"),
+    "agents-resnet56-deep": Case("resnet56", "latency=0.25"),
     "agents-distilbert": Case("distilbert-20", 0.15),
     "agents-distilgpt2": Case("distilgpt2", 0.65, test_samples=128, max_length=128),
 }
