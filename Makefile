@@ -40,6 +40,7 @@ embedded: .venv/.installed
 	$(INSTALL) --progress-bar off -e .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed
-	$(INSTALL) --quiet -e ".[dev]"
-	touch $@
+.venv/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --progress-bar off -e ".[dev]"
+	touch .venv/.installed $@

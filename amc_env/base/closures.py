@@ -18,6 +18,9 @@ def detach_closures_(model: nn.Module, memo: dict[int, Any]) -> Callable[[], Non
     """
     attributes = [value for module in model.modules() for value in (module, *vars(module).values())]
     leaves = tree_leaves(attributes)
+    functions = [leaf for leaf in leaves if isinstance(leaf, FunctionType) and list(_captured(leaf))]
+    if not functions:
+        return lambda: None
     owned = {id(value) for value in (*attributes, *leaves) if isinstance(value, nn.Module | Tensor | dict | list)}
     clones: list[FunctionType] = []
 
@@ -33,8 +36,8 @@ def detach_closures_(model: nn.Module, memo: dict[int, Any]) -> Callable[[], Non
         clones.append(clone)
         return True
 
-    for leaf in leaves:
-        refers_to_model(leaf, frozenset())
+    for function in functions:
+        refers_to_model(function, frozenset())
 
     def point_at_copy() -> None:
         for clone in clones:

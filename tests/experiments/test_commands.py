@@ -3,6 +3,7 @@ import errno
 import importlib
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -146,9 +147,10 @@ def test_ctrl_c_saves_the_best_network_so_far(few_images, tmp_path):
 
 
 def test_train_learns_and_stores_its_preprocessing_with_the_weights(few_images, tmp_path, capsys):
-    out = tmp_path / "net.safetensors"
+    out, data = tmp_path / "net.safetensors", shutil.copytree(few_images, tmp_path / "data")
+    shutil.copy(EMBEDDED_DATA / "train.npz", data)
     flags = ["--epochs", 2, "--batch-size", 32, "--learning-rate", 0.03, "--mean", 0.5, "--std", 0.25]
-    assert amc("train", "--model", "vgg", "--data", EMBEDDED_DATA, "--out", out, *flags) == 0
+    assert amc("train", "--model", "vgg", "--data", data, "--out", out, *flags) == 0
     assert float(capsys.readouterr().out.split("test accuracy ")[1].split("%")[0]) > 65
     assert str(read_checkpoint(out).preprocessing) == "mean 0.5, std 0.25"
     sources = ["--model", "vgg", "--weights", out, "--data", few_images, *SMALL]

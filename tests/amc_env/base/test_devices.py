@@ -27,6 +27,9 @@ def test_the_work_stays_on_the_device_and_an_episode_synchronises_once(granulari
     def forward(self, x):
         return self.body(x - self.shift) + torch.arange(4.0, device=x.device)
 
+    # Every iteration runs the same operators, and each is slow on the pretend device.
+    monkeypatch.setattr("amc_env.sparsity.admm.PENALTIES", ((0.1, 2), (1.0, 1)))
+    monkeypatch.setattr("amc_env.sparsity.admm.GROWING_STEPS", 2)
     model, settings = (
         Net(forward, body=trained, shift=torch.zeros(3, 1, 1)),
         ProblemSettings(granularity=granularity, **SMALL),
